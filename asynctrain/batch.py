@@ -1,0 +1,103 @@
+"""Batches: any nest of tensors, NumPy arrays and other values."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Features and labels with optional masks: one tensor per field, or a tuple of them.
+
+    A mask covers the leading dimensions of its tensor, and is non-zero where a value counts.
+    """
+
+    features: Any
+    labels: Any
+    features_mask: Any = None
+    labels_mask: Any = None
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Tensor] | None = None) -> Any:
+    """Rebuild `batch` with its NumPy arrays as tensors, and `change` applied to each tensor.
+
+    Containers keep their types, the original is never altered, and what did not change is reused.
+    """
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
+        shareable = batch.flags.writeable and min(batch.strides, default=0) >= 0
+        batch = torch.from_numpy(batch if shareable else batch.copy())
+    if isinstance(batch, Tensor):
+        return batch if change is None else change(batch)
+    changed = {}
+    for key, part in _parts(batch):
+        if (new := map_tensors(part, change)) is not part:
+            changed[key] = new
+    return _replace(batch, changed) if changed else batch
+
+
+def leaves_of(batch: Any) -> Iterator[Any]:
+    """Whatever in `batch` is not a container with something in it, in order."""
+    parts = [part for _, part in _parts(batch)]
+    if not parts:
+        yield batch
+    for part in parts:
+        yield from leaves_of(part)
+
+
+def tensors_in(batch: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor))
+
+
+def count_rows(batch: Any) -> int | None:
+    """The first dimension of the first tensor of `batch` that has one."""
+    if isinstance(batch, Tensor):
+        return batch.shape[0] if batch.ndim else None
+    for _, part in _parts(batch):
+        if (rows := count_rows(part)) is not None:
+            return rows
+    return None
+
+
+def describe(batch: Any) -> str:
+    """The form of `batch` for an error message, such as `tuple(float32[8, 4], int64[8])`."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return f"{str(batch.dtype).removeprefix('torch.')}{list(batch.shape)}"
+    parts = list(_parts(batch))
+    shown = [f"{k}=" * isinstance(k, str) + describe(v) for k, v in parts[:5] if v is not None]
+    inside = ", ".join(shown + ["..."] * (len(parts) > 5))
+    return f"{type(batch).__name__}({inside})" if parts else type(batch).__name__
+
+
+def _parts(batch: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(batch, PackedSequence):  # Its batch_sizes must stay on the CPU.
+        return ((index, batch[index]) for index in (0, 2, 3))
+    if isinstance(batch, tuple | list):
+        return enumerate(batch)
+    if isinstance(batch, Mapping):
+        return iter(batch.items())
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        return ((field.name, getattr(batch, field.name)) for field in dataclasses.fields(batch))
+    return iter(())
+
+
+def _replace(batch: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(batch, tuple | list):
+        parts = [changed.get(index, part) for index, part in enumerate(batch)]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if isinstance(batch, MutableMapping):
+        clone = copy.copy(batch)
+        for key, part in changed.items():
+            clone[key] = part
+        return clone
+    if isinstance(batch, Mapping):
+        return {**batch, **changed}
+    record = copy.copy(batch)
+    for name, part in changed.items():
+        object.__setattr__(record, name, part)
+    return record

@@ -1,0 +1,164 @@
+"""The loss of ordinary supervised learning: features through the model, then a criterion."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from .batch import Batch, count_rows, describe
+from .loss import Loss
+
+Criterion: TypeAlias = Callable[[Any, Any], Tensor]
+Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
+
+
+def supervised(
+    criterion: Criterion | Sequence[Criterion], *, metrics: Mapping[str, Metric] | None = None
+) -> Callable[[Any, Any], Loss]:
+    """Make a loss from `criterion(output, labels)`, or from one criterion per output.
+
+    It takes `Batch` and `(features, labels)`. The losses of several outputs are added up, and
+    each metric is then called with tuples.
+    """
+    criteria = tuple(criterion) if isinstance(criterion, Sequence) else (criterion,)
+    if not criteria or not all(callable(one) and not isinstance(one, type) for one in criteria):
+        raise TypeError(
+            "supervised takes a function or module (output, labels) -> mean, as in "
+            f"supervised(F.cross_entropy) or supervised(nn.MSELoss()); got {criterion!r}"
+        )
+    if any(getattr(one, "reduction", "mean") in ("sum", "none") for one in criteria):
+        raise ValueError('supervised weighs each batch itself: give the criterion reduction="mean"')
+    metrics = {} if metrics is None else metrics
+    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+        raise TypeError(f'metrics must look like {{"accuracy": accuracy}}; got {metrics!r}')
+    return _Supervised(criteria, dict(metrics))
+
+
+def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
+    """Pass a tuple or list of inputs by position, a mapping by keyword, and anything else whole."""
+    if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
+        return model(*inputs, **extra)
+    if isinstance(inputs, Tensor) or not isinstance(inputs, Mapping):
+        return model(inputs, **extra)
+    return model(**inputs, **extra)
+
+
+class _Supervised:
+    def __init__(self, criteria: tuple[Criterion, ...], metrics: dict[str, Metric]) -> None:
+        self._criteria = criteria
+        self._metrics = metrics
+        # Outputs seen to be [N, classes, ...], for the batch in which both layouts would fit.
+        self._classes_second: set[int] = set()
+
+    def __call__(self, model: nn.Module, batch: Any) -> Loss:
+        if isinstance(batch, tuple | list) and len(batch) == 2:
+            output, labels, mask = call_model(model, batch[0]), batch[1], None
+        elif isinstance(batch, Batch):
+            output, labels, mask = _forward(model, batch), batch.labels, batch.labels_mask
+        else:
+            raise TypeError(
+                "supervised takes batches of the form (features, labels) or Batch(features, "
+                f"labels); got {describe(batch)}. To cut whole arrays into batches, use "
+                "Arrays(x, y, batch_size=32); for another form, write loss=lambda model, batch: ..."
+            )
+        if mask is None and len(self._criteria) == 1 and not isinstance(labels, tuple | list):
+            value, weight = self._criteria[0](output, labels), _units(labels)
+        else:
+            value, weight, output, labels = self._score_each(output, labels, mask)
+        if not (weight and self._metrics):
+            return Loss(value, weight)
+        with torch.no_grad():
+            return Loss(value, weight, {k: f(output, labels) for k, f in self._metrics.items()})
+
+    def _score_each(self, output: Any, labels: Any, mask: Any) -> tuple[Tensor, int, Any, Any]:
+        outputs, wanted = _as_tuple(output), _as_tuple(labels)
+        criteria = self._criteria * len(outputs) if len(self._criteria) == 1 else self._criteria
+        if not len(outputs) == len(wanted) == len(criteria):
+            raise ValueError(
+                f"the model gave {len(outputs)} output(s), the batch has {len(wanted)} label "
+                f"tensor(s) and supervised has {len(self._criteria)} criteria; give one label "
+                "tensor per output, and one criterion or one per output"
+            )
+        masks = _per_tensor(mask, len(outputs), "labels_mask")
+        kept = [
+            self._keep(i, *each) for i, each in enumerate(zip(outputs, wanted, masks, strict=True))
+        ]
+        values = [f(one, label) for f, (one, label, n) in zip(criteria, kept, strict=True) if n]
+        value = sum(values[1:], values[0]) if values else outputs[0].new_zeros(())
+        outputs, wanted, counts = zip(*kept, strict=True)
+        if len(kept) == 1:
+            return value, counts[0], outputs[0], wanted[0]
+        return value, max(counts), outputs, wanted
+
+    def _keep(
+        self, index: int, output: Tensor, labels: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, int]:
+        """Select, not multiply: padding may hold NaN, or labels that the criterion rejects."""
+        if mask is None:
+            return output, labels, _units(labels)
+        _check_covers(mask, labels, "labels")
+        fits = output.shape[: mask.ndim] == mask.shape
+        if output.ndim == labels.ndim + 1 > 2 and (not fits or index in self._classes_second):
+            self._classes_second.add(index)
+            output = output.movedim(1, -1)
+        _check_covers(mask, output, "labels", against="an output")
+        where = mask.nonzero(as_tuple=True)
+        labels = labels[where]
+        return output[where], labels, _units(labels)
+
+
+def _forward(model: Any, batch: Batch) -> Any:
+    if batch.features_mask is None:
+        return call_model(model, batch.features)
+    features = _as_tuple(batch.features)
+    masks = _per_tensor(batch.features_mask, len(features), "features_mask")
+    blanked = tuple(map(_blank, features, masks))
+    if _takes_mask(type(getattr(model, "_orig_mod", model))):
+        return call_model(model, blanked, features_mask=batch.features_mask)
+    return call_model(model, blanked)
+
+
+def _blank(features: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return features
+    _check_covers(mask, features, "features")
+    return features.masked_fill((mask == 0)[(..., *[None] * (features.ndim - mask.ndim))], 0)
+
+
+@lru_cache(maxsize=64)
+def _takes_mask(kind: Any) -> bool:
+    return "features_mask" in inspect.signature(kind.forward).parameters
+
+
+def _units(labels: Any) -> int:
+    """What a criterion takes the mean over: every class index, or else every row."""
+    if isinstance(labels, Tensor) and not labels.is_floating_point():
+        return labels.numel()
+    rows = count_rows(labels)
+    return 1 if rows is None else rows
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def _per_tensor(mask: Any, count: int, name: str) -> tuple[Tensor | None, ...]:
+    masks = tuple(mask) if isinstance(mask, tuple | list) else (mask,) * count
+    if len(masks) != count:
+        raise ValueError(
+            f"{name} has {len(masks)} masks for {count} tensors; give one for all of them, or "
+            "one each, with None where there is none"
+        )
+    return masks
+
+
+def _check_covers(mask: Tensor, tensor: Any, field: str, against: str | None = None) -> None:
+    if not isinstance(tensor, Tensor) or not mask.ndim or tensor.shape[: mask.ndim] != mask.shape:
+        raise ValueError(
+            f"{field}_mask of {describe(mask)} does not fit {against or field} of "
+            f"{describe(tensor)}; a mask has the shape of its tensor's leading dimensions"
+        )

@@ -1,0 +1,59 @@
+"""Batches cut from arrays that are in memory."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..batch import describe, leaves_of, map_tensors, tensors_in
+from ..errors import check_count
+
+
+class Arrays:
+    """Cuts tensors or NumPy arrays into batches of rows. The last batch may be short.
+
+    `Arrays(x, y, ...)` gives `(x_rows, y_rows)`. An argument may be a nest of arrays, such as a
+    dict or a `Batch`; given only one argument, the batches have its form.
+    """
+
+    def __init__(self, *arrays: Any, batch_size: int, shuffle: bool = False) -> None:
+        self.batch_size = check_count("batch_size", batch_size)
+        self.shuffle = shuffle
+        self._data = map_tensors(arrays[0] if len(arrays) == 1 else arrays)
+        uncut = [part for part in leaves_of(self._data) if not _can_be_cut(part)]
+        if uncut or not any(True for _ in tensors_in(self._data)):
+            raise TypeError(
+                "Arrays takes dense tensors or numeric NumPy arrays with one row per sample, as in "
+                f"Arrays(x, y, batch_size=32); got {describe(uncut[0] if uncut else arrays)}. "
+                "Convert a list with torch.tensor(...), and a frame with .to_numpy()"
+            )
+        lengths = [len(tensor) for tensor in tensors_in(self._data)]
+        if len(set(lengths)) > 1:
+            raise ValueError(f"the arrays must have the same number of rows; they have {lengths}")
+        self._rows = lengths[0]
+
+    def __len__(self) -> int:
+        return -(-self._rows // self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        # The one draw from the global generator is made now, while a run holds its turn for it.
+        return self._batches(int(torch.randint(2**62, ())) if self.shuffle else None)
+
+    def _batches(self, seed: int | None) -> Iterator[Any]:
+        if seed is None:
+            order = torch.arange(self._rows)
+        else:
+            order = torch.randperm(self._rows, generator=torch.Generator().manual_seed(seed))
+        for start in range(0, self._rows, self.batch_size):
+            yield map_tensors(self._data, partial(_take, order[start : start + self.batch_size]))
+
+
+def _can_be_cut(part: object) -> bool:
+    return part is None or (isinstance(part, Tensor) and part.ndim > 0 and not part.is_sparse)
+
+
+def _take(rows: Tensor, tensor: Tensor) -> Tensor:
+    """A copy, even of neighbouring rows: a model that works in place must not alter the data."""
+    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))

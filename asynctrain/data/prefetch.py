@@ -1,0 +1,161 @@
+"""The data-prep worker: one pass over a source, never further ahead than it is allowed."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any, cast
+
+import anyio
+
+from ..errors import Aborted, blame
+from ..runtime.devices import Device, Staged
+from ..runtime.executor import Executor
+from ..runtime.randomness import RandomStream
+from ..runtime.supervisor import Supervisor
+from ..signals import Bell, Latch, ThreadBell
+from .sources import Source
+
+_END: Any = object()
+
+
+class Prefetch:
+    """Reads an async source in a task, an in-memory one when asked, and any other on a thread.
+
+    Batch n is staged on `devices[n % len(devices)]`. `wake` is called when there is news.
+    """
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        source: Source,
+        devices: list[Device],
+        seed: int | None,
+        wake: Callable[[], None],
+        where: Callable[[], str],
+    ) -> None:
+        self.ready: deque[Staged] = deque()
+        self.count = 0
+        self.exhausted = False
+        self._supervisor = supervisor
+        self._source = source
+        self._devices = devices
+        self._seed = seed
+        self._wake = wake
+        self._where = where
+        self._allowed = 0
+        self._closed = False
+        self._iterator: Iterator[Any] | None = None
+        self._random: RandomStream | None = None
+        self._thread = Executor(f"asynctrain-{supervisor.name}-data")
+        self._thread_bell, self._task_bell = ThreadBell(), Bell()
+        self._scope = anyio.CancelScope()
+        self._task_ended = Latch(1 if source.is_async else 0)
+        # A GPU's batches are copied ahead, so even those in memory need a thread.
+        self._on_demand = source.in_memory and not any(device.is_async for device in devices)
+        if source.is_async:
+            supervisor.start_service(self._read_in_task)
+        elif not self._on_demand:
+            self._thread.submit(self._read_on_thread)
+
+    def allow(self, needed: int, ahead: int) -> None:
+        """Have `needed` batches read in all, and at most `ahead` more."""
+        if self._on_demand:
+            while self.count < needed and not self.exhausted:
+                self._read_one()
+        # Refill in groups: waking the reader for every batch would cost a third of a small step.
+        elif needed + ahead > self._allowed and self._allowed - needed <= ahead // 2:
+            self._allowed = needed + ahead
+            (self._task_bell if self._source.is_async else self._thread_bell).ring()
+
+    async def close(self) -> None:
+        """Stop reading. What was read stays in `ready`."""
+        if self._closed:
+            return
+        self._closed = True
+        self._scope.cancel()
+        self._thread_bell.ring()
+        with anyio.CancelScope(shield=True):
+            await self._task_ended.wait()
+        if not await self._thread.close(self._supervisor.grace):
+            if self._random is not None:
+                self._random.abandon()
+            self._supervisor.log().warning(
+                f"{self._source.name} did not return within {self._supervisor.grace} s, and its "
+                "thread was abandoned; give its reads a timeout, or make it an async iterable"
+            )
+
+    def _read_on_thread(self) -> None:
+        try:
+            try:
+                while not (self._closed or self.exhausted):
+                    if self.count < self._allowed:
+                        self._read_one()
+                    else:
+                        self._thread_bell.wait()
+            finally:
+                # This ends a DataLoader's workers. An iterator that the user gave stays open.
+                iterator, self._iterator = self._iterator, None
+                if isinstance(iterator, Generator) and iterator is not self._source.batches:
+                    iterator.close()
+                del iterator
+        except Aborted:
+            pass
+        except BaseException as error:
+            self._supervisor.fail(self._blame(error))
+
+    def _read_one(self) -> None:
+        source = self._source
+        try:
+            if self._random is None:
+                self._random = RandomStream(self._seed, self._gives_up)
+            if self._iterator is None:
+                with self._random if source.draws_to_open else nullcontext():
+                    self._iterator = iter(cast(Iterable[Any], source.batches))
+            with self._random if source.draws_to_read else nullcontext():
+                batch = next(self._iterator, _END)
+            self._accept(batch if batch is _END else self._stage(batch))
+        except Exception as error:
+            raise self._blame(error)  # noqa: B904
+
+    async def _read_in_task(self) -> None:
+        iterator = None
+        try:
+            with self._scope:
+                iterator = aiter(cast(AsyncIterable[Any], self._source.batches))
+                while not self.exhausted:
+                    await self._task_bell.until(lambda: self.count < self._allowed)
+                    await anyio.lowlevel.checkpoint()
+                    batch = await anext(iterator, _END)
+                    with anyio.CancelScope(shield=True):  # A batch that was taken is never lost.
+                        self._accept(batch if batch is _END else await self._stage_off_loop(batch))
+            if isinstance(iterator, AsyncGenerator) and iterator is not self._source.batches:
+                with anyio.move_on_after(self._supervisor.grace):
+                    await iterator.aclose()
+        except Exception as error:
+            raise self._blame(error)  # noqa: B904
+        finally:
+            self._task_ended.count_down()
+
+    async def _stage_off_loop(self, batch: Any) -> Staged:
+        if any(device.is_async for device in self._devices):
+            return await self._thread.run(self._stage, batch)
+        return self._stage(batch)
+
+    def _stage(self, batch: Any) -> Staged:
+        return self._devices[self.count % len(self._devices)].stage(batch)
+
+    def _accept(self, staged: Staged) -> None:
+        if staged is _END:
+            self.exhausted = True
+        else:
+            self.ready.append(staged)
+            self.count += 1
+        if not self._on_demand:
+            self._wake()
+
+    def _gives_up(self) -> bool:
+        supervisor = self._supervisor
+        return self._closed or supervisor.out_of_patience()
+
+    def _blame(self, error: BaseException) -> BaseException:
+        return blame(error, f"{self._source.name}, at its batch {self.count + 1} ({self._where()})")

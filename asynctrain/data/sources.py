@@ -1,0 +1,73 @@
+"""What kind of source the user gave, and what follows from that."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from ..batch import Batch, describe
+from .arrays import Arrays
+
+Batches: TypeAlias = Iterable[Any] | AsyncIterable[Any]
+
+
+class Source:
+    """A checked source of batches. `role` is "training" or "validation"."""
+
+    def __init__(self, batches: Batches, role: str) -> None:
+        _check(batches, role)
+        self.batches = batches
+        self.name = f"the {role} source"
+        self.is_async = isinstance(batches, AsyncIterable)
+        self.is_one_shot = isinstance(batches, Iterator | AsyncIterator)
+        self.in_memory = type(batches) in (list, tuple, Arrays)
+        loader = batches if isinstance(batches, DataLoader) else None
+        self.is_indexed = loader is not None and not isinstance(loader.dataset, IterableDataset)
+        # Only these get a turn at the random generator: any other iterator might sit idle in it.
+        self.draws_to_open = loader is not None or (isinstance(batches, Arrays) and batches.shuffle)
+        self.draws_to_read = loader is not None and self.is_indexed and not loader.num_workers
+        if self.in_memory and not self.length():
+            raise self.emptiness()
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether a batch that was read and not trained on would be lost."""
+        return not (self.in_memory or self.is_indexed)
+
+    def length(self) -> int | None:
+        """Batches in an epoch, where that is certain. This may run the user's code."""
+        try:
+            return None if self.is_stream else len(self.batches)  # type: ignore[arg-type]
+        except TypeError:  # A sampler need not have a length.
+            return None
+
+    def emptiness(self) -> ValueError:
+        return ValueError(
+            f"{self.name} is empty: it gave no batches. Check that it has data, that an earlier "
+            "pass has not used it up, and that drop_last does not drop its only batch"
+        )
+
+
+def _check(batches: object, role: str) -> None:
+    if isinstance(batches, Dataset) and not isinstance(batches, IterableDataset):
+        fix = "wrap it: DataLoader(dataset, batch_size=32)"
+    elif isinstance(batches, Tensor | np.ndarray | Mapping | Batch) or (
+        isinstance(batches, tuple)
+        and batches
+        and all(isinstance(b, Tensor | np.ndarray) for b in batches)
+    ):
+        fix = (
+            "to cut arrays into batches use Arrays(x, y, batch_size=32), and for one batch, [batch]"
+        )
+    elif isinstance(batches, Iterable | AsyncIterable) and not isinstance(batches, str | bytes):
+        return
+    elif callable(batches):
+        fix = "call it, and pass what it returns"
+    else:
+        fix = "for example Arrays(x, y, batch_size=32)"
+    raise TypeError(
+        f"the {role} source must be a DataLoader, Arrays, or an iterable or async iterable of "
+        f"batches; got {describe(batches)}: {fix}"
+    )

@@ -1,0 +1,59 @@
+"""The errors that asynctrain raises, and the checks and notes that explain them."""
+
+import math
+from numbers import Integral, Real
+
+
+class StateError(RuntimeError):
+    """The call cannot be served at this time or from this place."""
+
+
+class NonFiniteError(FloatingPointError):
+    """Too many updates in a row had a loss or gradients that were not finite."""
+
+
+class Aborted(BaseException):
+    """Unwinds a worker of a run that is being torn down. It never reaches the run's owner."""
+
+
+_NOTE = "asynctrain: raised by "
+
+
+def blame(error: BaseException, part: str) -> BaseException:
+    """Note on `error` which part raised it, unless an inner part has, and return what to raise."""
+    if not isinstance(error, Exception):
+        return error
+    if isinstance(error, StopIteration | StopAsyncIteration):
+        # These cannot cross a coroutine, and would read as the end of the data.
+        cause, error = error, RuntimeError(f"{part} raised {type(error).__name__}")
+        error.__cause__ = cause
+    if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        # Not add_note(), which an exception that is a frozen dataclass refuses.
+        vars(error).setdefault("__notes__", []).append(_NOTE + part)
+    return error
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    """Return `value` as an int, or say what is wrong with it."""
+    advice = f"{name} must be a whole number of at least {least}, such as {name}={least + 1}"
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{advice}; got {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{advice}; got {value!r}")
+    return int(value)
+
+
+def check_seed(seed: object) -> int | None:
+    if seed is not None and check_count("seed", seed, least=0) >= 2**64:
+        raise ValueError(f"seed must be below 2**64, such as seed=1; got {seed}")
+    return None if seed is None else check_count("seed", seed, least=0)
+
+
+def check_positive(name: str, value: object) -> float:
+    """Return `value` as a float, or say what is wrong with it."""
+    advice = f"{name} must be a finite number above 0, such as {name}=1.0; got {value!r}"
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(advice)
+    if not 0 < float(value) < math.inf:
+        raise ValueError(advice)
+    return float(value)

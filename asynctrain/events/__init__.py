@@ -1,0 +1,1 @@
+"""Events, the plugins that consume them, and the bus between the two."""

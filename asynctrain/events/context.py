@@ -1,0 +1,68 @@
+"""What a plugin's code is given to act on its run."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from structlog.typing import FilteringBoundLogger
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+T = TypeVar("T")
+
+
+class Context(Protocol):
+    """A member that is used where it does not apply raises StateError, which says where it does."""
+
+    # Everywhere.
+
+    @property
+    def replicas(self) -> int:
+        """How many replicas the run has."""
+
+    @property
+    def log(self) -> FilteringBoundLogger:
+        """A logger with the run and plugin bound, and the event's replica and step."""
+
+    def stop(self, message: str = ...) -> None:
+        """Ask the run to stop at the highest update begun."""
+
+    def publish(self, event: object) -> None:
+        """Send an event of your own type to the plugins and to `run.events()`."""
+
+    async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
+        """Call `function` off the loop: on the replica's thread, where there is one."""
+
+    # In hooks on asynctrain's events.
+
+    @property
+    def model(self) -> nn.Module:
+        """The replica's live model, replica 0's on a run-wide event, or the one that was scored."""
+
+    # In hooks on a replica's events.
+
+    @property
+    def replica(self) -> int:
+        """The replica's number."""
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The replica's live optimizer."""
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        """The replica's live scheduler."""
+
+    @property
+    def batches(self) -> tuple[Any, ...]:
+        """The batches of the update, on the device. Empty for a replica without data."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """This plugin's own state for this replica."""
+
+    def skip_update(self) -> None:
+        """On PreUpdate or GradientsReady: leave the model and the optimizer as they were."""
+
+    def all_gather(self, value: T) -> list[T]:
+        """In a plain hook: wait for every replica's `value`, and return them in order."""

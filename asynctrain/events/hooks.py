@@ -1,0 +1,108 @@
+"""Calling hooks: plain ones on the thread that is there already, async ones on the loop."""
+
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import TypeAlias
+
+import anyio
+
+from ..errors import StateError, blame
+from ..runtime.executor import Executor
+from ..runtime.supervisor import Supervisor
+from .place import Place, PluginContext
+from .registry import Handler, Registered
+
+Steps: TypeAlias = Generator[Callable[[], Awaitable[object]], None, None]
+"""Work for a thread, which yields whatever has to be awaited on the loop before it goes on."""
+
+_Call: TypeAlias = tuple[Handler, PluginContext]
+
+# Holds the hooks in progress. Tasks that a hook starts inherit the list, and see it emptied.
+_waiting_for: ContextVar[list["Hooks"] | None] = ContextVar("asynctrain_hook", default=None)
+
+
+async def drive(thread: Executor, steps: Steps) -> None:
+    """Offload `steps` in bursts. Between two, the thread is parked and the loop does its part."""
+    while (chore := await thread.run(next, steps, None)) is not None:
+        await chore()
+
+
+def locate(event: object) -> str:
+    """An event for an error's note, such as `PostUpdate (replica 0, step 3)`."""
+    where = ", ".join(f"{k} {getattr(event, k)}" for k in ("replica", "step") if hasattr(event, k))
+    return type(event).__name__ + (f" ({where})" if where else "")
+
+
+class Hooks:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._all: list[tuple[Registered, Handler]] = []
+        self._by_kind: dict[type, list[tuple[Registered, Handler]]] = {}
+
+    def add(self, owner: Registered, handler: Handler) -> None:
+        self._all.append((owner, handler))
+        self._by_kind.clear()
+
+    def on(self, kind: type) -> list[tuple[Registered, Handler]]:
+        if kind not in self._by_kind:
+            self._by_kind[kind] = [h for h in self._all if issubclass(kind, h[1].interest.kinds)]
+        return self._by_kind[kind]
+
+    def dispatch(self, event: object, place: Place) -> Steps:
+        """Call the hooks that are due, in order. Async ones that are neighbours share one hop."""
+        waiting: list[_Call] = []
+        for owner, handler in self.on(type(event)):
+            if not handler.is_due(event):
+                continue
+            ctx = place[owner]
+            if handler.is_async:
+                waiting.append((handler, ctx))
+                continue
+            if waiting:
+                yield partial(self._await_all, waiting, event)
+                waiting = []
+            ctx.event, ctx.handler = event, handler
+            try:
+                handler.call_plain(event, ctx)
+            except Exception as error:
+                raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
+        if waiting:
+            yield partial(self._await_all, waiting, event)
+
+    @contextmanager
+    def holding_up(self) -> Generator[None]:
+        """Wrap users' async code that training waits for."""
+        active = [self]
+        token = _waiting_for.set(active)
+        try:
+            with self._supervisor.guard():
+                yield
+        finally:
+            active.clear()
+            _waiting_for.reset(token)
+
+    @property
+    def inside(self) -> bool:
+        """Whether the caller is code that training waits for."""
+        return self in (_waiting_for.get() or ())
+
+    def refuse_inside(self, call: str) -> None:
+        if self.inside:
+            raise StateError(
+                f"awaiting {call} inside a hook would deadlock: it waits for training, which "
+                "waits for the hook. Use the hook's ctx (ctx.stop(), ctx.model), or an @observer"
+            )
+
+    async def _await_all(self, calls: list[_Call], event: object) -> None:
+        for handler, ctx in calls:
+            ctx.event, ctx.handler = event, handler
+            timeout = handler.interest.timeout
+            try:
+                with self.holding_up(), anyio.move_on_after(timeout) as limit:
+                    await handler.function(event, ctx)
+                if limit.cancelled_caught:
+                    raise TimeoutError(f"{handler.name} did not return within {timeout} s")
+            except Exception as error:
+                raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904

@@ -1,0 +1,112 @@
+"""The bounded queue of one reader of events, and the iterator that `run.events()` returns."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+from ..runtime.supervisor import Supervisor
+from ..signals import Bell
+from .registry import Handler
+from .types import FREQUENT
+
+E = TypeVar("E")
+
+CAPACITY = 4096
+
+
+class Mailbox:
+    """Holds an event once for each handler that is due, or once if it has no handlers."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        name: str,
+        kinds: tuple[type, ...],
+        handlers: list[Handler] | None = None,
+    ) -> None:
+        self.name = name
+        self.kinds = kinds
+        self.handlers = handlers
+        self.letters: deque[tuple[object, Handler | None]] = deque()
+        self.bell = Bell()
+        self.closed = False
+        self.lost = 0
+        self.lossless = any(handler.interest.lossless for handler in handlers or ())
+        self._supervisor = supervisor
+
+    def deliver(self, events: list[object]) -> None:
+        if self.handlers is None:
+            self.letters.extend((event, None) for event in events if isinstance(event, self.kinds))
+        else:
+            self.letters.extend(
+                (event, handler)
+                for event in events
+                for handler in self.handlers
+                if isinstance(event, handler.interest.kinds) and handler.is_due(event)
+            )
+        # Training waits for a lossless reader at CAPACITY, so only other floods get further.
+        if len(self.letters) > CAPACITY * (8 if self.lossless else 1):
+            self._shed()
+        if self.letters:
+            self.bell.ring()
+
+    def close(self) -> None:
+        """No more will come. What is queued can still be read."""
+        self.closed = True
+        self.bell.ring()
+        if self.lost:
+            self._supervisor.log().warning("events were lost", reader=self.name, lost=self.lost)
+
+    async def wait(self) -> bool:
+        """Wait for something to read. False once there never will be."""
+        await self.bell.until(lambda: self.letters or self.closed)
+        return bool(self.letters)
+
+    def _shed(self) -> None:
+        """Drop the oldest update events: a good many, so that this is seldom needed."""
+        if not self.lost:
+            self._supervisor.log().warning("a reader of events is falling behind", reader=self.name)
+        before = len(self.letters)
+        surplus = before - CAPACITY * 3 // 4
+        kept: deque[tuple[object, Handler | None]] = deque(maxlen=CAPACITY)
+        for letter in self.letters:
+            if surplus and isinstance(letter[0], FREQUENT):
+                surplus -= 1
+            else:
+                kept.append(letter)
+        self.letters = deque(kept)
+        self.lost += before - len(kept)
+
+
+class EventStream(Generic[E]):
+    """Ends with the run, or raises its failure. Dropping the last reference unsubscribes."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        mailbox: Mailbox,
+        check: Callable[[], None],
+        end: Callable[[], None],
+    ) -> None:
+        self._supervisor = supervisor
+        self._mailbox = mailbox
+        self._check = check
+        self._unsubscribe = weakref.finalize(self, end)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> E:
+        if not self._mailbox.letters:
+            self._check()
+        if await self._mailbox.wait():
+            return self._mailbox.letters.popleft()[0]  # type: ignore[return-value]
+        if self._unsubscribe.alive:
+            await self._supervisor.until(lambda: False)
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._unsubscribe()
+        self._mailbox.letters.clear()
+        self._mailbox.close()

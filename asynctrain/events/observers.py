@@ -1,0 +1,120 @@
+"""The task that serves one plugin's observers: in order, and without training waiting for it."""
+
+import time
+from collections import Counter, deque
+
+import anyio
+
+from ..runtime.supervisor import Supervisor, is_being_cancelled
+from ..signals import Bell, Latch
+from .mailbox import Mailbox
+from .place import PluginContext
+from .registry import Handler
+
+_SLICE = 0.002  # Seconds for which observers that never await may hold the loop.
+
+
+class Observers:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        name: str,
+        handlers: list[Handler],
+        ctx: PluginContext,
+        progress: Bell,
+    ) -> None:
+        kinds = tuple(kind for handler in handlers for kind in handler.interest.kinds)
+        self.mailbox = Mailbox(supervisor, name, kinds, handlers)
+        self._supervisor = supervisor
+        self._ctx = ctx
+        self._thread = ctx.thread
+        self._progress = progress
+        self._current: Handler | None = None
+        self._calls = 0
+        self._errors: Counter[str] = Counter()
+        self._given_up: set[Handler | None] = set()
+        self._thread_is_stuck = False
+        self._scope = anyio.CancelScope()
+        self._done = Latch()
+
+    async def serve(self) -> None:
+        try:
+            while await self.mailbox.wait():
+                with anyio.CancelScope() as self._scope:
+                    await self._serve_a_slice()
+                self._progress.ring()
+                await anyio.lowlevel.checkpoint()
+        finally:
+            self._done.count_down()
+
+    async def drain(self) -> None:
+        """Wait for what is queued. An observer that spends `grace` on one event is given up."""
+        self.mailbox.close()
+        while not self._done.is_open:
+            calls, hurried = self._calls, self._supervisor.hurried
+            with anyio.move_on_after(self._supervisor.grace):
+                await self._done.wait()
+            if not self._done.is_open and (calls == self._calls or hurried):
+                self._give_up(everything=hurried)
+        await self._thread.close(0 if self._thread_is_stuck else self._supervisor.grace)
+        for name, count in self._errors.items():
+            if count > 1:
+                self._supervisor.log().error(f"{name} raised {count} times in all")
+
+    def _give_up(self, everything: bool) -> None:
+        stuck, handlers = self._current, self.mailbox.handlers or []
+        name = self.mailbox.name if stuck is None else stuck.name
+        self._supervisor.log().warning(f"{name} did not return, and was abandoned")
+        self._given_up |= {stuck, *handlers} if everything else {stuck}
+        if stuck is not None and not stuck.is_async:  # The other plain ones share its thread.
+            self._thread_is_stuck = not everything
+            self._given_up |= {handler for handler in handlers if not handler.is_async}
+        self._scope.cancel()
+
+    async def _serve_a_slice(self) -> None:
+        until = time.monotonic() + _SLICE
+        while self.mailbox.letters and time.monotonic() < until:
+            event, handler = self.mailbox.letters.popleft()
+            if handler is None or handler in self._given_up:
+                continue
+            if not handler.is_async:
+                await self._thread.run(self._call_plain, self._plain_run((event, handler)))
+                continue
+            self._begin(handler, event)
+            try:
+                await handler.function(event, self._ctx)
+            except anyio.get_cancelled_exc_class() as error:
+                if is_being_cancelled():
+                    raise
+                await self._report_soon(handler, error)
+            except Exception as error:
+                await self._report_soon(handler, error)
+
+    def _plain_run(self, first: tuple[object, Handler]) -> deque[tuple[object, Handler]]:
+        """All the plain calls that come next, so that they share one hop to the thread."""
+        run, letters = deque([first]), self.mailbox.letters
+        while letters and (handler := letters[0][1]) is not None and not handler.is_async:
+            run.append((letters.popleft()[0], handler))
+        return run
+
+    def _call_plain(self, run: deque[tuple[object, Handler]]) -> None:
+        for event, handler in run:
+            if handler not in self._given_up:
+                self._begin(handler, event)
+                try:
+                    handler.call_plain(event, self._ctx)
+                except Exception as error:
+                    self._report(handler, error)
+
+    def _begin(self, handler: Handler, event: object) -> None:
+        self._current, self._ctx.event = handler, event
+        self._calls += 1
+
+    async def _report_soon(self, handler: Handler, error: BaseException) -> None:
+        # Rendering a traceback reads source files, which is no work for the loop.
+        await self._thread.run(self._report, handler, error)
+
+    def _report(self, handler: Handler, error: BaseException) -> None:
+        self._errors[handler.name] += 1
+        if self._errors[handler.name] == 1:
+            self._ctx.log.error(f"{handler.name} raised; training goes on", exc_info=error)

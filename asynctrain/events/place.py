@@ -1,0 +1,82 @@
+"""The `Context` that plugins get where no replica is theirs, and the base of the others."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol, TypeVar
+
+from structlog.typing import FilteringBoundLogger
+from torch import nn
+
+from ..errors import StateError
+from ..runtime.executor import Executor
+from ..runtime.supervisor import Supervisor
+from .registry import Handler, Registered
+
+T = TypeVar("T")
+
+_OF_A_REPLICA = frozenset(
+    ["replica", "optimizer", "scheduler", "batches", "state", "skip_update", "all_gather"]
+)
+
+
+class Host(Protocol):
+    """What a context needs of the bus."""
+
+    supervisor: Supervisor
+    replicas: int
+
+    def publish(self, event: object) -> None: ...
+
+
+class PluginContext:
+    def __init__(
+        self, host: Host, owner: Registered, thread: Executor, model: nn.Module | None = None
+    ) -> None:
+        self._host = host
+        self._owner = owner
+        self.thread = thread
+        self._model = model
+        self.replicas = host.replicas
+        self.event: object = None
+        self.handler: Handler | None = None
+
+    @property
+    def log(self) -> FilteringBoundLogger:
+        where = {k: getattr(self.event, k) for k in ("replica", "step") if hasattr(self.event, k)}
+        return self._host.supervisor.log(plugin=self._owner.name, **where)
+
+    @property
+    def model(self) -> nn.Module:
+        if self._model is None:
+            raise StateError(
+                "ctx.model is for hooks on asynctrain's events, which training waits for; here "
+                "the weights may be in mid-update. Use @hook in place of @observer"
+            )
+        return self._model
+
+    def stop(self, message: str = "") -> None:
+        self._host.supervisor.stop(message or f"stopped by {self._owner.name}")
+
+    def publish(self, event: object) -> None:
+        self._host.publish(event)
+
+    async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
+        return await self.thread.run(function, *args)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in _OF_A_REPLICA:
+            raise StateError(
+                f"ctx.{name} is only for a @hook on a replica's event: PreUpdate, GradientsReady, "
+                "PostUpdate, TrainerStarted or TrainerEnded"
+            )
+        raise AttributeError(f"Context has no attribute {name!r}")
+
+
+class Place(dict[Registered, PluginContext]):
+    """Somewhere that hooks are called: its thread, and each plugin's context, made when needed."""
+
+    def __init__(self, thread: Executor, make: Callable[[Registered], PluginContext]) -> None:
+        self.thread = thread
+        self._make = make
+
+    def __missing__(self, owner: Registered) -> PluginContext:
+        return self.setdefault(owner, self._make(owner))

@@ -1,0 +1,118 @@
+"""How plugins are written: the `Plugin` base class, and the `hook` and `observer` decorators."""
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar, cast
+
+from ..errors import check_count, check_positive
+from .context import Context
+from .types import ReplicaEvent
+
+F = TypeVar("F", bound=Callable[..., Any])
+Every: TypeAlias = int | Callable[[Any], int | None]
+
+
+class Plugin:
+    """Subclass this, and decorate methods with `hook` and `observer`.
+
+    An instance serves one run at a time. One that keeps replicas in agreement sets `sync`.
+    """
+
+    sync: Literal["lockstep"] | None = None
+
+    @property
+    def name(self) -> str:
+        """What errors and logs call this plugin: its class's name, unless it is given another."""
+        return str(vars(self).get("name", type(self).__name__))
+
+    @name.setter
+    def name(self, name: str) -> None:
+        vars(self)["name"] = name
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        """Entered before the first event and exited after the last, on every ending."""
+        yield
+
+
+@dataclass(frozen=True)
+class Interest:
+    """What one use of a decorator asked for."""
+
+    kinds: tuple[type, ...]
+    waits: bool
+    every: Every
+    replica: int | None
+    timeout: float | None = None
+    lossless: bool = False
+
+
+class Declared:
+    """A decorated function. It can still be called, and bound, as the function it was."""
+
+    def __init__(self, function: Callable[..., Any], interests: tuple[Interest, ...]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.interests = interests
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Declared":
+        bind = getattr(self.function, "__get__", None)
+        return self if bind is None else Declared(bind(instance, owner), self.interests)
+
+
+def hook(
+    *kinds: type, every: Every = 1, replica: int | None = None, timeout: float | None = None
+) -> Callable[[F], F]:
+    """Call a function `(event, ctx)` while training waits. An error in it fails the run.
+
+    `every` counts steps for the events of a step, epochs for those of an epoch, and otherwise
+    occurrences. It may be a function of the plugin, which returns None for never.
+    """
+    seconds = None if timeout is None else check_positive("timeout", timeout)
+    return _declare("hook", Interest(kinds, True, every, replica, seconds))
+
+
+def observer(
+    *kinds: type, every: Every = 1, replica: int | None = None, lossless: bool = False
+) -> Callable[[F], F]:
+    """Call a function `(event, ctx)` while training goes on. An error in it is only logged.
+
+    One that falls far behind loses update events. With `lossless`, training waits for it instead.
+    """
+    return _declare("observer", Interest(kinds, False, every, replica, lossless=lossless))
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def check_kinds(kinds: tuple[type, ...], example: str) -> None:
+    if not kinds or not all(isinstance(kind, type) for kind in kinds):
+        got = ", ".join(map(repr, kinds)) or "none"
+        raise TypeError(f"name the event types, as in {example}; got {got}")
+
+
+def _declare(decorator: str, interest: Interest) -> Callable[[F], F]:
+    check_kinds(interest.kinds, f"@{decorator}(PostUpdate)")
+    if not callable(interest.every):
+        check_count("every", interest.every)
+    if interest.replica is not None:
+        check_count("replica", interest.replica, least=0)
+        for kind in interest.kinds:
+            if not issubclass(kind, ReplicaEvent):
+                raise TypeError(f"{kind.__name__} belongs to no one replica; leave out replica=")
+
+    def decorate(function: F) -> F:
+        inner: Any = function.function if isinstance(function, Declared) else function
+        earlier = function.interests if isinstance(function, Declared) else ()
+        if interest.timeout is not None and not is_async(inner):
+            raise TypeError("timeout= needs an `async def` hook: a thread cannot be interrupted")
+        return cast(F, Declared(inner, (interest, *earlier)))
+
+    return decorate

@@ -1,0 +1,174 @@
+"""From the entries of `plugins=[...]` to checked plugins and their handlers."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any, TypeAlias
+
+from ..errors import check_count
+from .plugin import Declared, Interest, Plugin, is_async
+from .types import FREQUENT, EpochEnded, EpochStarted, ReplicaEvent
+
+PluginEntry: TypeAlias = Plugin | str | Callable[..., Any]
+
+_GROUP = "asynctrain.plugins"
+_ENTRIES = (
+    "plugins= takes a list of Plugin instances, functions decorated with @hook(Event) or "
+    "@observer(Event), factories that need no arguments, and entry-point names"
+)
+
+
+def load_plugin(name: str) -> Any:
+    """Import what an installed package publishes as `name` in the group asynctrain.plugins."""
+    installed = entry_points(group=_GROUP)
+    if name not in installed.names:
+        raise ValueError(f"no plugin is named {name!r}; installed: {sorted(installed.names)}")
+    return installed[name].load()
+
+
+class Handler:
+    """One hook or observer, for the length of one run."""
+
+    def __init__(
+        self, owner: object, name: str, function: Callable[..., Any], interest: Interest
+    ) -> None:
+        self.name = f"the {'hook' if interest.waits else 'observer'} {name}"
+        self.function = function
+        self.interest = interest
+        self.is_async = is_async(function)
+        every = interest.every(owner) if callable(interest.every) else interest.every
+        self.every = None if every is None else check_count("every", every)
+        self._occurrences = itertools.count(1)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(
+                f"{self.name} is a generator, so its body would never run; drop `yield`"
+            )
+        if not accepts(function, "event", "ctx"):
+            first = "self, " if isinstance(owner, Plugin) else ""
+            raise TypeError(
+                f"{self.name} takes {inspect.signature(function)}, but is called with an event "
+                f"and a context; write `def {name.rpartition('.')[2]}({first}event, ctx)`"
+            )
+
+    def is_due_at(self, step: int) -> bool:
+        return self.every is not None and step % self.every == 0
+
+    def is_due(self, event: Any) -> bool:
+        if self.interest.replica is not None and event.replica != self.interest.replica:
+            return False
+        if self.every is None or self.every == 1:
+            return self.every == 1
+        if isinstance(event, FREQUENT):
+            return self.is_due_at(event.step)
+        if isinstance(event, EpochStarted | EpochEnded):
+            return event.epoch % self.every == 0
+        return isinstance(event, ReplicaEvent) or next(self._occurrences) % self.every == 0
+
+    def call_plain(self, event: object, ctx: object) -> None:
+        returned = self.function(event, ctx)
+        if returned is not None and inspect.iscoroutine(returned):
+            returned.close()
+            raise TypeError(
+                f"{self.name} returned a coroutine; make it an `async def` that awaits it"
+            )
+
+
+@dataclass(eq=False)
+class Registered:
+    """A plugin, or a decorated function that stands in for one."""
+
+    name: str
+    plugin: Plugin | None
+    handlers: list[Handler]
+
+
+def accepts(function: Callable[..., Any], *arguments: object) -> bool:
+    """Whether `function` can be called so. One whose signature is hidden is trusted."""
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
+
+
+def check_plugins(entries: Sequence[PluginEntry], replicas: int) -> tuple[PluginEntry, ...]:
+    """Find what is wrong now. Names and factories are only resolved when a run starts."""
+    if not isinstance(entries, list | tuple):
+        raise TypeError(f"{_ENTRIES}; write plugins=[{entries!r}]")
+    known = [e for e in entries if not (isinstance(e, str) or _is_factory(e))]
+    registered = [_register(entry) for entry in known]
+    if len(known) == len(entries):
+        _check_together(registered, replicas)
+    return tuple(entries)
+
+
+def register(entries: Sequence[PluginEntry], replicas: int) -> list[Registered]:
+    """Call the factories, and check the result. Names must have been loaded."""
+    registered = [_register(e() if callable(e) and _is_factory(e) else e) for e in entries]
+    _check_together(registered, replicas)
+    return registered
+
+
+def _is_factory(entry: object) -> bool:
+    return callable(entry) and not isinstance(entry, Plugin | Declared) and accepts(entry)
+
+
+def _register(entry: object) -> Registered:
+    if isinstance(entry, Declared):
+        name = getattr(entry, "__name__", repr(entry.function))
+        owner = getattr(entry.function, "__self__", None)
+        handlers = [Handler(owner, name, entry.function, each) for each in entry.interests]
+        return Registered(name, None, handlers)
+    if isinstance(entry, type) and issubclass(entry, Plugin):
+        raise TypeError(
+            f"{entry.__name__} needs arguments; pass an instance, as in "
+            f"plugins=[{entry.__name__}({', '.join(inspect.signature(entry).parameters)})]"
+        )
+    if not isinstance(entry, Plugin):
+        raise TypeError(f"{_ENTRIES}; got {entry!r}")
+    lifespan = entry.lifespan
+    if is_async(lifespan) or inspect.isasyncgenfunction(lifespan) or not accepts(lifespan, "ctx"):
+        raise TypeError(
+            f"{entry.name}.lifespan must be an async context manager: write "
+            "`@asynccontextmanager` over `async def lifespan(self, ctx)`, and `yield` once"
+        )
+    return Registered(entry.name, entry, list(_handlers(entry)))
+
+
+def _handlers(plugin: Plugin) -> Iterator[Handler]:
+    """In order of definition. An override that is not decorated inherits its base's interests."""
+    interests: dict[str, tuple[Interest, ...]] = {}
+    for space in [*map(vars, reversed(type(plugin).__mro__)), vars(plugin)]:
+        interests |= {k: v.interests for k, v in space.items() if isinstance(v, Declared)}
+    for attribute, wanted in interests.items():
+        method = getattr(plugin, attribute)
+        function = method.function if isinstance(method, Declared) else method
+        for interest in wanted:
+            yield Handler(plugin, f"{plugin.name}.{attribute}", function, interest)
+
+
+def _check_together(registered: list[Registered], replicas: int) -> None:
+    plugins = [each.plugin for each in registered if each.plugin is not None]
+    for index, plugin in enumerate(plugins):
+        if any(plugin is other for other in plugins[:index]):
+            raise ValueError(f"the same {plugin.name} is in plugins= twice; list it once")
+        if plugin.sync not in (None, "lockstep"):
+            raise ValueError(f'{plugin.name}.sync must be None or "lockstep"; got {plugin.sync!r}')
+    syncs = [plugin.name for plugin in plugins if plugin.sync]
+    if len(syncs) > 1:
+        raise ValueError(f"{' and '.join(syncs)} would each keep the replicas in sync; keep one")
+    if replicas > 1 and not syncs:
+        raise ValueError(
+            f"replicas={replicas} needs a sync plugin, or each would train a model of its own. "
+            "From asynctrain_plugins, add plugins=[ParameterServerHook(ParameterServer())]"
+        )
+    for handler in (handler for each in registered for handler in each.handlers):
+        if (handler.interest.replica or 0) >= replicas:
+            raise ValueError(
+                f"{handler.name} asks for replica={handler.interest.replica}, but the replicas "
+                f"are numbered 0 to {replicas - 1}"
+            )

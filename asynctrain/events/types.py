@@ -1,0 +1,118 @@
+"""The events of a run. None holds a tensor. Steps and epochs count from 1, replicas from 0."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """The base of asynctrain's events. Users' own event types may, but need not, extend it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaEvent(Event):
+    replica: int
+    step: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateEvent(ReplicaEvent):
+    epoch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreUpdate(UpdateEvent):
+    """The batches of an update are at hand, and its forward pass is next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientsReady(UpdateEvent):
+    """The gradients are unscaled means over `weight`; the finite check and clipping are next."""
+
+    weight: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostUpdate(UpdateEvent):
+    """An update is over. `loss` and `metrics` are means over `weight`; `lr` is what it used."""
+
+    loss: float
+    weight: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    lr: float
+    skipped: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerStarted(ReplicaEvent):
+    """A replica is built, and has made no update in this run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerEnded(ReplicaEvent):
+    """A replica has made its last update. Sync plugins make their last exchange here."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunStarted(Event):
+    """Training is about to begin. `epochs` and `total_steps` are None where not known ahead."""
+
+    step: int
+    epochs: int | None
+    total_steps: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochStarted(Event):
+    """The source is about to be opened for an epoch."""
+
+    step: int
+    epoch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepEnded(Event):
+    """Every replica has finished `step`, hooks included."""
+
+    step: int
+    epoch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpochEnded(Event):
+    """The source has run out. `metrics` are the epoch's training means, "loss" among them."""
+
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEnding(Event):
+    """Training is over, and nothing has been wound up yet."""
+
+    step: int
+    epoch: int
+    reason: Literal["finished", "stopped"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEnded(Event):
+    """The last event of a run. When it has failed, observers get this and hooks do not."""
+
+    step: int
+    reason: Literal["finished", "stopped", "failed"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationEnded(Event):
+    """The weights of `step` have been scored."""
+
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+
+
+FREQUENT = (PreUpdate, GradientsReady, PostUpdate, StepEnded)

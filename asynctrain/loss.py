@@ -1,0 +1,116 @@
+"""What a loss function returns, and how such means are combined."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .batch import count_rows, describe
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """`value` and each metric are means over `weight` units, such as samples or tokens."""
+
+    value: Tensor
+    weight: float | Tensor
+    metrics: Mapping[str, float | Tensor] = field(default_factory=dict)
+
+
+LossFunction: TypeAlias = Callable[[Any, Any], Tensor | Loss]
+Scalars: TypeAlias = dict[str, float | Tensor]
+
+
+def unpack(returned: object, batch: Any) -> tuple[Tensor, float, Scalars]:
+    """Check what a loss function returned.
+
+    Gives the value, its weight, and the numbers to report, cut from the graph, under "loss" and
+    the metrics' names.
+    """
+    value: object
+    if isinstance(returned, Loss):
+        value, weight, metrics = returned.value, returned.weight, returned.metrics
+    else:
+        value, metrics = returned, {}
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"the loss must return a tensor or Loss(tensor, weight); got {describe(value)}. "
+            "Return the tensor itself, without .item(), and put metrics in Loss(..., metrics={...})"
+        )
+    if value.numel() != 1:
+        raise ValueError(f"the loss must be one number; got {describe(value)}. Take its .mean()")
+    if not isinstance(returned, Loss):
+        if (rows := count_rows(batch)) is None:
+            raise TypeError(
+                f"a batch of the form {describe(batch)} has no tensor whose rows could weigh "
+                "the loss; return Loss(value, weight=number_of_samples)"
+            )
+        weight = rows
+    weight = float(weight.detach() if isinstance(weight, Tensor) else weight)
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"Loss.weight counts samples or tokens, so it cannot be {weight}")
+    scalars: Scalars = {"loss": value.detach()}
+    for name, metric in metrics.items():
+        if name == "loss":
+            raise ValueError('the metric name "loss" is taken by the loss itself; choose another')
+        if isinstance(metric, Tensor) and metric.numel() == 1:
+            scalars[name] = metric.detach()
+        elif isinstance(metric, Real):
+            scalars[name] = float(metric)
+        else:
+            raise TypeError(f"metric {name!r} must be one number, a mean; got {describe(metric)}")
+    return value, weight, scalars
+
+
+class Means:
+    """Weighted means by name. A name's mean covers only the batches that reported it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[float, float]] = {}
+
+    def add(self, values: Mapping[str, float], weight: float) -> None:
+        for name, value in values.items():
+            total, count = self._entries.get(name, (0.0, 0.0))
+            self._entries[name] = (total + value * weight, count + weight)
+
+    def merge(self, other: "Means") -> None:
+        for name, (total, count) in other._entries.items():
+            self.add({name: total / count}, count)
+
+    def result(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self._entries.items()}
+
+
+def accuracy(output: Tensor | tuple[Tensor, ...], labels: Tensor | tuple[Tensor, ...]) -> Tensor:
+    """The fraction of labels that `output` predicts.
+
+    Takes class scores (in the second dimension, or else the last) against class indices or
+    one-hot rows, or one logit per label against 0 and 1. Given several outputs, it pools those
+    whose labels are integers.
+    """
+    if isinstance(output, Tensor) and isinstance(labels, Tensor):
+        return _hits(output, labels).float().mean()
+    pairs = zip(output, labels, strict=True)
+    hits = [_hits(one, wanted).flatten() for one, wanted in pairs if not wanted.is_floating_point()]
+    if not hits:
+        raise ValueError("accuracy needs an output whose labels are integers, and there is none")
+    return torch.cat(hits).float().mean()
+
+
+def _hits(output: Tensor, labels: Tensor) -> Tensor:
+    if output.shape == labels.shape and output.ndim == 2 and output.shape[1] > 1:
+        return output.argmax(1) == labels.float().argmax(1)
+    if output.numel() == labels.numel():
+        return (output.reshape(labels.shape) > 0) == (labels > 0.5)
+    if output.shape[:1] + output.shape[2:] == labels.shape:
+        return output.argmax(1) == labels
+    if output.shape[:-1] == labels.shape:
+        return output.argmax(-1) == labels
+    raise ValueError(
+        f"accuracy cannot match an output of {describe(output)} to labels of {describe(labels)}; "
+        "it takes scores of [N, classes] and labels of [N]"
+    )

@@ -1,0 +1,1 @@
+"""Whole runs: replicas, data and validation, under one owner."""

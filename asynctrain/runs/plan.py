@@ -1,0 +1,79 @@
+"""What a run was asked to do, checked before anything starts."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from ..data.sources import Batches, Source
+from ..errors import check_count
+from ..events.registry import PluginEntry
+from ..training.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Score `source` every `every` updates, or by default at each epoch's end.
+
+    A snapshot is scored while training goes on. With `background=False` training waits, and no
+    copy of the model is made. The final weights of a finished run are always scored.
+    """
+
+    source: Batches
+    _: KW_ONLY
+    every: int | None = None
+    background: bool = True
+
+    def __post_init__(self) -> None:
+        Source(self.source, "validation")
+        if self.every is not None:
+            check_count("every", self.every)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What an Orchestrator was given."""
+
+    recipe: Recipe
+    devices: list[str]
+    threads: int | None
+    plugins: tuple[PluginEntry, ...]
+    seed: int | None
+    grace: float
+
+
+class Plan:
+    """What `fit` was given. A limit that was not set is infinite."""
+
+    def __init__(
+        self,
+        train: Batches,
+        validation: Batches | Validation | None,
+        epochs: int | None,
+        max_steps: int | None,
+        accumulate: int,
+        prefetch: int,
+    ) -> None:
+        self.source = Source(train, "training")
+        self.accumulate = check_count("accumulate", accumulate)
+        self.prefetch = check_count("prefetch", prefetch, least=0)
+        self.max_steps = math.inf if max_steps is None else check_count("max_steps", max_steps)
+        self.epochs: float
+        if epochs is not None:
+            self.epochs = check_count("epochs", epochs)
+        else:
+            self.epochs = 1 if max_steps is None or self.source.is_one_shot else math.inf
+        if self.source.is_one_shot and self.epochs > 1:
+            raise ValueError(
+                f"epochs={epochs} needs a source that can be read again, and a "
+                f"{type(train).__name__} is used up after one pass. Pass a list, a DataLoader or "
+                "an object with __iter__ or __aiter__, or leave out epochs="
+            )
+        if validation is not None and not isinstance(validation, Validation):
+            validation = Validation(validation)
+        self.validation = validation
+        once = validation is not None and Source(validation.source, "validation").is_one_shot
+        if validation is not None and once and (self.epochs > 1 or validation.every):
+            raise ValueError(
+                f"the validation source is read again for each score, and a "
+                f"{type(validation.source).__name__} is used up after one pass. Pass a list, a "
+                "DataLoader or an object with __iter__ or __aiter__"
+            )

@@ -1,0 +1,1 @@
+"""What every worker stands on: threads, supervision, devices and random streams."""

@@ -1,0 +1,231 @@
+"""The task that owns a run: it keeps the first failure, and outlasts its owner's cancellation."""
+
+import asyncio
+import inspect
+import math
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias
+
+import anyio
+from anyio.abc import TaskGroup
+from structlog.typing import FilteringBoundLogger
+
+from ..errors import Aborted, StateError
+from ..signals import Bell, Election
+from .executor import Executor
+from .logs import logger
+
+Work: TypeAlias = Callable[[], Awaitable[object]]
+
+GRACE = 2.0
+
+
+class Supervisor:
+    """There are three ways to end early, each stronger than the one before.
+
+    `stop` asks the work to wind up. Cancelling the owner also gives each async hook `grace`
+    seconds to return. `abort`, which a failure or a second cancellation brings, cancels the
+    work. Whichever it is, the clean-ups run, in reverse order, before `ended` is true.
+    """
+
+    _services: TaskGroup
+    _workers: TaskGroup
+    _task: asyncio.Task[None]
+
+    def __init__(self, grace: float) -> None:
+        self.name = secrets.token_hex(4)
+        self.grace = grace
+        self.changed = Bell()
+        self.aborted = False
+        self.ended = False
+        self.reported = False
+        self._loop = asyncio.get_running_loop()
+        self._stop: Election[str] = Election()
+        self._failure: Election[BaseException] = Election()
+        self._cancelled_at = math.inf
+        self._scope = anyio.CancelScope()
+        self._guards: set[anyio.CancelScope] = set()
+        self._watchers: list[Callable[[], object]] = [self.changed.ring]
+        self._cleanups: list[Callable[[], object]] = []
+
+    def log(self, **bound: Any) -> FilteringBoundLogger:
+        return logger(run=self.name, **bound)
+
+    # Any thread may use these.
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop.is_decided
+
+    @property
+    def stop_message(self) -> str:
+        return self._stop.winner
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._failure.winner if self._failure.is_decided else None
+
+    @property
+    def hurried(self) -> bool:
+        """Whether the owner was cancelled or the run aborted: users' code gets only `grace`."""
+        return self.aborted or self._cancelled_at < math.inf
+
+    def out_of_patience(self) -> bool:
+        """Whether a wait for something outside this run should be given up."""
+        return self.aborted or self._loop.time() > self._cancelled_at + self.grace
+
+    def stop(self, message: str) -> None:
+        self._stop.nominate(message)
+        for wake in self._watchers:
+            wake()
+
+    def abort(self) -> None:
+        self.aborted = True
+        self.stop("aborted")
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._tear_down)
+
+    def fail(self, error: BaseException) -> None:
+        if self.ended:  # A thread that was abandoned has come back.
+            return
+        if isinstance(error, asyncio.CancelledError):
+            if self.aborted or self._scope.cancel_called:
+                return
+            error = StateError("a task of the run was cancelled from outside")
+        if not (
+            isinstance(error, Aborted) or self._failure.nominate(error) or error is self.failure
+        ):
+            self.log().error("another error followed the first", error=repr(error))
+        self.abort()
+
+    # The work uses these, on the loop.
+
+    def watch(self, wake: Callable[[], object]) -> None:
+        """Have `wake` called on a stop and on an abort, on whichever thread asks for it."""
+        self._watchers.append(wake)
+
+    def defer(self, cleanup: Callable[[], object]) -> None:
+        """Have `cleanup`, plain or async, called on every ending."""
+        self._cleanups.append(cleanup)
+
+    def executor(self, name: str) -> Executor:
+        """A thread that is waited for on every ending."""
+        executor = Executor(f"asynctrain-{self.name}-{name}")
+        self.defer(executor.close)
+        return executor
+
+    def start_worker(self, work: Work) -> None:
+        """Start a task that is cancelled when the run's own work ends, however it does."""
+        self._workers.start_soon(self._contain, work)
+
+    def start_service(self, service: Work) -> None:
+        """Start a task that an abort does not cancel: a deferred clean-up has to end it."""
+        self._services.start_soon(self._contain, service)
+
+    async def together(self, *works: Work) -> None:
+        """Run `works` at once. The failure of one is the run's, and comes in no group."""
+        async with anyio.create_task_group() as group:
+            for work in works[1:]:
+                group.start_soon(self._contain, work)
+            await self._contain(works[0])
+        if self.aborted:
+            raise Aborted
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Wrap users' async code: once the owner is cancelled, it has `grace` seconds."""
+        with anyio.move_on_after(self.grace if self.hurried else None) as scope:
+            self._guards.add(scope)
+            try:
+                yield
+            except asyncio.CancelledError as error:
+                if is_being_cancelled():
+                    raise
+                raise RuntimeError("something that it awaited was cancelled") from error
+            finally:
+                self._guards.discard(scope)
+        if scope.cancelled_caught:
+            raise Aborted
+
+    # The owner uses these.
+
+    def start(self, work: Work) -> None:
+        # A task of its own, so that the owner may leave from another task than it came in by.
+        self._task = self._loop.create_task(self._host(work), name=f"asynctrain-{self.name}")
+        self._task.add_done_callback(self._end)
+
+    async def until(self, condition: Callable[[], object]) -> bool:
+        """Wait for `condition`. If the run ends first, raise its failure or return False."""
+        await self.changed.until(lambda: condition() or self.ended)
+        if not condition() and self.failure is not None:
+            raise self.failure
+        return bool(condition())
+
+    async def leave(self, error: BaseException | None, stop: str | None = None) -> None:
+        """Wait for the end, whatever cancels the caller. `error` is what the owner is raising."""
+        cancellation = None
+        if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+            self._hurry()
+        elif stop is not None:
+            self.stop(stop)
+        while not self.ended:
+            try:
+                with anyio.CancelScope(shield=self._cancelled_at < math.inf):
+                    await self.changed.until(lambda: self.ended)
+            except asyncio.CancelledError as caught:
+                cancellation = caught
+                self._hurry()
+        failure, reported, self.reported = self.failure, self.reported, True
+        if failure is not None and failure is not error and not reported:
+            if error is None and cancellation is None:
+                raise failure
+            self.log().error("the run failed", error=repr(failure))
+        if cancellation is not None:
+            raise cancellation
+
+    def _hurry(self) -> None:
+        if self._cancelled_at < math.inf:
+            self.abort()
+        else:
+            self._cancelled_at = self._loop.time()
+            self.stop("cancelled")
+            self._limit_guards()
+
+    def _limit_guards(self) -> None:
+        for scope in self._guards:
+            scope.deadline = min(scope.deadline, self._loop.time() + self.grace)
+
+    def _tear_down(self) -> None:
+        self._scope.cancel()
+        self._limit_guards()
+
+    async def _host(self, work: Work) -> None:
+        async with anyio.create_task_group() as self._services:
+            with self._scope:
+                async with anyio.create_task_group() as self._workers:
+                    await self._contain(work)
+                    self._scope.cancel()
+            while self._cleanups:
+                await self._contain(self._cleanups.pop())
+
+    async def _contain(self, work: Callable[[], object]) -> None:
+        try:
+            if inspect.isawaitable(result := work()):
+                await result
+        except BaseException as error:
+            self.fail(error)
+
+    def _end(self, task: asyncio.Task[None]) -> None:
+        if task.cancelled():
+            self.fail(asyncio.CancelledError())
+        self.ended = True
+        self._watchers = [self.changed.ring]
+        self.changed.ring()
+
+
+def is_being_cancelled() -> bool:
+    """Tells this task's cancellation from that of something it awaited: both raise the same."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0

@@ -1,0 +1,36 @@
+"""A real model and data, small enough for any number of tests."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..criteria import supervised
+from ..loss import accuracy
+from ..training.recipe import Recipe
+
+
+def tiny_recipe(**changes: Any) -> Recipe:
+    """A 4-8-3 classifier with batch norm and dropout, under Adam. Keywords replace its fields."""
+    fields: dict[str, Any] = {
+        "model": _model,
+        "optimizer": lambda model: torch.optim.Adam(model.parameters(), lr=0.01),
+        "loss": supervised(F.cross_entropy, metrics={"accuracy": accuracy}),
+    }
+    return Recipe(**fields | changes)
+
+
+def tiny_data(
+    batches: int = 8, *, batch_size: int = 8, seed: int = 0
+) -> list[tuple[Tensor, Tensor]]:
+    """Batches that `tiny_recipe` can learn. They draw nothing from the global generator."""
+    generator = torch.Generator().manual_seed(seed)
+    features = [torch.randn(batch_size, 4, generator=generator) for _ in range(batches)]
+    return [(x, x[:, :3].argmax(1)) for x in features]
+
+
+def _model() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3)
+    )

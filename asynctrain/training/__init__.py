@@ -1,0 +1,1 @@
+"""One replica: what it trains, the arithmetic of its updates, and `Trainer`."""

@@ -1,0 +1,153 @@
+"""What to train."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ..errors import check_positive
+from ..events.plugin import is_async
+from ..events.registry import accepts
+from ..loss import LossFunction
+
+_OPTIMIZER = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
+_SCHEDULER = "scheduler=lambda optimizer: StepLR(optimizer, step_size=1000)"
+_PLATEAU = (
+    "ReduceLROnPlateau needs a validation score, but a scheduler is stepped once per update "
+    f"with none. Use a schedule by steps, as in {_SCHEDULER}"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A model, how to optimise it, and the loss. It holds no state of its own between runs.
+
+    `model` is a module, which is trained in place, or a function that makes one. `loss` is
+    `(model, batch) -> Tensor | Loss`. The scheduler is stepped once per applied update.
+    """
+
+    model: nn.Module | Callable[[], nn.Module]
+    optimizer: Callable[[Any], Optimizer]
+    loss: LossFunction
+    validation_loss: LossFunction | None = None
+    scheduler: Callable[[Any], LRScheduler] | None = None
+    clip_norm: float | None = None
+    autocast: torch.dtype | None = None
+    compile: bool = False
+    skip_nonfinite: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module) and not _takes(self.model, 0):
+            raise TypeError(
+                "model must be an nn.Module, or a function without arguments that returns one, "
+                f"as in model=lambda: Net(hidden=32); got {_show(self.model)}"
+            )
+        if not _takes(self.optimizer, 1) or _is_subclass(self.optimizer, Optimizer):
+            raise TypeError(
+                "optimizer must be a function of the model, since it is made once the model is "
+                f"on its device: {_OPTIMIZER}; got {_show(self.optimizer)}"
+            )
+        _check_loss("loss", self.loss)
+        if self.validation_loss is not None:
+            _check_loss("validation_loss", self.validation_loss)
+        plateau = getattr(self.scheduler, "func", self.scheduler)
+        if isinstance(plateau, ReduceLROnPlateau) or _is_subclass(plateau, ReduceLROnPlateau):
+            raise TypeError(_PLATEAU)
+        if self.scheduler is not None and not _takes(self.scheduler, 1):
+            raise TypeError(
+                f"scheduler must be a function of the optimizer: {_SCHEDULER}; "
+                f"got {_show(self.scheduler)}"
+            )
+        if self.clip_norm is not None:
+            check_positive("clip_norm", self.clip_norm)
+        if self.autocast not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"autocast must be None, torch.bfloat16 or torch.float16; got {self.autocast!r}"
+            )
+        for name in ("compile", "skip_nonfinite"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+        if self.autocast is torch.float16 and not self.skip_nonfinite:
+            raise ValueError(
+                "float16 finds its loss scale by skipping the updates that overflow; keep "
+                "skip_nonfinite=True, or use autocast=torch.bfloat16"
+            )
+
+
+def check_recipe(recipe: object) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(
+            "the first argument must be Recipe(model=..., optimizer=..., loss=...); "
+            f"got {_show(recipe)}"
+        )
+    return recipe
+
+
+def make_model(recipe: Recipe) -> nn.Module:
+    model = recipe.model if isinstance(recipe.model, nn.Module) else recipe.model()
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"the function given as model= must return an nn.Module; got {_show(model)}"
+        )
+    return model
+
+
+def make_optimizer(recipe: Recipe, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:
+    optimizer = recipe.optimizer(model)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"write {_OPTIMIZER}; yours returned {_show(optimizer)}")
+    if not accepts(optimizer.step):
+        raise TypeError(
+            f"{type(optimizer).__name__} needs a closure that runs the model again, and an update "
+            f"runs it once. Use another, as in {_OPTIMIZER}"
+        )
+    own = set(model.parameters())
+    if not any(p in own for group in optimizer.param_groups for p in group["params"]):
+        raise ValueError(
+            "the optimizer holds none of the model's parameters. Make it from the function's "
+            f"argument: {_OPTIMIZER}"
+        )
+    if recipe.scheduler is None:
+        return optimizer, None
+    scheduler = recipe.scheduler(optimizer)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(_PLATEAU)
+    if not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not optimizer:
+        raise TypeError(
+            f"scheduler must return an LRScheduler of the optimizer it is given: {_SCHEDULER}; "
+            f"yours returned {_show(scheduler)}"
+        )
+    return optimizer, scheduler
+
+
+def _check_loss(name: str, loss: Any) -> None:
+    function = loss.forward if isinstance(loss, nn.Module) else loss
+    if not _takes(function, 2) or _is_criterion(function):
+        raise TypeError(
+            f"{name} must be a plain function (model, batch) -> loss; got {_show(loss)}. For a "
+            f"criterion of (output, labels), write {name}=supervised(F.cross_entropy)"
+        )
+
+
+def _is_criterion(function: Any) -> bool:
+    function = getattr(function, "func", function)
+    if (getattr(function, "__module__", None) or "").startswith("torch.nn."):
+        return True
+    return inspect.isfunction(function) and function.__code__.co_varnames[:2] == ("input", "target")
+
+
+def _takes(function: Any, count: int) -> bool:
+    return callable(function) and not is_async(function) and accepts(function, *[None] * count)
+
+
+def _is_subclass(value: object, base: type) -> bool:
+    return isinstance(value, type) and issubclass(value, base)
+
+
+def _show(value: object) -> str:
+    return getattr(value, "__qualname__", None) or f"an object of type {type(value).__name__}"

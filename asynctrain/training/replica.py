@@ -1,0 +1,216 @@
+"""One copy of the model with its optimizer and thread, and the one update function."""
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batch import count_rows, describe, tensors_in
+from ..errors import NonFiniteError, blame
+from ..events.bus import Bus
+from ..events.hooks import Steps, drive
+from ..events.place import Place
+from ..events.types import GradientsReady, PostUpdate, PreUpdate, ReplicaEvent
+from ..loss import unpack
+from ..runtime.devices import Device, Staged
+from ..runtime.executor import Executor
+from ..runtime.randomness import RandomStream
+from .context import ReplicaContext
+from .gather import Gather
+from .gradients import Gradients, LossScale
+from .models import BufferBackup
+from .recipe import Recipe, make_optimizer
+from .reports import Part, Report, Reports, read_parts
+
+MAX_NONFINITE_SERIES = 50
+_MAX_COMPILED_SHAPES = 64
+
+
+def autocast(recipe: Recipe, device: Device) -> AbstractContextManager[object]:
+    if recipe.autocast is None:
+        return nullcontext()
+    return torch.autocast(device.where.type, recipe.autocast)
+
+
+class Replica:
+    """Made on its own thread, and touched only there, or by a hook while that thread is parked."""
+
+    def __init__(
+        self,
+        *,
+        index: int,
+        recipe: Recipe,
+        model: nn.Module,
+        device: Device,
+        thread: Executor,
+        random: RandomStream,
+        bus: Bus,
+        gather: Gather,
+    ) -> None:
+        self.index = index
+        self.recipe = recipe
+        self.model = model
+        self.device = device
+        self.thread = thread
+        self.random = random
+        self.gather = gather
+        self.optimizer, self.scheduler = make_optimizer(recipe, model)
+        self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
+        self.gradients = Gradients(model, self.optimizer)
+        self.reports = Reports(bus, device, index)
+        self.place = Place(thread, lambda owner: ReplicaContext(bus, owner, self))
+        self.step = 0
+        self.samples = 0
+        self.nonfinite_series = 0
+        self.batches: tuple[Any, ...] = ()
+        self.skip_requested = False
+        self.committed = False
+        """Whether an update is in progress, and has gone too far to be undone."""
+        self._bus = bus
+        self._buffers = BufferBackup(model)
+        self._forward = torch.compile(model) if recipe.compile else model
+        self._compiled_shapes: set[object] = set()
+        self._probed = False
+        # torch's own optimizers draw no random numbers, so they need not wait for a turn.
+        own = type(self.optimizer).__module__.startswith("torch.optim.")
+        self._optimizer_turn = nullcontext() if own else random
+
+    def update(self, staged: Sequence[Staged], epoch: int) -> Steps:
+        """Make one update from `staged`, which is empty for a replica without data."""
+        bus, recipe, step = self._bus, self.recipe, self.step + 1
+        if bus.congested:
+            yield bus.catch_up
+        self.gradients.clear()
+        self._buffers.save()
+        self.batches = tuple([self.device.receive(each) for each in staged])
+        self.skip_requested = False
+        if PreUpdate in bus.wanted:
+            yield from self._emit(PreUpdate(replica=self.index, step=step, epoch=epoch))
+            self._buffers.save()
+
+        parts = [] if self.skip_requested else self._backward(step)
+        if GradientsReady in bus.wanted:
+            weight = sum([part.weight for part in parts], 0.0)
+            yield from self._emit(
+                GradientsReady(replica=self.index, step=step, epoch=epoch, weight=weight)
+            )
+
+        gradients = self.gradients.values()
+        skipped = self.skip_requested or bool(self.batches and not parts and not gradients)
+        checked = recipe.skip_nonfinite and not skipped
+        if checked:
+            (finite,) = read_parts(self.device, parts, self.device.all_finite(gradients))
+            skipped = not (finite and all(math.isfinite(p.scalars["loss"]) for p in parts))
+            if gradients or skipped:
+                self._count_nonfinite(skipped, step)
+
+        lr = self.optimizer.param_groups[0].get("lr")
+        lr = math.nan if lr is None else float(lr)
+        self.committed = True
+        if skipped:
+            self._buffers.restore()
+        else:
+            try:
+                if recipe.clip_norm is not None:
+                    self.gradients.clip(recipe.clip_norm)
+                with self._optimizer_turn:
+                    self.optimizer.step()
+                if self.scheduler is not None:
+                    self.scheduler.step()
+            except Exception as error:
+                raise blame(error, self._name("the optimizer or scheduler", step))  # noqa: B904
+
+        self.step = step
+        self.reports.add(Report(step, epoch, parts, lr, skipped), is_read=checked)
+        if any(handler.is_due_at(step) for _, handler in bus.hooks.on(PostUpdate)):
+            self.reports.settle()
+            yield from self._call_hooks(self.reports.last)
+        self.batches, self.committed = (), False
+
+    def undo(self) -> None:
+        """Forget an update that failed before it reached the optimizer."""
+        self.gradients.clear()
+        if self.batches:
+            self._buffers.restore()
+        self.batches = ()
+
+    async def emit(self, kind: type[ReplicaEvent]) -> None:
+        await drive(self.thread, self._emit(kind(replica=self.index, step=self.step)))
+
+    def _backward(self, step: int) -> list[Part]:
+        """Leave the gradients of the batches' weighted mean loss, and return what each scored."""
+        parts: list[Part] = []
+        scale = 1.0 if self.loss_scale is None else self.loss_scale.value
+        # The total weight is known only at the end. Guessing that all batches weigh as much as
+        # the first gives equal ones the very bits of (loss / n).backward().
+        guess = total = 0.0
+        with self._turn():
+            for batch in self.batches:
+                try:
+                    with autocast(self.recipe, self.device):
+                        returned = self.recipe.loss(self._forward, batch)
+                    value, weight, scalars = unpack(returned, batch)
+                    self.samples += count_rows(batch) or int(weight)
+                    if weight:
+                        guess, total = guess or weight * len(self.batches), total + weight
+                        factor = scale * (weight / guess)
+                        (value if factor == 1 else value * factor).backward()
+                        parts.append(Part(weight, scalars))
+                except Exception as error:
+                    where = f"{self._name('the loss', step)} on {describe(batch)}"
+                    raise blame(error, where + self._dtype_hint(batch))  # noqa: B904
+        if total:
+            self.gradients.scale(guess / total / scale)
+        return parts
+
+    def _turn(self) -> AbstractContextManager[object]:
+        if self.recipe.compile and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:
+            # A new shape may compile, and that rewinds the generator under other threads.
+            shapes = tuple(tensor.shape for tensor in tensors_in(self.batches))
+            if shapes not in self._compiled_shapes:
+                self._compiled_shapes.add(shapes)
+                return self.random.alone()
+        if self.batches and not self._probed:
+            self._probed = True
+            return self.random.probing()
+        return self.random
+
+    def _emit(self, event: ReplicaEvent) -> Steps:
+        if self._bus.is_observed(type(event)):
+            self.reports.settle()
+            self._bus.post(event)
+        yield from self._call_hooks(event)
+
+    def _call_hooks(self, event: object) -> Steps:
+        yield from self._bus.hooks.dispatch(event, self.place)
+        self.gather.events_passed[self.index] += 1
+
+    def _count_nonfinite(self, nonfinite: bool, step: int) -> None:
+        if self.loss_scale is not None:
+            self.loss_scale.update(not nonfinite)
+        self.nonfinite_series = self.nonfinite_series + 1 if nonfinite else 0
+        if self.nonfinite_series == 1:
+            log = self._bus.supervisor.log(replica=self.index, step=step)
+            # In float16, an overflow now and then is how the loss scale is found.
+            say = log.warning if self.loss_scale is None else log.info
+            say("skipped an update whose loss or gradients are not finite")
+        elif self.nonfinite_series >= MAX_NONFINITE_SERIES:
+            error = NonFiniteError(
+                f"the loss or gradients were not finite in {self.nonfinite_series} updates in a "
+                "row; lower the learning rate, set clip_norm, or look for NaN in the data"
+            )
+            raise blame(error, self._name("the finite check", step))
+
+    def _name(self, part: str, step: int) -> str:
+        return f"{part} (replica {self.index}, step {step})"
+
+    def _dtype_hint(self, batch: Any) -> str:
+        given = {tensor.dtype for tensor in tensors_in(batch)}
+        if torch.float64 in given and all(
+            p.dtype != torch.float64 for p in self.model.parameters()
+        ):
+            return '. The batch is float64 and the model is not: try x.astype("float32")'
+        return ""

@@ -1,0 +1,249 @@
+"""One replica that is fed by hand."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from torch import nn
+
+from ..errors import StateError, blame, check_count, check_positive, check_seed
+from ..events.bus import Bus
+from ..events.hooks import Steps, drive
+from ..events.plugin import is_async
+from ..events.registry import PluginEntry, accepts, check_plugins
+from ..events.types import PostUpdate, TrainerEnded, TrainerStarted
+from ..runtime.claims import refuse_if_claimed
+from ..runtime.devices import DeviceName, check_devices
+from ..runtime.executor import run_once
+from ..runtime.requests import Requests
+from ..runtime.supervisor import GRACE, Supervisor
+from ..signals import Latch
+from .building import build_replicas
+from .models import check_fits, copy_model
+from .recipe import Recipe, check_recipe
+from .replica import Replica
+
+T = TypeVar("T")
+
+
+class Trainer:
+    """Makes one update for each `feed`. Use it with `async with`, or `start` and `shutdown`."""
+
+    _bus: Bus
+    _replica: Replica
+    _requests: Requests
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        device: DeviceName = "auto",
+        threads: int | None = None,
+        plugins: Sequence[PluginEntry] = (),
+        seed: int | None = None,
+        grace: float = GRACE,
+    ) -> None:
+        self._recipe = check_recipe(recipe)
+        self._devices = check_devices(device, 1)
+        self._threads = None if threads is None else check_count("threads", threads)
+        self._plugins = check_plugins(plugins, 1)
+        self._seed = check_seed(seed)
+        self._grace = check_positive("grace", grace)
+        self._supervisor: Supervisor | None = None
+        self._running = Latch()
+        self._closing = False
+        self._handler: Callable[[Trainer, Exception], object] | None = None
+        self._handling = False
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._leave(error)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has started, and would take a feed."""
+        stopping = self._closing or (self._supervisor is not None and self._supervisor.stopping)
+        return self._running.is_open and not stopping
+
+    @property
+    def step(self) -> int:
+        """How many updates it has made, skipped ones included."""
+        return self._replica.step if self._running.is_open else 0
+
+    async def start(self) -> None:
+        """Build the model and start the plugins. Returns once it is running."""
+        if self._supervisor is not None or self._closing:
+            raise StateError("a Trainer starts only once; make a new Trainer(recipe)")
+        supervisor = self._supervisor = Supervisor(self._grace)
+        self._requests = Requests(supervisor.changed.ring)
+        supervisor.defer(self._refuse_callers)
+        self._bus = Bus(supervisor, replicas=1)
+        supervisor.start(self._serve)
+        try:
+            await self._running.wait()
+        except BaseException as error:
+            await self._leave(error)
+            raise
+
+    async def wait_till_running(self) -> None:
+        """Wait for a `start` that another task makes, or raise what it failed with."""
+        await self._running.wait()
+
+    async def feed(self, *batches: Any) -> PostUpdate:
+        """Make one update from `batches`. Feeds run in call order.
+
+        A cancelled feed is withdrawn if it has not begun, and otherwise completes.
+        """
+        if not batches:
+            raise TypeError("feed takes at least one batch, as in `await trainer.feed((x, y))`")
+        return await self._ask("feed", partial(self._update, batches))
+
+    async def drain(self) -> None:
+        """Wait for the feeds that were made before this call."""
+        await self._ask("drain", lambda: self._bus.catch_up())
+
+    async def get_model(self) -> nn.Module:
+        """A copy of the model, taken between updates. It also works after `shutdown`."""
+        if self._running.is_open and not self.is_running and not self._bus.hooks.inside:
+            await self._bus.supervisor.changed.until(lambda: self._bus.supervisor.ended)
+            refuse_if_claimed(self._replica.model)
+            return await run_once(copy_model, self._replica.model)
+        return await self._between_updates("get_model", copy_model)
+
+    async def update_model(self, weights: nn.Module | Mapping[str, Any]) -> None:
+        """Load a module's weights, or a state dict, between updates. The optimizer is kept."""
+        if not isinstance(weights, nn.Module | Mapping):
+            raise TypeError(
+                f"update_model takes a module or its state_dict(); got {type(weights).__name__}"
+            )
+        await self._between_updates("update_model", partial(_load, weights))
+
+    async def shutdown(self) -> None:
+        """Finish the feeds already made, and end. Raises a failure that no caller has seen."""
+        await self._leave(None)
+
+    def set_exception_handler(
+        self, handler: Callable[["Trainer", Exception], object] | None
+    ) -> None:
+        """Have `handler(trainer, error)`, plain or async, told of each failed update.
+
+        With one, the trainer outlives a failure that comes before the optimizer's step.
+        """
+        if handler is not None and not (callable(handler) and accepts(handler, self, None)):
+            raise TypeError(f"write the handler as `def handler(trainer, error)`; got {handler!r}")
+        self._handler = handler
+
+    async def _serve(self) -> None:
+        bus, supervisor = self._bus, self._bus.supervisor
+        await bus.open(self._plugins)
+        (self._replica,) = await build_replicas(
+            self._recipe, bus, self._devices, self._threads, self._seed
+        )
+        await self._replica.emit(TrainerStarted)
+        self._running.count_down()
+        while True:
+            await supervisor.changed.until(
+                lambda: self._requests or self._closing or supervisor.stopping
+            )
+            if supervisor.stopping or not self._requests:
+                break
+            await self._requests.serve_one()
+        if not supervisor.aborted:
+            await self._replica.emit(TrainerEnded)
+            await bus.catch_up()
+
+    async def _update(self, batches: tuple[Any, ...]) -> PostUpdate:
+        replica = self._replica
+
+        def steps() -> Steps:
+            yield from replica.update([replica.device.stage(batch) for batch in batches], epoch=1)
+            replica.reports.settle()
+
+        try:
+            await drive(replica.thread, steps())
+        except Exception as error:
+            survivable = self._handler is not None and not replica.committed
+            try:
+                if survivable:
+                    await replica.thread.run(replica.undo)
+                await self._tell_handler(error)
+            except Exception as second:
+                self._bus.supervisor.fail(blame(second, "the trainer's exception handler"))
+                raise second from error
+            if not survivable:
+                self._bus.supervisor.fail(error)
+            raise
+        self._bus.flush()
+        assert replica.reports.last is not None
+        return replica.reports.last
+
+    async def _tell_handler(self, error: Exception) -> None:
+        if self._handler is None:
+            return
+        self._handling = True
+        try:
+            with self._bus.hooks.holding_up():
+                if is_async(self._handler):
+                    outcome = self._handler(self, error)
+                else:
+                    outcome = await self._replica.thread.run(self._handler, self, error)
+                if isinstance(outcome, Awaitable):
+                    await outcome
+        finally:
+            self._handling = False
+
+    async def _between_updates(self, call: str, work: Callable[[nn.Module], T]) -> T:
+        def on_thread() -> Awaitable[T]:
+            return self._replica.thread.run(work, self._replica.model)
+
+        if self._handling and self._bus.hooks.inside:  # The handler may roll the weights back.
+            return await on_thread()
+        return await self._ask(call, on_thread)
+
+    async def _ask(self, call: str, work: Callable[[], Awaitable[T]]) -> T:
+        supervisor = self._supervisor
+        if supervisor is None:
+            raise StateError(
+                f"{call} needs a running trainer: use `async with Trainer(recipe) as trainer`, "
+                "or `await trainer.start()`"
+            )
+        self._bus.hooks.refuse_inside(f"trainer.{call}()")
+        try:
+            if self._closing or supervisor.stopping:
+                raise self._refusal()
+            return await self._requests.ask(work)
+        except Exception as error:
+            supervisor.reported |= error is supervisor.failure
+            raise
+
+    async def _leave(self, error: BaseException | None) -> None:
+        if self._supervisor is None:
+            self._closing = True
+            self._running.fail(StateError("the trainer was shut down before it started"))
+            return
+        self._bus.hooks.refuse_inside("trainer.shutdown()")
+        self._closing = True
+        self._supervisor.changed.ring()
+        await self._supervisor.leave(error)
+
+    def _refusal(self) -> BaseException:
+        supervisor = self._bus.supervisor
+        why = supervisor.stop_message if supervisor.stopping else "shut down"
+        return supervisor.failure or StateError(f"the trainer has ended ({why}); make a new one")
+
+    def _refuse_callers(self) -> None:
+        self._running.fail(self._refusal())
+        self._requests.close(self._refusal())
+
+
+def _load(weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:
+    state = weights.state_dict() if isinstance(weights, nn.Module) else weights
+    if faults := check_fits(model, state):
+        raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
+    model.load_state_dict(state)

@@ -1,0 +1,149 @@
+"""Showing how a run is getting on."""
+
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from asynctrain import (
+    Context,
+    EpochEnded,
+    Plugin,
+    PostUpdate,
+    RunEnded,
+    RunStarted,
+    ValidationEnded,
+    observer,
+)
+
+_BAR_SECONDS = 0.1
+_LINE_SECONDS = 5.0
+
+
+class Progress(Plugin):
+    """A bar with the loss, the rate and the time left, or plain lines when not on a terminal.
+
+    It writes to standard error, unless given a `file`.
+    """
+
+    def __init__(self, *, file: TextIO | None = None) -> None:
+        self._file = file
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        self._screen = await ctx.run_sync(_Screen, self._file or sys.stderr)
+        self._meter = _Meter()
+        try:
+            yield
+        finally:
+            await ctx.run_sync(self._screen.close)
+
+    # Plain observers run on a worker thread, so a slow terminal holds up neither loop nor training.
+
+    @observer(RunStarted)
+    def start(self, event: RunStarted, ctx: Context) -> None:
+        self._meter = _Meter(event.step, event.total_steps, event.epochs)
+
+    @observer(PostUpdate)
+    def update(self, event: PostUpdate, ctx: Context) -> None:
+        self._meter.add(event)
+        if event.replica == 0 and self._screen.is_due():
+            self._screen.show(self._meter)
+
+    @observer(EpochEnded)
+    def epoch(self, event: EpochEnded, ctx: Context) -> None:
+        if not self._screen.is_terminal:
+            self._screen.say(self._meter.describe(event.metrics))
+
+    @observer(ValidationEnded)
+    def validation(self, event: ValidationEnded, ctx: Context) -> None:
+        self._screen.say(f"validation at step {event.step}  {_format(event.metrics)}")
+
+    @observer(RunEnded)
+    def end(self, event: RunEnded, ctx: Context) -> None:
+        if self._screen.is_terminal:
+            self._screen.show(self._meter)
+        self._screen.close()
+        took = time.monotonic() - self._meter.started
+        self._screen.say(f"{event.reason} at step {event.step} after {took:.1f} s: {event.message}")
+
+
+class _Meter:
+    def __init__(self, step: int = 0, total: int | None = None, epochs: int | None = None) -> None:
+        self.started = time.monotonic()
+        self.step = step
+        self.total = total
+        self._epoch = 1
+        self._epochs = epochs
+        # Sums that fade, so that the loss and the rate are those of late.
+        self._loss = self._weight = self._steps = self._seconds = 0.0
+        self._mark = (step, self.started)
+
+    def add(self, event: PostUpdate) -> None:
+        if event.replica == 0:
+            self.step, self._epoch = event.step, event.epoch
+        if not event.skipped:
+            self._loss = 0.98 * self._loss + event.loss * event.weight
+            self._weight = 0.98 * self._weight + event.weight
+
+    def describe(self, metrics: Mapping[str, float] | None = None) -> str:
+        (step, then), self._mark = self._mark, (self.step, time.monotonic())
+        fading = 0.5 ** ((self._mark[1] - then) / 5)
+        self._steps = fading * self._steps + self.step - step
+        self._seconds = fading * self._seconds + self._mark[1] - then
+        rate = self._steps / max(self._seconds, 1e-9)
+        fields = [
+            f"epoch {self._epoch}" + (f"/{self._epochs}" if self._epochs else ""),
+            f"step {self.step}" + (f"/{self.total}" if self.total else ""),
+            _format(metrics or ({"loss": self._loss / self._weight} if self._weight else {})),
+            f"{rate:.{0 if rate >= 100 else 2}f} steps/s",
+        ]
+        if self.total and rate:
+            fields.append(f"{timedelta(seconds=round(max(self.total - self.step, 0) / rate))} left")
+        return "  ".join(filter(None, fields))
+
+
+class _Screen:
+    def __init__(self, file: TextIO) -> None:
+        self._console = Console(file=file, highlight=False, markup=False, emoji=False)
+        self.is_terminal = self._console.is_terminal and not self._console.is_dumb_terminal
+        # The host's own output is not ours to redirect.
+        self._live = Live(
+            console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+        )
+        self._shown = time.monotonic()
+
+    def is_due(self) -> bool:
+        interval = _BAR_SECONDS if self.is_terminal else _LINE_SECONDS
+        return time.monotonic() - self._shown >= interval
+
+    def show(self, meter: _Meter) -> None:
+        if not self.is_terminal:
+            self.say(meter.describe())
+            return
+        text = Text(meter.describe(), no_wrap=True)
+        width = max(5, min(40, self._console.width - len(text) - 2))
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(total=meter.total, completed=meter.step, width=width), text)
+        self._live.start()
+        self._live.update(row, refresh=True)
+        self._shown = time.monotonic()
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+        self._shown = time.monotonic()
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+def _format(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
