@@ -117,7 +117,7 @@ def _forward(model: Any, batch: Batch) -> Any:
     features = _as_tuple(batch.features)
     masks = _per_tensor(batch.features_mask, len(features), "features_mask")
     blanked = tuple(map(_blank, features, masks))
-    if _takes_mask(type(getattr(model, "_orig_mod", model))):
+    if _takes_mask(getattr(model, "_orig_mod", model).__class__):
         return call_model(model, blanked, features_mask=batch.features_mask)
     return call_model(model, blanked)
 

@@ -40,6 +40,8 @@ class Scorer:
         await self.thread.run(set_thread_count, self._setup.threads, len(self._setup.devices))
         self.device = await self.thread.run(open_device, self._setup.devices[0])
         self.thread.around = self.device.working
+        if await self.thread.run(self._source.length) == 0:
+            raise self._source.emptiness()
 
     async def score(self, model: nn.Module, step: int) -> dict[str, float] | None:
         """The means of the loss and the metrics, or None if the run was stopped meanwhile."""

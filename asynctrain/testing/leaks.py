@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 from ..runtime.executor import run_once
 
 # Pools that belong to the loop or the process, and rightly outlive whoever first used them.
-_SHARED_THREADS = ("asyncio_", "AnyIO worker")
+_SHARED_THREADS = ("asyncio_", "uvloop_", "AnyIO worker")
 
 
 @asynccontextmanager
@@ -40,10 +41,15 @@ async def _census() -> dict[object, str]:
 
 def _held_by_the_process() -> list[str]:
     held = []
+    # Sockets and pipes are counted, not named: a loop may trade its own for new ones.
+    targets: Counter[str] = Counter()
     for descriptor in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):  # The one that listed the folder has gone.
-            held.append(f"descriptor {descriptor.name} of {os.readlink(descriptor)}")
-    for children in Path("/proc/self/task").glob("*/children"):
+            target = os.readlink(descriptor).partition(":[")[0]
+            targets[target] += 1
+            held.append(f"descriptor of {target} #{targets[target]}")
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            held += [f"process {pid}" for pid in children.read_text().split()]
+            if f"\nPPid:\t{os.getpid()}\n".encode() in (process / "status").read_bytes():
+                held.append(f"process {process.name}")
     return held

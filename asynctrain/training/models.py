@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..errors import blame
+
 
 def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
     """A deep copy that keeps tied weights tied, and leaves gradients and graphs behind."""
@@ -20,7 +22,14 @@ def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
         for value in (*vars(module).values(), *module._buffers.values()):
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    return copy.deepcopy(model, memo)
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        why = (
+            "copy.deepcopy(model), which replicas and snapshots need. Keep what cannot be copied "
+            "out of the model, or use one replica and Validation(source, background=False)"
+        )
+        raise blame(error, why)  # noqa: B904
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -101,7 +101,7 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> tuple[Optimizer, LRSched
     optimizer = recipe.optimizer(model)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"write {_OPTIMIZER}; yours returned {_show(optimizer)}")
-    if not accepts(optimizer.step):
+    if not accepts(type(optimizer).step, optimizer):
         raise TypeError(
             f"{type(optimizer).__name__} needs a closure that runs the model again, and an update "
             f"runs it once. Use another, as in {_OPTIMIZER}"

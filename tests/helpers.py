@@ -1,0 +1,113 @@
+import asyncio
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from asynctrain import Loss, Recipe
+from asynctrain_plugins import ParameterServer, ParameterServerHook
+
+ROOT = Path(__file__).parent.parent
+
+
+class Boom(Exception):
+    pass
+
+
+class Scalar(nn.Module):
+    """One weight, from 0. Under `scalar_recipe` its gradient is the mean of the batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.w * x
+
+
+def mean_loss(model, batch):
+    return Loss(model(batch).mean(), batch.numel())
+
+
+def scalar_recipe(**changes):
+    fields = {
+        "model": Scalar,
+        "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=1.0),
+        "loss": mean_loss,
+    }
+    return Recipe(**fields | changes)
+
+
+def values(*numbers):
+    return [torch.tensor([float(number)]) for number in numbers]
+
+
+def server(every=1):
+    return ParameterServerHook(ParameterServer(), every=every)
+
+
+def plain_loop(recipe, batches, seed=0, epochs=1, accumulate=1):
+    """The loop that a user would write by hand."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(seed)
+        model = recipe.model()
+        optimizer = recipe.optimizer(model)
+        scheduler = recipe.scheduler and recipe.scheduler(optimizer)
+        scaler = torch.amp.GradScaler("cpu", enabled=recipe.autocast is torch.float16)
+        for _ in range(epochs):
+            for start in range(0, len(batches), accumulate):
+                optimizer.zero_grad()
+                for batch in batches[start : start + accumulate]:
+                    with torch.autocast("cpu", recipe.autocast, recipe.autocast is not None):
+                        loss = recipe.loss(model, batch)
+                    scaler.scale(getattr(loss, "value", loss) / accumulate).backward()
+                scaler.unscale_(optimizer)
+                if recipe.clip_norm:
+                    nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
+                scaler.step(optimizer)
+                scaler.update()
+                if scheduler:
+                    scheduler.step()
+    return model
+
+
+def weights(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def assert_same(one, other, tolerance=0.0):
+    one, other = (m.state_dict() if isinstance(m, nn.Module) else m for m in (one, other))
+    torch.testing.assert_close(one, other, rtol=0, atol=tolerance)
+
+
+def notes(caught):
+    return "\n".join(caught.value.__notes__)
+
+
+def messages(logs, level="warning"):
+    return [entry["event"] for entry in logs if entry["log_level"] == level]
+
+
+async def stream(batches, then=None):
+    for batch in batches:
+        yield batch
+    if then is not None:
+        await then()
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def turns(count=50):
+    """Let everything that is ready on the loop run."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+def python(*arguments, source=None, timeout=50, **options):
+    command = [sys.executable, *(["-c", textwrap.dedent(source)] if source else []), *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

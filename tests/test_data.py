@@ -1,0 +1,214 @@
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import Boom, forever, messages, notes, scalar_recipe, server, stream, turns, values
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, Dataset
+
+from asynctrain import Arrays, Batch, EpochEnded, Latch, Orchestrator, PostUpdate, PreUpdate, hook
+from asynctrain.testing import Gate, Recorder
+
+
+class Again:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        yield from self.batches
+
+
+class AsyncAgain:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __aiter__(self):
+        return stream(self.batches)
+
+
+SOURCES = {
+    "list": list,
+    "iterable": Again,
+    "async iterable": AsyncAgain,
+    "Arrays": lambda batches: Arrays(torch.cat(batches), batch_size=1, shuffle=True),
+    "DataLoader": lambda batches: DataLoader(torch.cat(batches), shuffle=True),
+}
+
+
+def collect(into):
+    return hook(PreUpdate)(lambda e, ctx: into.extend((e.epoch, b.item()) for b in ctx.batches))
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+@given(st.integers(1, 11), st.integers(1, 3), st.integers(1, 3), st.sampled_from([0, 1, 16]))
+async def test_an_epoch_trains_each_batch_once(kind, count, replicas, accumulate, prefetch):
+    seen = []
+    plugins = [server(every=3), collect(seen)]
+    result = await Orchestrator(scalar_recipe(), replicas=replicas, plugins=plugins).fit(
+        SOURCES[kind](values(*range(count))), epochs=2, accumulate=accumulate, prefetch=prefetch
+    )
+    assert sorted(seen) == [(epoch, n) for epoch in (1, 2) for n in range(count)]
+    assert result.steps == 2 * -(-count // (replicas * accumulate))
+    assert (result.samples, result.unconsumed) == (2 * count, [])
+
+
+async def test_a_dataloaders_workers_are_gone_when_a_run_ends_early():
+    loader = DataLoader(torch.ones(100), num_workers=1)
+    assert (await Orchestrator(scalar_recipe()).fit(loader, max_steps=3)).steps == 3
+    for thread in threading.enumerate():  # The loader's own, which it does not wait for.
+        if thread.name == "QueueFeederThread":
+            thread.join()
+
+
+@pytest.mark.parametrize(("max_steps", "ended"), [(7, [3, 6]), (6, [3, 6]), (2, [])])
+async def test_max_steps_takes_as_many_epochs_as_it_needs(max_steps, ended):
+    recorder = Recorder(EpochEnded)
+    orchestrator = Orchestrator(scalar_recipe(), plugins=[recorder])
+    result = await orchestrator.fit(values(1, 1, 1), max_steps=max_steps)
+    assert (result.steps, result.reason) == (max_steps, "finished")
+    assert [event.step for event in recorder.events] == ended
+
+
+async def test_a_streams_end_is_a_normal_finish_and_an_empty_one_is_an_error():
+    orchestrator = Orchestrator(scalar_recipe())
+    result = await orchestrator.fit(stream(values(1, 1, 1)), max_steps=100)
+    assert (result.steps, result.reason) == (3, "finished")
+    with pytest.raises(ValueError, match="training source is empty"):
+        await orchestrator.fit(stream([]), max_steps=100)
+
+
+async def test_a_source_that_is_empty_the_second_time_ends_max_steps_but_fails_epochs():
+    orchestrator = Orchestrator(scalar_recipe())
+    assert (await orchestrator.fit(Again(iter(values(1, 1))), max_steps=9)).steps == 2
+    with pytest.raises(ValueError, match="used it up") as caught:
+        await orchestrator.fit(Again(iter(values(1, 1))), epochs=2)
+    assert "epoch 2" in notes(caught)
+
+
+class Counted:
+    """An endless stream that counts what is asked of it."""
+
+    def __init__(self, expected):
+        self.asked, self.all_asked = 0, Latch(expected)
+
+    def take(self):
+        self.asked += 1
+        self.all_asked.count_down()
+        return torch.tensor([float(self.asked)])
+
+    def plain(self):
+        return iter(self.take, None)
+
+    async def asynchronous(self):
+        while True:
+            yield self.take()
+
+
+@pytest.mark.parametrize("kind", ["plain", "asynchronous"])
+@pytest.mark.parametrize("prefetch", [0, 5])
+async def test_prefetch_is_bounded_and_what_it_held_is_returned(kind, prefetch):
+    source, gate = Counted(1 + prefetch), Gate(PostUpdate)
+    batches = getattr(source, kind)()
+    async with Orchestrator(scalar_recipe(), plugins=[gate]).open_run(
+        batches, prefetch=prefetch
+    ) as run:
+        await gate.reached()
+        await source.all_asked.wait()
+        await turns()
+        run.stop()
+        gate.open()
+        result = await run.wait()
+    assert (result.steps, source.asked) == (1, 1 + prefetch)
+    assert result.unconsumed == values(*range(2, 2 + prefetch))
+    following = next(batches) if kind == "plain" else await anext(batches)
+    assert following.item() == 2 + prefetch
+    if kind != "plain":
+        await batches.aclose()
+
+
+async def test_a_stream_is_not_read_past_max_steps():
+    source = Counted(0)
+    await Orchestrator(scalar_recipe()).fit(source.plain(), max_steps=3, accumulate=2)
+    assert source.asked == 6
+
+
+async def test_a_fast_replica_cannot_deal_past_the_prefetch_bound():
+    source, gate, recorder = Counted(6), Gate(PreUpdate, replica=1), Recorder(PostUpdate)
+    orchestrator = Orchestrator(scalar_recipe(), replicas=2, plugins=[server(100), gate, recorder])
+    async with orchestrator.open_run(source.plain(), prefetch=4) as run:
+        await recorder.wait_for(PostUpdate, replica=0, step=3)
+        await turns()
+        assert (run.step, source.asked) == (3, 6)
+        gate.open()
+
+
+async def test_a_blocking_source_is_abandoned_with_a_warning_and_holds_up_no_other_run(logs):
+    threads = []
+    with Gate() as gate:
+
+        class Stuck(Dataset):
+            def __len__(self):
+                return 5
+
+            def __getitem__(self, index):
+                threads.append(threading.current_thread())
+                gate.hold()
+                return torch.ones(())
+
+        before = torch.get_rng_state()
+        orchestrator = Orchestrator(scalar_recipe(), seed=0, grace=0.1)
+        async with orchestrator.open_run(DataLoader(Stuck())):
+            await gate.reached()
+        assert "training source did not return" in messages(logs)[0]
+        assert torch.equal(torch.get_rng_state(), before)
+        assert (await orchestrator.fit(values(1))).steps == 1
+    threads[0].join()
+
+
+async def test_an_idle_source_does_not_freeze_a_seeded_neighbour():
+    with Gate() as gate:
+        orchestrator = Orchestrator(scalar_recipe(), seed=0)
+        async with orchestrator.open_run(iter(gate.hold, None)) as idle:
+            await gate.reached()
+            assert (await orchestrator.fit(values(1, 1))).steps == 2
+            idle.stop()
+            gate.open()
+
+
+@pytest.mark.parametrize("wrap", [iter, stream])
+async def test_a_failing_source_is_named(wrap):
+    def batches():
+        yield from values(1, 1)
+        raise Boom
+
+    with pytest.raises(Boom) as caught:
+        await Orchestrator(scalar_recipe()).fit(wrap(batches()))
+    assert "the training source, at its batch 3 (epoch 1, with replica 0 at step" in notes(caught)
+
+
+async def test_a_partial_round_waits_and_is_returned_on_a_stop():
+    idle = Latch()
+
+    async def then():
+        idle.count_down()
+        await forever()
+
+    orchestrator = Orchestrator(scalar_recipe(), replicas=2, plugins=[server()])
+    async with orchestrator.open_run(stream(values(1, 2, 3), then)) as run:
+        await asyncio.gather(idle.wait(), run.wait_for_step(1))
+    assert (await run.wait()).unconsumed == values(3)
+
+
+def test_arrays_cut_nests_and_shuffle_them_together():
+    x = np.arange(10.0)
+    batches = list(Arrays({"x": x}, torch.arange(10), batch_size=4, shuffle=True))
+    assert [len(y) for _, y in batches] == [4, 4, 2]
+    assert all(torch.equal(features["x"], y.double()) for features, y in batches)
+    assert sorted(torch.cat([y for _, y in batches]).tolist()) == list(range(10))
+    first, _ = Arrays(Batch(x, x, labels_mask=x > 1), batch_size=5)
+    assert first.labels_mask.tolist() == [False, False, True, True, True]
+    first.features.zero_()
+    assert x[1] == 1

@@ -1,0 +1,131 @@
+"""A seed repeats a run, whatever else goes on."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same, mean_loss, messages, plain_loop, scalar_recipe, server, values
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, Dataset
+
+from asynctrain import (
+    Arrays,
+    GradientsReady,
+    Orchestrator,
+    PreUpdate,
+    Validation,
+    hook,
+)
+from asynctrain.testing import Recorder, tiny_data, tiny_recipe
+
+X, Y = tiny_data(1, batch_size=64)[0]
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + 0.1 * torch.randn(4), Y[index]
+
+
+SOURCES = {
+    "Arrays": Arrays(X, Y, batch_size=8, shuffle=True),
+    "DataLoader": DataLoader(Augmented(), batch_size=8, shuffle=True),
+}
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("kind", SOURCES)
+async def test_a_seed_repeats_a_run_whatever_goes_on_beside_it(kind, replicas):
+    def orchestrator(seed, *plugins):
+        recipe = tiny_recipe(validation_loss=lambda model, batch: torch.rand(()))
+        return Orchestrator(recipe, replicas=replicas, seed=seed, plugins=[server(3), *plugins])
+
+    source = SOURCES[kind]
+    alone = await orchestrator(5).fit(source, epochs=4)
+    async with (
+        orchestrator(None).open_run(source, max_steps=10**9),
+        orchestrator(6).open_run(source, epochs=4) as other_seed,
+        orchestrator(5, Recorder()).open_run(
+            source, Validation(source, every=3), epochs=4, prefetch=1
+        ) as run,
+    ):
+        await run.wait_for_step(3)
+        await run.pause()
+        await run.resume()
+        assert_same((await run.wait()).model, alone.model)
+        assert not torch.equal((await other_seed.wait()).model[0].weight, alone.model[0].weight)
+
+
+async def test_two_runs_at_once_each_equal_their_plain_loop():
+    plain, bf16, data = tiny_recipe(), tiny_recipe(autocast=torch.bfloat16), tiny_data(40)
+    one, other = await asyncio.gather(
+        Orchestrator(plain, seed=1).fit(data, accumulate=4), Orchestrator(bf16, seed=2).fit(data)
+    )
+    assert_same(one.model, plain_loop(plain, data, 1, accumulate=4))
+    assert_same(other.model, plain_loop(bf16, data, 2))
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+async def test_a_seeded_run_leaves_the_global_generator_as_it_found_it(kind, logs):
+    before = torch.get_rng_state()
+    orchestrator = Orchestrator(tiny_recipe(), replicas=2, seed=0, plugins=[server()])
+    await orchestrator.fit(SOURCES[kind], SOURCES[kind], epochs=2)
+    assert torch.equal(torch.get_rng_state(), before)
+    (warning,) = messages(logs)
+    assert "take turns" in warning
+
+
+async def test_seeded_replicas_and_epochs_each_draw_their_own_numbers():
+    draws, orders = [], {}
+    recipe = scalar_recipe(loss=lambda m, x: draws.append(torch.rand(()).item()) or mean_loss(m, x))
+
+    @hook(PreUpdate, replica=0)
+    def order(event, ctx):
+        orders[event.epoch] = tuple(ctx.batches[0].tolist())
+
+    await Orchestrator(recipe, replicas=2, seed=0, plugins=[server(), order]).fit(
+        Arrays(torch.arange(20.0), batch_size=10, shuffle=True), epochs=3
+    )
+    assert len(set(draws)) == 6 and len(set(orders.values())) == 3
+
+
+async def test_unseeded_replicas_run_in_parallel():
+    both = threading.Barrier(2, timeout=20)
+
+    def loss(model, batch):
+        both.wait()
+        return mean_loss(model, batch)
+
+    orchestrator = Orchestrator(scalar_recipe(loss=loss), replicas=2, plugins=[server()])
+    assert (await orchestrator.fit(values(*[1] * 8))).steps == 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+async def test_activation_checkpointing_replays_the_right_dropout_mask(reentrant):
+    class Recomputing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = nn.Parameter(torch.ones(20_000))
+
+        def forward(self, x):
+            out = checkpoint(lambda w: F.dropout(F.dropout(w)), self.w, use_reentrant=reentrant)
+            self.kept = out != 0
+            return out
+
+    right = []
+
+    @hook(GradientsReady)
+    def compare(event, ctx):
+        right.append(torch.equal(ctx.model.w.grad != 0, ctx.model.kept))
+        ctx.skip_update()
+
+    plugins = [server(1000), compare]
+    await Orchestrator(scalar_recipe(model=Recomputing), replicas=2, plugins=plugins).fit(
+        values(*[1] * 200)
+    )
+    assert right == [True] * 200
