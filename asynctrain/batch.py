@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+_ONLY_TENSORS = frozenset([Tensor])
+
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
@@ -29,6 +31,8 @@ def map_tensors(batch: Any, change: Callable[[Tensor], Tensor] | None = None) ->
 
     Containers keep their types, the original is never altered, and what did not change is reused.
     """
+    if type(batch) is tuple and change is None and _ONLY_TENSORS.issuperset(map(type, batch)):
+        return batch  # The usual case, on every step's path.
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
         shareable = batch.flags.writeable and min(batch.strides, default=0) >= 0
         batch = torch.from_numpy(batch if shareable else batch.copy())
@@ -56,6 +60,8 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
 
 def count_rows(batch: Any) -> int | None:
     """The first dimension of the first tensor of `batch` that has one."""
+    if type(batch) is tuple and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
+        return shape[0]
     if isinstance(batch, Tensor):
         return batch.shape[0] if batch.ndim else None
     for _, part in _parts(batch):

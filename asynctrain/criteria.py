@@ -15,6 +15,8 @@ from .loss import Loss
 Criterion: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
 
+_WHOLE, _SEVERAL = (Tensor, PackedSequence), (tuple, list)
+
 
 def supervised(
     criterion: Criterion | Sequence[Criterion], *, metrics: Mapping[str, Metric] | None = None
@@ -40,11 +42,11 @@ def supervised(
 
 def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
     """Pass a tuple or list of inputs by position, a mapping by keyword, and anything else whole."""
-    if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
-        return model(*inputs, **extra)
-    if isinstance(inputs, Tensor) or not isinstance(inputs, Mapping):
+    if isinstance(inputs, _WHOLE):
         return model(inputs, **extra)
-    return model(**inputs, **extra)
+    if isinstance(inputs, _SEVERAL):
+        return model(*inputs, **extra)
+    return model(**inputs, **extra) if isinstance(inputs, Mapping) else model(inputs, **extra)
 
 
 class _Supervised:
@@ -55,7 +57,7 @@ class _Supervised:
         self._classes_second: set[int] = set()
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
-        if isinstance(batch, tuple | list) and len(batch) == 2:
+        if isinstance(batch, _SEVERAL) and len(batch) == 2:
             output, labels, mask = call_model(model, batch[0]), batch[1], None
         elif isinstance(batch, Batch):
             output, labels, mask = _forward(model, batch), batch.labels, batch.labels_mask
@@ -65,7 +67,7 @@ class _Supervised:
                 f"labels); got {describe(batch)}. To cut whole arrays into batches, use "
                 "Arrays(x, y, batch_size=32); for another form, write loss=lambda model, batch: ..."
             )
-        if mask is None and len(self._criteria) == 1 and not isinstance(labels, tuple | list):
+        if mask is None and len(self._criteria) == 1 and not isinstance(labels, _SEVERAL):
             value, weight = self._criteria[0](output, labels), _units(labels)
         else:
             value, weight, output, labels = self._score_each(output, labels, mask)
@@ -143,11 +145,11 @@ def _units(labels: Any) -> int:
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
+    return tuple(value) if isinstance(value, _SEVERAL) else (value,)
 
 
 def _per_tensor(mask: Any, count: int, name: str) -> tuple[Tensor | None, ...]:
-    masks = tuple(mask) if isinstance(mask, tuple | list) else (mask,) * count
+    masks = tuple(mask) if isinstance(mask, _SEVERAL) else (mask,) * count
     if len(masks) != count:
         raise ValueError(
             f"{name} has {len(masks)} masks for {count} tensors; give one for all of them, or "

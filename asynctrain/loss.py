@@ -25,11 +25,11 @@ LossFunction: TypeAlias = Callable[[Any, Any], Tensor | Loss]
 Scalars: TypeAlias = dict[str, float | Tensor]
 
 
-def unpack(returned: object, batch: Any) -> tuple[Tensor, float, Scalars]:
+def unpack(returned: object, batch: Any, *, read: bool) -> tuple[Tensor, float, Scalars]:
     """Check what a loss function returned.
 
-    Gives the value, its weight, and the numbers to report, cut from the graph, under "loss" and
-    the metrics' names.
+    Gives the value, its weight, and the numbers to report, under "loss" and the metrics' names:
+    as floats if `read`, and otherwise cut from the graph, to be read later.
     """
     value: object
     if isinstance(returned, Loss):
@@ -50,15 +50,15 @@ def unpack(returned: object, batch: Any) -> tuple[Tensor, float, Scalars]:
                 "the loss; return Loss(value, weight=number_of_samples)"
             )
         weight = rows
-    weight = float(weight.detach() if isinstance(weight, Tensor) else weight)
+    weight = float(weight.item() if isinstance(weight, Tensor) else weight)
     if not 0 <= weight < math.inf:
         raise ValueError(f"Loss.weight counts samples or tokens, so it cannot be {weight}")
-    scalars: Scalars = {"loss": value.detach()}
+    scalars: Scalars = {"loss": value.item() if read else value.detach()}
     for name, metric in metrics.items():
         if name == "loss":
             raise ValueError('the metric name "loss" is taken by the loss itself; choose another')
         if isinstance(metric, Tensor) and metric.numel() == 1:
-            scalars[name] = metric.detach()
+            scalars[name] = float(metric.item()) if read else metric.detach()
         elif isinstance(metric, Real):
             scalars[name] = float(metric)
         else:

@@ -21,21 +21,28 @@ class Bell:
         self._loop = asyncio.get_running_loop()
         self._event = anyio.Event()
         self._ringing = False
+        self._waiters = 0
 
     def ring(self) -> None:
-        if not self._ringing:
+        if self._waiters and not self._ringing:
             self._ringing = True
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                self._loop.call_soon_threadsafe(self._wake)
+                self._loop.call_soon_threadsafe(self.ring_on_loop)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self._event.wait()
+        self._waiters += 1
+        try:
+            while not condition():
+                await self._event.wait()
+        finally:
+            self._waiters -= 1
 
-    def _wake(self) -> None:
+    def ring_on_loop(self) -> None:
+        """Cheaper than `ring`, whose system calls each hand the GIL back and forth."""
         self._ringing = False
-        event, self._event = self._event, anyio.Event()
-        event.set()
+        if self._waiters:
+            event, self._event = self._event, anyio.Event()
+            event.set()
 
 
 class ThreadBell:

@@ -10,7 +10,7 @@ from common import report, small_batches, small_recipe
 
 from asynctrain import Orchestrator, PostUpdate, observer
 
-STEPS, PAIRS = 4000, 15
+STEPS, PAIRS = 2500, 21
 
 
 def plain(batches, seed):

@@ -161,10 +161,10 @@ async def test_a_loop_that_shuts_down_under_a_run_still_waits_for_its_threads():
     model = Scalar()
 
     async def careless_host():
-        recorder = Recorder(PostUpdate)
-        task = start(scalar_recipe(model=model), replicas=2, plugins=[server(), recorder])
-        await recorder.wait_for(PostUpdate, step=3)
+        task = start(scalar_recipe(model=model), replicas=2, plugins=[server(), Recorder(), gate])
+        await gate.reached()
         return task
 
-    task = await asyncio.to_thread(asyncio.run, careless_host())
-    assert task.cancelled() and model.w.item() <= -2
+    with Gate(PreUpdate, blocking=False, replica=0, step=3) as gate:
+        task = await asyncio.to_thread(asyncio.run, careless_host())
+    assert task.cancelled() and model.w.item() == -2

@@ -192,6 +192,22 @@ async def test_a_given_module_is_trained_in_place_and_keeps_its_settings():
     assert all(part.training for part in model.modules())
 
 
+async def test_an_optimizers_own_hooks_and_wrappers_are_honoured_whenever_they_are_added():
+    calls = []
+
+    @hook(PreUpdate)
+    def instrument(event, ctx):
+        if event.step == 3:
+            ctx.state["handle"] = ctx.optimizer.register_step_post_hook(lambda *_: calls.append(3))
+        if event.step == 4:
+            ctx.state["handle"].remove()
+        if event.step == 5:
+            ctx.optimizer.step = lambda: calls.append(5)
+
+    result = await Orchestrator(scalar_recipe(), plugins=[instrument]).fit(values(1, 1, 1, 1, 1))
+    assert calls == [3, 5] and result.model.w.item() == -4
+
+
 async def test_a_lazy_model_trains():
     recipe = tiny_recipe(model=lambda: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
     result = await Orchestrator(recipe, seed=0).fit(tiny_data(), tiny_data())

@@ -49,11 +49,11 @@ class Prefetch:
         self._thread = Executor(f"asynctrain-{supervisor.name}-data")
         self._thread_bell, self._task_bell = ThreadBell(), Bell()
         self._scope = anyio.CancelScope()
-        self._task_ended = Latch(1 if source.is_async else 0)
+        self._task_ended = Latch(0)
         # A GPU's batches are copied ahead, so even those in memory need a thread.
         self._on_demand = source.in_memory and not any(device.is_async for device in devices)
         if source.is_async:
-            supervisor.start_service(self._read_in_task)
+            self._task_ended = supervisor.start_service(self._read_in_task)
         elif not self._on_demand:
             self._thread.submit(self._read_on_thread)
 
@@ -133,8 +133,6 @@ class Prefetch:
                     await iterator.aclose()
         except Exception as error:
             raise self._blame(error)  # noqa: B904
-        finally:
-            self._task_ended.count_down()
 
     async def _stage_off_loop(self, batch: Any) -> Staged:
         if any(device.is_async for device in self._devices):

@@ -45,7 +45,7 @@ class Bus:
         self._collecting = False
         self._timer: asyncio.TimerHandle | None = None
         self._published: deque[object] = deque()
-        self._progress = Bell()
+        self._progress, self._news = Bell(), Bell()
         self._closed = False
         supervisor.watch(self._progress.ring)
         supervisor.defer(self._close)
@@ -104,7 +104,7 @@ class Bus:
         self.post(event)
         if self.hooks.on(type(event)):
             self._published.append(event)
-            self._progress.ring()
+            self._news.ring()
 
     def is_observed(self, kind: type) -> bool:
         return issubclass(kind, self._observed)
@@ -144,7 +144,7 @@ class Bus:
         if events := [self._outbox.popleft() for _ in range(len(self._outbox))]:
             for mailbox in self._mailboxes:
                 mailbox.deliver(events)
-            self._progress.ring()
+            self._progress.ring_on_loop()
 
     def _collect(self) -> None:
         """Deliver at once after a quiet spell, and then by the clock while events keep coming."""
@@ -172,7 +172,6 @@ class Bus:
                 observers = Observers(self.supervisor, owner.name, watchers, ctx, self._progress)
                 self._observers.append(observers)
                 self._mailboxes += (observers.mailbox,)
-                self.supervisor.start_service(observers.serve)
         self._listen(*self._mailboxes)
         self.supervisor.defer(self._drain)
 
@@ -187,7 +186,7 @@ class Bus:
 
     async def _serve_published(self, place: Place) -> None:
         while True:
-            await self._progress.until(lambda: self._published)
+            await self._news.until(lambda: self._published)
             await self.call_hooks(self._published[0], place)
             self._published.popleft()
             self._progress.ring()

@@ -18,7 +18,7 @@ async def enter_lifespan(supervisor: Supervisor, plugin: Plugin, ctx: PluginCont
     It lives in a task of its own: it may then hold a task group, whose crash fails the run, and
     the cancellation that tears the run down does not reach into its clean-up.
     """
-    entered, closing, exited = Latch(), Latch(), Latch()
+    entered, closing = Latch(), Latch()
     scope = anyio.CancelScope()
 
     async def live() -> None:
@@ -33,7 +33,6 @@ async def enter_lifespan(supervisor: Supervisor, plugin: Plugin, ctx: PluginCont
             supervisor.fail(blame(error, f"the lifespan of {plugin.name}"))
         finally:
             entered.fail(Aborted())
-            exited.count_down()
 
     async def close() -> None:
         closing.count_down()
@@ -45,7 +44,7 @@ async def enter_lifespan(supervisor: Supervisor, plugin: Plugin, ctx: PluginCont
             scope.cancel()
             await exited.wait()
 
-    supervisor.start_service(live)
+    exited = supervisor.start_service(live)
     supervisor.defer(close)
     with supervisor.guard():
         await entered.wait()

@@ -49,7 +49,7 @@ class Mailbox:
         if len(self.letters) > CAPACITY * (8 if self.lossless else 1):
             self._shed()
         if self.letters:
-            self.bell.ring()
+            self.bell.ring_on_loop()
 
     def close(self) -> None:
         """No more will come. What is queued can still be read."""

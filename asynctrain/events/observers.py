@@ -6,7 +6,7 @@ from collections import Counter, deque
 import anyio
 
 from ..runtime.supervisor import Supervisor, is_being_cancelled
-from ..signals import Bell, Latch
+from ..signals import Bell
 from .mailbox import Mailbox
 from .place import PluginContext
 from .registry import Handler
@@ -35,17 +35,15 @@ class Observers:
         self._given_up: set[Handler | None] = set()
         self._thread_is_stuck = False
         self._scope = anyio.CancelScope()
-        self._done = Latch()
+        self._done = supervisor.start_service(self._serve)
 
-    async def serve(self) -> None:
-        try:
-            while await self.mailbox.wait():
-                with anyio.CancelScope() as self._scope:
-                    await self._serve_a_slice()
-                self._progress.ring()
+    async def _serve(self) -> None:
+        while await self.mailbox.wait():
+            with anyio.CancelScope() as self._scope:
+                await self._serve_a_slice()
+            self._progress.ring_on_loop()
+            if self.mailbox.letters:
                 await anyio.lowlevel.checkpoint()
-        finally:
-            self._done.count_down()
 
     async def drain(self) -> None:
         """Wait for what is queued. An observer that spends `grace` on one event is given up."""

@@ -74,7 +74,7 @@ class Scorer:
             for batch in self._batches(dealer):
                 try:
                     with random, autocast(recipe, self.device):
-                        _, weight, scalars = unpack(loss(model, batch), batch)
+                        _, weight, scalars = unpack(loss(model, batch), batch, read=False)
                 except Exception as error:
                     where = f"validation (replica 0's weights of step {step}) on {describe(batch)}"
                     raise blame(error, where)  # noqa: B904

@@ -1,6 +1,5 @@
 """Where a worker computes: its torch threads, and on CUDA its streams and copies."""
 
-import cmath
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -64,7 +63,7 @@ class Staged(NamedTuple):
 
     batch: Any
     original: Any
-    arrived: Any = None
+    arrived: Any
 
 
 class Device:
@@ -72,6 +71,10 @@ class Device:
 
     where = torch.device("cpu")
     is_async = False
+
+    def __init__(self) -> None:
+        self._found = torch.zeros(1, dtype=torch.float32)
+        self._one = torch.ones(1, dtype=torch.float32)
 
     def working(self) -> AbstractContextManager[object]:
         """Wraps each job of the thread that computes here."""
@@ -82,17 +85,23 @@ class Device:
 
     def stage(self, batch: Any) -> Staged:
         """Start a batch on its way. Called ahead of need, by whichever thread reads the source."""
-        return Staged(map_tensors(batch), batch)
+        return Staged(map_tensors(batch), batch, None)
 
     def receive(self, staged: Staged) -> Any:
         return staged.batch
 
     def all_finite(self, tensors: list[Tensor]) -> float | Tensor:
         """1 or 0, as a number to pass to `read`."""
-        # A sum is the cheapest test. It can overflow by itself, so a bad one is looked into.
-        if all(cmath.isfinite(tensor.sum().item()) for tensor in tensors):
-            return 1.0
-        return float(all(tensor.isfinite().all() for tensor in tensors))
+        try:
+            # GradScaler's kernel, with a scale of 1: one call for all, a third of any other's cost.
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, self._found, self._one)
+        except RuntimeError:  # It takes neither complex numbers nor expanded views.
+            self._found.zero_()
+            return float(all(tensor.isfinite().all() for tensor in tensors))
+        if self._found.item():
+            self._found.zero_()
+            return 0.0
+        return 1.0
 
     def read(self, scalars: list[float | Tensor]) -> list[float]:
         """Bring numbers to the host, in one transfer."""

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from structlog.typing import FilteringBoundLogger
 
 from ..errors import Aborted, StateError
-from ..signals import Bell, Election
+from ..signals import Bell, Election, Latch
 from .executor import Executor
 from .logs import logger
 
@@ -30,7 +30,6 @@ class Supervisor:
     work. Whichever it is, the clean-ups run, in reverse order, before `ended` is true.
     """
 
-    _services: TaskGroup
     _workers: TaskGroup
     _task: asyncio.Task[None]
 
@@ -48,6 +47,7 @@ class Supervisor:
         self._scope = anyio.CancelScope()
         self._guards: set[anyio.CancelScope] = set()
         self._watchers: list[Callable[[], object]] = [self.changed.ring]
+        self._services: set[asyncio.Task[None]] = set()
         self._cleanups: list[Callable[[], object]] = []
 
     def log(self, **bound: Any) -> FilteringBoundLogger:
@@ -120,9 +120,16 @@ class Supervisor:
         """Start a task that is cancelled when the run's own work ends, however it does."""
         self._workers.start_soon(self._contain, work)
 
-    def start_service(self, service: Work) -> None:
-        """Start a task that an abort does not cancel: a deferred clean-up has to end it."""
-        self._services.start_soon(self._contain, service)
+    def start_service(self, service: Work) -> Latch:
+        """Start a task that an abort does not cancel: a deferred clean-up has to end it.
+
+        The latch opens when the task has ended, even if it was cancelled before it began.
+        """
+        ended, task = Latch(), self._loop.create_task(self._contain(service))
+        self._services.add(task)
+        task.add_done_callback(self._services.discard)
+        task.add_done_callback(lambda task: ended.count_down())
+        return ended
 
     async def together(self, *works: Work) -> None:
         """Run `works` at once. The failure of one is the run's, and comes in no group."""
@@ -202,11 +209,12 @@ class Supervisor:
         self._limit_guards()
 
     async def _host(self, work: Work) -> None:
-        async with anyio.create_task_group() as self._services:
+        try:
             with self._scope:
                 async with anyio.create_task_group() as self._workers:
                     await self._contain(work)
                     self._scope.cancel()
+        finally:
             while self._cleanups:
                 await self._contain(self._cleanups.pop())
 

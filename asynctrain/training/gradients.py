@@ -27,8 +27,8 @@ class Gradients:
 
     def values(self) -> list[Tensor]:
         """Dense tensors that are the gradients, or their stored values, to change in place."""
-        gradients = [g for p in self._parameters if (g := p.grad) is not None]
-        return [g._values() if g.is_sparse else g for g in gradients]
+        every = self._parameters
+        return [g._values() if g.is_sparse else g for p in every if (g := p.grad) is not None]
 
     def scale(self, factor: float) -> None:
         if factor != 1 and (values := self.values()):

@@ -24,15 +24,14 @@ from .gradients import Gradients, LossScale
 from .models import BufferBackup
 from .recipe import Recipe, make_optimizer
 from .reports import Part, Report, Reports, read_parts
+from .stepping import Stepper
 
 MAX_NONFINITE_SERIES = 50
 _MAX_COMPILED_SHAPES = 64
 
 
-def autocast(recipe: Recipe, device: Device) -> AbstractContextManager[object]:
-    if recipe.autocast is None:
-        return nullcontext()
-    return torch.autocast(device.where.type, recipe.autocast)
+def autocast(recipe: Recipe, device: Device) -> torch.autocast:
+    return torch.autocast(device.where.type, recipe.autocast, enabled=recipe.autocast is not None)
 
 
 class Replica:
@@ -72,8 +71,10 @@ class Replica:
         self._bus = bus
         self._buffers = BufferBackup(model)
         self._forward = torch.compile(model) if recipe.compile else model
+        self._loss = autocast(recipe, device)(recipe.loss) if recipe.autocast else recipe.loss
         self._compiled_shapes: set[object] = set()
         self._probed = False
+        self._step_optimizer = Stepper(self.optimizer)
         # torch's own optimizers draw no random numbers, so they need not wait for a turn.
         own = type(self.optimizer).__module__.startswith("torch.optim.")
         self._optimizer_turn = nullcontext() if own else random
@@ -102,8 +103,10 @@ class Replica:
         skipped = self.skip_requested or bool(self.batches and not parts and not gradients)
         checked = recipe.skip_nonfinite and not skipped
         if checked:
-            (finite,) = read_parts(self.device, parts, self.device.all_finite(gradients))
-            skipped = not (finite and all(math.isfinite(p.scalars["loss"]) for p in parts))
+            finite = self.device.all_finite(gradients)
+            if self.device.is_async:
+                (finite,) = read_parts(self.device, parts, finite)
+            skipped = not (finite and math.isfinite(sum([p.scalars["loss"] for p in parts])))
             if gradients or skipped:
                 self._count_nonfinite(skipped, step)
 
@@ -117,15 +120,18 @@ class Replica:
                 if recipe.clip_norm is not None:
                     self.gradients.clip(recipe.clip_norm)
                 with self._optimizer_turn:
-                    self.optimizer.step()
+                    self._step_optimizer()
                 if self.scheduler is not None:
                     self.scheduler.step()
             except Exception as error:
                 raise blame(error, self._name("the optimizer or scheduler", step))  # noqa: B904
 
         self.step = step
-        self.reports.add(Report(step, epoch, parts, lr, skipped), is_read=checked)
-        if any(handler.is_due_at(step) for _, handler in bus.hooks.on(PostUpdate)):
+        self.reports.add(
+            Report(step, epoch, parts, lr, skipped), is_read=checked or not self.device.is_async
+        )
+        hooks = bus.hooks.on(PostUpdate)
+        if hooks and any(handler.is_due_at(step) for _, handler in hooks):
             self.reports.settle()
             yield from self._call_hooks(self.reports.last)
         self.batches, self.committed = (), False
@@ -150,9 +156,8 @@ class Replica:
         with self._turn():
             for batch in self.batches:
                 try:
-                    with autocast(self.recipe, self.device):
-                        returned = self.recipe.loss(self._forward, batch)
-                    value, weight, scalars = unpack(returned, batch)
+                    returned = self._loss(self._forward, batch)
+                    value, weight, scalars = unpack(returned, batch, read=not self.device.is_async)
                     self.samples += count_rows(batch) or int(weight)
                     if weight:
                         guess, total = guess or weight * len(self.batches), total + weight

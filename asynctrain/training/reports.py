@@ -65,7 +65,7 @@ class Reports:
             self._send(report)
         else:
             self._held.append(report)
-            if not self._device.is_async or time.monotonic() > self._due:
+            if time.monotonic() > self._due:
                 self.settle()
 
     def settle(self) -> None:

@@ -1,0 +1,46 @@
+"""Stepping an optimizer without paying for what nobody uses."""
+
+import torch
+from torch.optim import Optimizer, lr_scheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+_ANNOTATING = Optimizer.profile_hook_step(print).__code__
+
+
+class Stepper:
+    """Calls `optimizer.step()`, less the wrapper that labels it for the profiler and runs hooks.
+
+    That wrapper is a tenth of a small model's step. It is kept whenever it has a use: a profiler
+    is on, a step hook is registered, or anyone but a scheduler has wrapped the method.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._method = type(optimizer).step
+        self._override = override = vars(optimizer).get("step")
+        by_scheduler = (
+            getattr(override, "__wrapped__", None) is self._method
+            and getattr(getattr(override, "__code__", None), "co_filename", "")
+            == lr_scheduler.__file__
+        )
+        is_plain = getattr(self._method, "__code__", None) is _ANNOTATING
+        is_plain = is_plain and (override is None or by_scheduler)
+        self._bare = getattr(self._method, "__wrapped__", None) if is_plain else None
+        self._stepped = False
+
+    def __call__(self) -> None:
+        optimizer = self._optimizer
+        if (
+            self._bare is None
+            or not self._stepped  # A scheduler has to see one step, or it warns.
+            or torch._C._autograd._profiler_enabled()
+            or optimizer._optimizer_step_pre_hooks
+            or optimizer._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or vars(optimizer).get("step") is not self._override
+        ):
+            optimizer.step()
+            self._stepped = True
+        else:
+            self._bare(optimizer)
