@@ -3,11 +3,12 @@
 from .batch import Batch
 from .criteria import supervised
 from .data.arrays import Arrays
-from .errors import NonFiniteError, StateError
+from .errors import CheckpointError, NonFiniteError, StateError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, hook, observer
 from .events.registry import load_plugin
 from .events.types import (
+    CheckpointSaved,
     EpochEnded,
     EpochStarted,
     Event,
@@ -23,10 +24,12 @@ from .events.types import (
     ValidationEnded,
 )
 from .loss import Loss, accuracy
+from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
 from .runs.orchestrator import Orchestrator
 from .runs.plan import Validation
 from .runs.result import Result
 from .runs.run import Run
+from .runs.serving import Prediction, Snapshot
 from .signals import Election, Latch
 from .training.recipe import Recipe
 from .training.trainer import Trainer
@@ -34,6 +37,9 @@ from .training.trainer import Trainer
 __all__ = [
     "Arrays",
     "Batch",
+    "Checkpoint",
+    "CheckpointError",
+    "CheckpointSaved",
     "Context",
     "Election",
     "EpochEnded",
@@ -47,12 +53,14 @@ __all__ = [
     "Plugin",
     "PostUpdate",
     "PreUpdate",
+    "Prediction",
     "Recipe",
     "Result",
     "Run",
     "RunEnded",
     "RunEnding",
     "RunStarted",
+    "Snapshot",
     "StateError",
     "StepEnded",
     "Trainer",
@@ -60,8 +68,10 @@ __all__ = [
     "TrainerStarted",
     "Validation",
     "ValidationEnded",
+    "WorkerError",
     "accuracy",
     "hook",
+    "list_checkpoints",
     "load_plugin",
     "observer",
     "supervised",

@@ -12,6 +12,14 @@ class NonFiniteError(FloatingPointError):
     """Too many updates in a row had a loss or gradients that were not finite."""
 
 
+class CheckpointError(RuntimeError):
+    """A checkpoint cannot be written, or cannot be used: it is damaged, newer, or another's."""
+
+
+class WorkerError(RuntimeError):
+    """The child process of an isolated run died, or raised an error that cannot cross over."""
+
+
 class Aborted(BaseException):
     """Unwinds a worker of a run that is being torn down. It never reaches the run's owner."""
 
@@ -47,6 +55,10 @@ def check_seed(seed: object) -> int | None:
     if seed is not None and check_count("seed", seed, least=0) >= 2**64:
         raise ValueError(f"seed must be below 2**64, such as seed=1; got {seed}")
     return None if seed is None else check_count("seed", seed, least=0)
+
+
+def check_rate(lr: object) -> float:
+    return 0.0 if isinstance(lr, Real) and lr == 0 else check_positive("lr", lr)
 
 
 def check_positive(name: str, value: object) -> float:

@@ -70,19 +70,19 @@ class Means:
     """Weighted means by name. A name's mean covers only the batches that reported it."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, tuple[float, float]] = {}
+        self.entries: dict[str, tuple[float, float]] = {}
 
     def add(self, values: Mapping[str, float], weight: float) -> None:
         for name, value in values.items():
-            total, count = self._entries.get(name, (0.0, 0.0))
-            self._entries[name] = (total + value * weight, count + weight)
+            total, count = self.entries.get(name, (0.0, 0.0))
+            self.entries[name] = (total + value * weight, count + weight)
 
     def merge(self, other: "Means") -> None:
-        for name, (total, count) in other._entries.items():
+        for name, (total, count) in other.entries.items():
             self.add({name: total / count}, count)
 
     def result(self) -> dict[str, float]:
-        return {name: total / count for name, (total, count) in self._entries.items()}
+        return {name: total / count for name, (total, count) in self.entries.items()}
 
 
 def accuracy(output: Tensor | tuple[Tensor, ...], labels: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from ..runtime.devices import Device, Staged
 from ..runtime.supervisor import Supervisor
 from ..signals import ThreadBell
+from .bookmark import Bookmark
 from .prefetch import Prefetch
 from .sources import Source
 
@@ -27,6 +28,7 @@ class Dealer:
         devices: list[Device],
         *,
         seed: int | None,
+        start: Bookmark | None = None,
         accumulate: int = 1,
         prefetch: int,
         max_rounds: float = math.inf,
@@ -36,6 +38,8 @@ class Dealer:
         self.batches = 0
         self._supervisor = supervisor
         self._source = source
+        self._start = start or Bookmark()
+        self._state = self._start.state
         self._size = len(devices) * accumulate
         self._ahead = prefetch
         self._max_batches = max_rounds * self._size
@@ -44,12 +48,24 @@ class Dealer:
         self._hands: list[deque[list[Staged]]] = [deque() for _ in devices]
         self._finished = [0] * len(devices)
         self._bells = [ThreadBell() for _ in devices]
-        self._reader = Prefetch(supervisor, source, devices, seed, self.wake, where)
+        self._reader = Prefetch(supervisor, source, devices, seed, start, self.wake, where)
 
     @property
     def exhausted(self) -> bool:
         """Whether the source has ended, and all of it was dealt."""
         return self._reader.exhausted and not self._reader.ready
+
+    def bookmark(self) -> Bookmark:
+        """The place after the last batch that was dealt."""
+        batches = self._start.batches + self.batches
+        return Bookmark(batches, self._reader.opening, self._start.samplers, self._state)
+
+    def is_at_the_end(self) -> bool:
+        """Read one batch further to find out, on replica 0's thread. Not for streams."""
+        self._reader.allow(self.batches + 1, 0)
+        while not (self._reader.ready or self._reader.exhausted or self._supervisor.stopping):
+            self._bells[0].wait()
+        return self.exhausted
 
     def allow(self, rounds: float) -> None:
         """Deal up to `rounds` more. Only while every replica is parked."""
@@ -103,6 +119,8 @@ class Dealer:
         if not count or (count < size and not ended):
             return False
         dealt = [reader.ready.popleft() for _ in range(count)]
+        if reader.states:
+            self._state = [reader.states.popleft() for _ in dealt][-1]
         for index, hands in enumerate(self._hands):
             hands.append(dealt[index :: len(self._hands)])
         self.rounds += 1

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, cast
 
 import anyio
+import torch
 
 from ..errors import Aborted, blame
 from ..runtime.devices import Device, Staged
@@ -13,6 +14,7 @@ from ..runtime.executor import Executor
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch, ThreadBell
+from .bookmark import Bookmark, state_of
 from .sources import Source
 
 _END: Any = object()
@@ -30,16 +32,22 @@ class Prefetch:
         source: Source,
         devices: list[Device],
         seed: int | None,
+        start: Bookmark | None,
         wake: Callable[[], None],
         where: Callable[[], str],
     ) -> None:
         self.ready: deque[Staged] = deque()
+        self.states: deque[Any] = deque()
+        """The source's state after each batch in `ready`, if it has one and there is a `start`."""
+        self.opening = None if start is None else start.random
         self.count = 0
         self.exhausted = False
         self._supervisor = supervisor
         self._source = source
         self._devices = devices
         self._seed = seed
+        self._skip = start.batches if start is not None and source.replays else 0
+        self._keeps_states = start is not None and source.has_state
         self._wake = wake
         self._where = where
         self._allowed = 0
@@ -106,13 +114,21 @@ class Prefetch:
     def _read_one(self) -> None:
         source = self._source
         try:
-            if self._random is None:
+            if self._random is None or self._iterator is None:
                 self._random = RandomStream(self._seed, self._gives_up)
-            if self._iterator is None:
+                if self.opening is not None:
+                    self._random.states = [self.opening]
                 with self._random if source.draws_to_open else nullcontext():
+                    self.opening = torch.get_rng_state() if source.draws_to_open else None
                     self._iterator = iter(cast(Iterable[Any], source.batches))
-            with self._random if source.draws_to_read else nullcontext():
-                batch = next(self._iterator, _END)
+            while True:
+                with self._random if source.draws_to_read else nullcontext():
+                    batch = next(self._iterator, _END)
+                if batch is _END or not self._skip:
+                    break
+                self._skip -= 1  # Read, not jumped over: it may have drawn random numbers.
+                if self._closed:
+                    return
             self._accept(batch if batch is _END else self._stage(batch))
         except Exception as error:
             raise self._blame(error)  # noqa: B904
@@ -146,6 +162,8 @@ class Prefetch:
         if staged is _END:
             self.exhausted = True
         else:
+            if self._keeps_states:
+                self.states.append(state_of(self._source))
             self.ready.append(staged)
             self.count += 1
         if not self._on_demand:

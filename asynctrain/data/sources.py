@@ -28,6 +28,10 @@ class Source:
         # Only these get a turn at the random generator: any other iterator might sit idle in it.
         self.draws_to_open = loader is not None or (isinstance(batches, Arrays) and batches.shuffle)
         self.draws_to_read = loader is not None and self.is_indexed and not loader.num_workers
+        methods = all(hasattr(batches, name) for name in ("state_dict", "load_state_dict"))
+        self.has_state = methods and self.is_stream
+        # Getting back to a place in the others would throw batches away.
+        self.replays = not (self.has_state or self.is_one_shot or self.is_async)
         if self.in_memory and not self.length():
             raise self.emptiness()
 

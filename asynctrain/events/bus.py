@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,10 @@ from .hooks import Hooks, drive
 from .lifespans import enter_lifespan
 from .mailbox import CAPACITY, EventStream, Mailbox
 from .observers import Observers
-from .place import Place, PluginContext
-from .registry import PluginEntry, Registered, load_plugin, register
+from .place import Folder, Place, PluginContext, RateControl
+from .plugin import Plugin
+from .registry import Registered
+from .roster import Roster, stateful
 from .types import FREQUENT, Event
 
 # Waking the loop for each event of a 0.4 ms step costs half as much again. So events go in
@@ -33,41 +35,37 @@ class Bus:
         self.replicas = replicas
         self.hooks = Hooks(supervisor)
         self.claims = Claims()
-        self.plugins: list[Registered] = []
+        self.plugins = Roster(self.claims, replicas)
+        self.rate: RateControl | None = None
+        self.lock_folder: Callable[[Folder], Awaitable[None]] | None = None
+        # For a run whose hooks are in another process.
+        self.forward: Callable[[object], None] = lambda event: None
+        self.on_listen: Callable[[], None] = lambda: None
+        self.observed: frozenset[type] = frozenset()
         self.wanted: frozenset[type] = frozenset()
         """Those of the frequent events that anybody listens to. The rest need not be made."""
         self._loop = asyncio.get_running_loop()
         self._mailboxes: tuple[Mailbox, ...] = ()
         self._lossless: list[Mailbox] = []
-        self._observed: tuple[type, ...] = ()
-        self._observers: list[Observers] = []
+        self._observers: dict[str, Observers] = {}
         self._outbox: deque[object] = deque()
         self._collecting = False
         self._timer: asyncio.TimerHandle | None = None
         self._published: deque[object] = deque()
-        self._progress, self._news = Bell(), Bell()
+        self.progress, self._news = Bell(), Bell()
         self._closed = False
-        supervisor.watch(self._progress.ring)
+        supervisor.watch(self.progress.ring)
         supervisor.defer(self._close)
 
-    async def open(self, entries: Sequence[PluginEntry]) -> None:
-        """Register the plugins and enter their lifespans. The supervisor undoes all of it."""
-        supervisor = self.supervisor
+    async def start(self, members: list[Registered]) -> None:
+        """Enter the lifespans and start the observers. The supervisor undoes all of it."""
+        supervisor, self.plugins.members = self.supervisor, members
         thread = supervisor.executor("plugins")
-        loaded = [await thread.run(load_plugin, e) if isinstance(e, str) else e for e in entries]
-        self.plugins = register(loaded, self.replicas)
-        place = Place(thread, lambda owner: PluginContext(self, owner, thread))
-        for owner in self.plugins:
-            if owner.plugin is not None:
-                self.claims.take(
-                    [owner.plugin],
-                    f"this {owner.name} is in a live run; give each run an instance of its own, "
-                    "or a factory, as in plugins=[lambda: MyPlugin(...)]",
-                )
-        for owner in self.plugins:
-            if owner.plugin is not None:
-                await enter_lifespan(supervisor, owner.plugin, PluginContext(self, owner, thread))
+        for owner in members:
+            if isinstance(owner.entry, Plugin):
+                await enter_lifespan(supervisor, owner.entry, PluginContext(self, owner, thread))
         self._start_listeners()
+        place = Place(thread, lambda owner: PluginContext(self, owner, thread))
         supervisor.start_worker(partial(self._serve_published, place))
 
     def subscribe(self, kinds: tuple[type, ...]) -> EventStream[Any]:
@@ -75,7 +73,7 @@ class Bus:
         mailbox = Mailbox(self.supervisor, "run.events()", kinds)
         if self._closed:
             mailbox.close()
-        self._listen(*self._mailboxes, mailbox)
+        self.listen(mailbox)
         check = partial(self.hooks.refuse_inside, "the next of run.events()")
         return EventStream(
             self.supervisor, mailbox, check, partial(self._soon, self._drop, mailbox)
@@ -101,13 +99,17 @@ class Bus:
             )
         if len(self._published) >= CAPACITY:
             raise StateError(f"{CAPACITY} published events are waiting for hooks; publish fewer")
+        self.announce(event)
+        self.forward(event)
+
+    def announce(self, event: object) -> None:
         self.post(event)
+        self.queue_for_hooks(event)
+
+    def queue_for_hooks(self, event: object) -> None:
         if self.hooks.on(type(event)):
             self._published.append(event)
             self._news.ring()
-
-    def is_observed(self, kind: type) -> bool:
-        return issubclass(kind, self._observed)
 
     def flush_soon(self) -> None:
         if self._outbox:
@@ -125,18 +127,24 @@ class Bus:
 
     # These are for the loop.
 
-    async def emit(self, event: object, place: Place) -> None:
-        """Send `event`, and wait for its hooks."""
-        self.post(event)
-        await self.call_hooks(event, place)
-
-    async def call_hooks(self, event: object, place: Place) -> None:
-        if self.hooks.on(type(event)):
+    async def call_hooks(self, event: object, place: Place) -> bool:
+        """Wait for the hooks on `event`, and return whether there are any."""
+        if hooked := bool(self.hooks.on(type(event))):
             await drive(place.thread, self.hooks.dispatch(event, place))
+        return hooked
+
+    async def settle(self) -> None:
+        """Wait until the plugins that have state have seen every event so far."""
+        await self.catch_up()
+        keys = {key for key, _ in stateful(self.plugins.members)}
+        lagging = [observers for key, observers in self._observers.items() if key in keys]
+        self.flush()
+        for observers in lagging:
+            await observers.keep_up()
 
     async def catch_up(self) -> None:
         self.flush()
-        await self._progress.until(lambda: not self.congested or self.supervisor.aborted)
+        await self.progress.until(lambda: not self.congested or self.supervisor.aborted)
         if self.supervisor.aborted:
             raise Aborted
 
@@ -144,7 +152,7 @@ class Bus:
         if events := [self._outbox.popleft() for _ in range(len(self._outbox))]:
             for mailbox in self._mailboxes:
                 mailbox.deliver(events)
-            self._progress.ring_on_loop()
+            self.progress.ring_on_loop()
 
     def _collect(self) -> None:
         """Deliver at once after a quiet spell, and then by the clock while events keep coming."""
@@ -161,7 +169,7 @@ class Bus:
             self._loop.call_soon_threadsafe(function, *args)
 
     def _start_listeners(self) -> None:
-        for owner in self.plugins:
+        for owner in self.plugins.members:
             handlers = [handler for handler in owner.handlers if handler.every is not None]
             for handler in handlers:
                 if handler.interest.waits:
@@ -169,32 +177,38 @@ class Bus:
             if watchers := [handler for handler in handlers if not handler.interest.waits]:
                 thread = Executor(f"asynctrain-{self.supervisor.name}-observer")
                 ctx = PluginContext(self, owner, thread)
-                observers = Observers(self.supervisor, owner.name, watchers, ctx, self._progress)
-                self._observers.append(observers)
-                self._mailboxes += (observers.mailbox,)
-        self._listen(*self._mailboxes)
+                observers = Observers(self.supervisor, owner.name, watchers, ctx, self.progress)
+                self._observers[owner.key] = observers
+        self.listen(*(observers.mailbox for observers in self._observers.values()))
         self.supervisor.defer(self._drain)
 
-    def _listen(self, *mailboxes: Mailbox) -> None:
-        self._mailboxes = mailboxes
+    def listen(self, *more: Mailbox) -> None:
+        """Add readers, and work out again what has to be sent."""
+        self._mailboxes = mailboxes = (*self._mailboxes, *more)
         self._lossless = [mailbox for mailbox in mailboxes if mailbox.lossless]
-        self._observed = tuple(kind for mailbox in mailboxes for kind in mailbox.kinds)
-        self.wanted = frozenset(k for k in FREQUENT if self.is_observed(k) or self.hooks.on(k))
+        self.observed = frozenset(
+            kind
+            for kind in FREQUENT
+            if any(issubclass(kind, each.kinds) and kind not in each.ignored for each in mailboxes)
+        )
+        self.wanted = self.observed | {kind for kind in FREQUENT if self.hooks.on(kind)}
+        self.on_listen()
 
     def _drop(self, mailbox: Mailbox) -> None:
-        self._listen(*(other for other in self._mailboxes if other is not mailbox))
+        self._mailboxes = tuple(other for other in self._mailboxes if other is not mailbox)
+        self.listen()
 
     async def _serve_published(self, place: Place) -> None:
         while True:
             await self._news.until(lambda: self._published)
             await self.call_hooks(self._published[0], place)
             self._published.popleft()
-            self._progress.ring()
+            self.progress.ring()
 
     async def _drain(self) -> None:
         self.flush()
         async with anyio.create_task_group() as group:
-            for observers in self._observers:
+            for observers in self._observers.values():
                 group.start_soon(observers.drain)
 
     def _close(self) -> None:

@@ -1,6 +1,8 @@
 """What a plugin's code is given to act on its run."""
 
 from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from structlog.typing import FilteringBoundLogger
@@ -24,6 +26,16 @@ class Context(Protocol):
     def log(self) -> FilteringBoundLogger:
         """A logger with the run and plugin bound, and the event's replica and step."""
 
+    @property
+    def learning_rate(self) -> float:
+        """The first group's rate in the next update."""
+
+    def set_learning_rate(self, lr: float) -> None:
+        """Scale the schedule of every replica, so that the first group gets `lr` now."""
+
+    async def lock_folder(self, folder: str | PathLike[str]) -> None:
+        """Keep other runs from saving to `folder`, from now on and not just from the first save."""
+
     def stop(self, message: str = ...) -> None:
         """Ask the run to stop at the highest update begun."""
 
@@ -38,6 +50,15 @@ class Context(Protocol):
     @property
     def model(self) -> nn.Module:
         """The replica's live model, replica 0's on a run-wide event, or the one that was scored."""
+
+    # In hooks on run-wide events, and on ValidationEnded.
+
+    async def save(self, folder: str | PathLike[str], *, after_hooks: bool = False) -> Path:
+        """Copy the run's state now, write it in the background, and return where it will be.
+
+        With `after_hooks` the copy is made once this event's other hooks have run too. On
+        ValidationEnded, only the scored weights are saved. A write that fails ends the run.
+        """
 
     # In hooks on a replica's events.
 

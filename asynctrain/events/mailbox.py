@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Generic, Self, TypeVar
 
 from ..runtime.supervisor import Supervisor
@@ -32,6 +32,8 @@ class Mailbox:
         self.bell = Bell()
         self.closed = False
         self.lost = 0
+        self.ignored: Set[type] = frozenset()
+        """Frequent events that need not be made for this reader, though they are of its kinds."""
         self.lossless = any(handler.interest.lossless for handler in handlers or ())
         self._supervisor = supervisor
 

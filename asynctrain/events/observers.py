@@ -31,6 +31,7 @@ class Observers:
         self._progress = progress
         self._current: Handler | None = None
         self._calls = 0
+        self._serving = False
         self._errors: Counter[str] = Counter()
         self._given_up: set[Handler | None] = set()
         self._thread_is_stuck = False
@@ -39,11 +40,21 @@ class Observers:
 
     async def _serve(self) -> None:
         while await self.mailbox.wait():
+            self._serving = True
             with anyio.CancelScope() as self._scope:
                 await self._serve_a_slice()
+            self._serving = False
             self._progress.ring_on_loop()
             if self.mailbox.letters:
                 await anyio.lowlevel.checkpoint()
+
+    async def keep_up(self) -> None:
+        """Wait until nothing is queued, unless one event takes longer than `grace`."""
+        calls = None
+        while calls != self._calls and (self._serving or self.mailbox.letters):
+            calls = self._calls
+            with anyio.move_on_after(self._supervisor.grace):
+                await self._progress.until(lambda: not (self._serving or self.mailbox.letters))
 
     async def drain(self) -> None:
         """Wait for what is queued. An observer that spends `grace` on one event is given up."""

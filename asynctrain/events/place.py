@@ -1,7 +1,9 @@
 """The `Context` that plugins get where no replica is theirs, and the base of the others."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn, Protocol, TypeVar
+from collections.abc import Awaitable, Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
 
 from structlog.typing import FilteringBoundLogger
 from torch import nn
@@ -18,23 +20,40 @@ _OF_A_REPLICA = frozenset(
 )
 
 
+Folder: TypeAlias = str | PathLike[str]
+
+
+class RateControl(Protocol):
+    def current(self) -> float: ...
+
+    def set(self, lr: float) -> None: ...
+
+
 class Host(Protocol):
     """What a context needs of the bus."""
 
     supervisor: Supervisor
     replicas: int
+    rate: RateControl | None
+    lock_folder: Callable[[Folder], Awaitable[None]] | None
 
     def publish(self, event: object) -> None: ...
 
 
 class PluginContext:
     def __init__(
-        self, host: Host, owner: Registered, thread: Executor, model: nn.Module | None = None
+        self,
+        host: Host,
+        owner: Registered,
+        thread: Executor,
+        model: nn.Module | None = None,
+        save: Callable[[Folder, bool], Awaitable[Path]] | None = None,
     ) -> None:
         self._host = host
         self._owner = owner
         self.thread = thread
         self._model = model
+        self._save = save
         self.replicas = host.replicas
         self.event: object = None
         self.handler: Handler | None = None
@@ -53,6 +72,29 @@ class PluginContext:
             )
         return self._model
 
+    @property
+    def learning_rate(self) -> float:
+        return self._rate().current()
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._rate().set(lr)
+
+    async def lock_folder(self, folder: Folder) -> None:
+        if self._host.lock_folder is None:
+            raise StateError(
+                f"{self._owner.name} cannot save here: checkpoints are made by an Orchestrator, "
+                "and when it is isolated, only for plugins that have hooks"
+            )
+        await self._host.lock_folder(folder)
+
+    async def save(self, folder: Folder, *, after_hooks: bool = False) -> Path:
+        if self._save is None:
+            raise StateError(
+                "ctx.save needs every replica parked: use it in a @hook on RunStarted, "
+                "EpochStarted, StepEnded, EpochEnded or RunEnding, or on ValidationEnded"
+            )
+        return await self._save(folder, after_hooks)
+
     def stop(self, message: str = "") -> None:
         self._host.supervisor.stop(message or f"stopped by {self._owner.name}")
 
@@ -61,6 +103,13 @@ class PluginContext:
 
     async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
         return await self.thread.run(function, *args)
+
+    def _rate(self) -> RateControl:
+        if self._host.rate is None:
+            raise StateError(
+                "there is no optimizer yet; use a hook on RunStarted or TrainerStarted"
+            )
+        return self._host.rate
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in _OF_A_REPLICA:

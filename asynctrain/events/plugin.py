@@ -37,6 +37,13 @@ class Plugin:
         """Entered before the first event and exited after the last, on every ending."""
         yield
 
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps for this plugin, under its name. Called on a worker thread."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called on a worker thread: on a resume, after `lifespan` is entered and before events."""
+
 
 @dataclass(frozen=True)
 class Interest:

@@ -80,8 +80,10 @@ class Registered:
     """A plugin, or a decorated function that stands in for one."""
 
     name: str
-    plugin: Plugin | None
+    entry: Plugin | Declared
     handlers: list[Handler]
+    key: str = ""
+    """Its name in checkpoints, which no other plugin of the run has."""
 
 
 def accepts(function: Callable[..., Any], *arguments: object) -> bool:
@@ -122,7 +124,7 @@ def _register(entry: object) -> Registered:
         name = getattr(entry, "__name__", repr(entry.function))
         owner = getattr(entry.function, "__self__", None)
         handlers = [Handler(owner, name, entry.function, each) for each in entry.interests]
-        return Registered(name, None, handlers)
+        return Registered(name, entry, handlers)
     if isinstance(entry, type) and issubclass(entry, Plugin):
         raise TypeError(
             f"{entry.__name__} needs arguments; pass an instance, as in "
@@ -152,7 +154,7 @@ def _handlers(plugin: Plugin) -> Iterator[Handler]:
 
 
 def _check_together(registered: list[Registered], replicas: int) -> None:
-    plugins = [each.plugin for each in registered if each.plugin is not None]
+    plugins = [each.entry for each in registered if isinstance(each.entry, Plugin)]
     for index, plugin in enumerate(plugins):
         if any(plugin is other for other in plugins[:index]):
             raise ValueError(f"the same {plugin.name} is in plugins= twice; list it once")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 
@@ -56,9 +57,13 @@ class TrainerEnded(ReplicaEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class RunStarted(Event):
-    """Training is about to begin. `epochs` and `total_steps` are None where not known ahead."""
+    """Training is about to begin. `epochs` and `total_steps` are None where not known ahead.
+
+    `step` and `epoch` are 0, unless the run has resumed.
+    """
 
     step: int
+    epoch: int
     epochs: int | None
     total_steps: int | None
 
@@ -113,6 +118,14 @@ class ValidationEnded(Event):
     step: int
     epoch: int
     metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSaved(Event):
+    """A checkpoint is whole and on disk."""
+
+    step: int
+    path: Path
 
 
 FREQUENT = (PreUpdate, GradientsReady, PostUpdate, StepEnded)

@@ -1,13 +1,12 @@
 """The one run loop: the order of everything that happens in a run."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+from ..data.bookmark import mark
 from ..data.dealer import Dealer
-from ..errors import Aborted, StateError, blame
-from ..events.bus import Bus
+from ..errors import StateError, blame
 from ..events.hooks import Steps, drive
 from ..events.place import Place, PluginContext
 from ..events.types import (
@@ -23,252 +22,262 @@ from ..events.types import (
 )
 from ..loss import Means
 from ..runtime.randomness import derive_seed
-from ..runtime.supervisor import Supervisor
 from ..training.building import build_replicas
-from ..training.models import copy_model, fingerprint
+from ..training.models import fingerprint
 from ..training.replica import Replica
+from .checkpoints.files import read_newest
+from .controls import Controls
+from .engine import Over
 from .plan import Plan, Setup
 from .result import Result
 from .scoring import Scorer
+from .serving import take_snapshot
 from .validation import Job, Validator
 
 
-class RunLoop:
+class RunLoop(Controls):
     """Between calls of `_advance`, every replica is parked at the same step."""
 
     _place: Place
 
     def __init__(self, setup: Setup, plan: Plan, paused: bool) -> None:
-        self.supervisor = Supervisor(setup.grace)
-        self.bus = Bus(self.supervisor, len(setup.devices))
-        self.replicas: list[Replica] = []
-        self.epoch = 0
-        self.paused = paused
-        self.parked = False
-        self.begun = False
-        self.released = False
-        self.ending = False
-        self.finished = False
-        self._setup = setup
-        self._plan = plan
-        self._length: int | None = None
-        self._dealer: Dealer | None = None
+        super().__init__(setup, plan, paused)
+        self.resumed_plugins: dict[str, Any] = {}
+        self._epochs = plan.epochs
         self._unconsumed: list[Any] = []
-        self._validator: Validator | None = None
-        self._validated: object = None
-        self.supervisor.watch(self.interrupt)
-
-    @property
-    def step(self) -> int:
-        return self.replicas[0].step if self.replicas else 0
-
-    def interrupt(self) -> None:
-        """Bring the replicas to rest, and have the loop look at what is asked of it."""
-        if (dealer := self._dealer) is not None:
-            dealer.halt()
-        self.supervisor.changed.ring()
 
     async def run(self) -> None:
-        supervisor = self.supervisor
-        await self._open()
+        supervisor, state = self.supervisor, self.state
         try:
+            await self._open()
+            await self.hand_over()
             await self._emit_on_replicas(TrainerStarted)
             await self._emit(self._describe())
-            trained = await self._train() and not supervisor.stopping
+            trained = await self._train()
+            trained = await self.rest(ending=True) and trained
 
-            self.ending = True
             await self._let_validation_stop()
             reason: Literal["finished", "stopped"] = "finished" if trained else "stopped"
-            await self._emit(RunEnding(step=self.step, epoch=self.epoch, reason=reason))
+            await self._emit(RunEnding(step=self.step, epoch=state.epoch, reason=reason))
             await self._emit_on_replicas(TrainerEnded)
             self.finished = trained and await self._validate_final_weights()
+            await self.saver.writer.drain()
             await self.bus.catch_up()
         except BaseException as error:
             supervisor.fail(error)
-            self.bus.post(self._outcome())
+            if self.ready:
+                self.bus.post(self._outcome())
             raise
-        supervisor.log(step=self.step).info("run ended", message=self._outcome().message)
-        await self._emit(self._outcome())
-        await self.bus.catch_up()
+        else:
+            supervisor.log(step=self.step).info("run ended", message=self._outcome().message)
+            self.bus.post(self._outcome())
+            thread, model = self._place.thread, state.replicas[0].model
+            last = Place(thread, lambda owner: PluginContext(self.bus, owner, thread, model))
+            await self.bus.call_hooks(self._outcome(), last)
+            await self.bus.catch_up()
+            self.is_final = True
+        finally:
+            self.serving.latest = None
+            self.requests.close(Over())
+            supervisor.changed.ring()
 
     def result(self) -> Result:
-        if not self.replicas:
+        replicas, validator = self.state.replicas, self.state.validator
+        if not self.ready:
             raise StateError("the run was cancelled before its model was built")
-        history = list(self._validator.history) if self._validator else []
+        history = list(validator.history) if validator else []
         return Result(
-            model=self.replicas[0].model,
+            model=replicas[0].model,
             reason="finished" if self.finished else "stopped",
             message=self._outcome().message,
             steps=self.step,
-            samples=sum(replica.samples for replica in self.replicas),
+            samples=sum(replica.samples for replica in replicas),
             metrics=dict(history[-1].metrics) if history else {},
             history=history,
             unconsumed=self._unconsumed,
         )
 
     async def _open(self) -> None:
-        setup, plan, bus, supervisor = self._setup, self._plan, self.bus, self.supervisor
-        await bus.open(setup.plugins)
-        replicas = await build_replicas(setup.recipe, bus, setup.devices, setup.threads, setup.seed)
-        thread, model = replicas[0].thread, replicas[0].model
-        self._place = Place(thread, lambda owner: PluginContext(bus, owner, thread, model))
-        self._length = await thread.run(plan.source.length)
-        if self._length == 0:
+        setup, plan, bus, state = self.setup, self.plan, self.bus, self.state
+        supervisor, writer = self.supervisor, self.saver.writer
+        bus.lock_folder = writer.lock
+        await bus.start(await bus.plugins.resolve(setup.plugins))
+        supervisor.defer(writer.close)  # Before the observers are drained: they hear of its last.
+        state.replicas = await build_replicas(
+            setup.recipe, bus, setup.devices, setup.threads, setup.seed
+        )
+        thread, model = state.replicas[0].thread, state.replicas[0].model
+        save = self.saver.from_a_hook
+        self._place = Place(thread, lambda owner: PluginContext(bus, owner, thread, model, save))
+        state.length = await thread.run(plan.source.length)
+        if state.length == 0:
             raise plan.source.emptiness()
         if plan.validation is not None:
             scorer = Scorer(supervisor, setup, plan.validation, plan.prefetch)
             await scorer.open()
-            self._validator = Validator(bus, scorer)
-            supervisor.start_worker(self._validator.serve)
-        self.replicas = replicas
+            state.validator = Validator(bus, scorer, writer)
+        if plan.resume_from is not None:
+            await thread.run(self._resume)
         supervisor.log(step=self.step).info("run started", devices=setup.devices)
-        # The owner's block begins first, so that what it subscribes to at once misses nothing.
-        supervisor.changed.ring()
-        await supervisor.changed.until(lambda: self.released or supervisor.stopping)
+
+    def _resume(self) -> None:
+        assert self.plan.resume_from is not None
+        found = read_newest(self.plan.resume_from, self.supervisor.log().warning)
+        if found is not None and found[1].state is not None:
+            self.state.restore(*found)
+            self.resumed_plugins = found[1].state["plugins"]
+            if self.plan.goes_on:
+                self._epochs += self.state.epoch - self.state.in_epoch
+            self.supervisor.log(step=self.step).info("resumed", path=str(found[0]))
 
     async def _train(self) -> bool:
         """Train until the plan is met, and return True, or until the run is stopped."""
-        plan = self._plan
-        while self.epoch < plan.epochs and self.step < plan.max_steps:
-            if not await self._rest():
+        plan, state = self.plan, self.state
+        if state.validator is not None:
+            self.supervisor.start_worker(state.validator.serve)
+        while state.epoch - state.in_epoch < self._epochs and self.step < plan.max_steps:
+            await self._validate_if_owed()
+            if not await self.rest():
                 return False
-            self.epoch += 1
-            await self._emit(EpochStarted(step=self.step, epoch=self.epoch))
-            dealer = self._dealer = self._open_epoch()
+            if not state.in_epoch:
+                state.epoch, state.in_epoch, state.dealer = state.epoch + 1, True, None
+                await self._emit(EpochStarted(step=self.step, epoch=state.epoch))
+            dealer = await self._open_epoch()
             try:
-                while self.step < plan.max_steps and not dealer.exhausted and await self._rest():
+                while self.step < plan.max_steps and not dealer.exhausted and await self.rest():
                     await self._advance(dealer)
+                ran_out = self.step < plan.max_steps
+                if not ran_out and dealer.bookmark().batches == state.length:
+                    ran_out = await self._place.thread.run(dealer.is_at_the_end)
             finally:
                 self._unconsumed = await dealer.close()
             if self.supervisor.stopping:
                 return False
-            if not dealer.batches:
-                if self.epoch > 1 and plan.epochs == math.inf:
+            if not dealer.bookmark().batches:
+                if state.epoch > 1 and (plan.goes_on or plan.epochs == math.inf):
                     return True  # A stream that has no more to give.
-                raise blame(plan.source.emptiness(), f"the training source, in epoch {self.epoch}")
-            if dealer.batches == self._length or (dealer.exhausted and self.step < plan.max_steps):
+                raise blame(plan.source.emptiness(), f"the training source, in epoch {state.epoch}")
+            if ran_out:
                 await self._end_epoch()
         return True
 
-    def _open_epoch(self) -> Dealer:
-        return Dealer(
+    async def _open_epoch(self) -> Dealer:
+        plan, state = self.plan, self.state
+        start = state.resumed_at or await self._place.thread.run(mark, plan.source)
+        state.resumed_at = None
+        state.dealer = Dealer(
             self.supervisor,
-            self._plan.source,
-            [replica.device for replica in self.replicas],
-            seed=derive_seed(self._setup.seed, "data", self.epoch),
-            accumulate=self._plan.accumulate,
-            prefetch=self._plan.prefetch,
-            max_rounds=self._plan.max_steps - self.step,
-            where=lambda: f"epoch {self.epoch}, with replica 0 at step {self.step}",
+            plan.source,
+            [replica.device for replica in state.replicas],
+            seed=derive_seed(self.setup.seed, "data", state.epoch),
+            start=start,
+            accumulate=plan.accumulate,
+            prefetch=plan.prefetch,
+            max_rounds=plan.max_steps - self.step,
+            where=lambda: f"epoch {state.epoch}, with replica 0 at step {self.step}",
         )
+        return state.dealer
 
     async def _advance(self, dealer: Dealer) -> None:
         """Let the replicas run to the next step at which all of them must be parked."""
-        plan, before = self._plan, self.step
+        plan, state, before = self.plan, self.state, self.step
         every = plan.validation.every if plan.validation else None
         intervals = [every, *(handler.every for _, handler in self.bus.hooks.on(StepEnded))]
         dealer.allow(min([plan.max_steps - before, *(n - before % n for n in intervals if n)]))
         await self.supervisor.together(
-            *(partial(drive, each.thread, self._updates(each, dealer)) for each in self.replicas)
+            *(partial(drive, each.thread, self._updates(each, dealer)) for each in state.replicas)
         )
         if self.step > before:
-            await self.bus.call_hooks(StepEnded(step=self.step, epoch=self.epoch), self._place)
-            if every and self.step % every == 0 and self.step < plan.max_steps:
-                await self._validate()
+            state.validation_owed = bool(every and self.step % every == 0)
+            await self._call_hooks(StepEnded(step=self.step, epoch=state.epoch))
+            if self.step < plan.max_steps:
+                await self._validate_if_owed()
 
     def _updates(self, replica: Replica, dealer: Dealer) -> Steps:
         """What a replica's thread does, in one burst unless an async hook falls due."""
-        bus = self.bus
+        bus, epoch = self.bus, self.state.epoch
 
         def hand_over() -> None:
             replica.reports.settle()
             bus.flush_soon()
 
         while (batches := dealer.take(replica.index, hand_over)) is not None:
-            yield from replica.update(batches, self.epoch)
+            yield from replica.update(batches, epoch)
             del batches
-            if dealer.finish(replica.index) and bus.is_observed(StepEnded):
+            if dealer.finish(replica.index) and StepEnded in bus.observed:
                 replica.reports.settle()
-                bus.post(StepEnded(step=replica.step, epoch=self.epoch))
+                bus.post(StepEnded(step=replica.step, epoch=epoch))
         hand_over()
 
     async def _end_epoch(self) -> None:
-        plan, means = self._plan, Means()
-        for replica in self.replicas:
+        plan, state, means = self.plan, self.state, Means()
+        for replica in state.replicas:
             means.merge(replica.reports.means)
             replica.reports.means = Means()
         metrics = means.result() or {"loss": math.nan}
-        self.supervisor.log(step=self.step).info("epoch ended", epoch=self.epoch, metrics=metrics)
-        await self._emit(EpochEnded(step=self.step, epoch=self.epoch, metrics=metrics))
-        is_last = self.epoch == plan.epochs or self.step == plan.max_steps
-        if plan.validation is not None and plan.validation.every is None and not is_last:
-            await self._validate()
+        state.in_epoch = False
+        state.validation_owed |= plan.validation is not None and plan.validation.every is None
+        self.supervisor.log(step=self.step).info("epoch ended", epoch=state.epoch, metrics=metrics)
+        await self._emit(EpochEnded(step=self.step, epoch=state.epoch, metrics=metrics))
 
-    async def _validate(self) -> None:
+    async def _validate_if_owed(self) -> None:
         """Have the weights of this step scored. Training waits for room in the backlog."""
-        validator, first = self._validator, self.replicas[0]
-        assert validator is not None and self._plan.validation is not None
-        # No update follows the last score, so it needs no copy either.
-        background = self._plan.validation.background and not self.ending
-        if not await self._rest(lambda: validator.has_room):
+        state, validation = self.state, self.plan.validation
+        validator, first = state.validator, state.replicas[0]
+        if not state.validation_owed or validator is None or validation is None:
             return
-        self._validated = (self.step, await first.thread.run(fingerprint, first.model))
+        if not await self.rest(lambda: validator.has_room):
+            return
+        state.validated = (self.step, await first.thread.run(fingerprint, first.model))
         model = first.model
-        if background:
-            model = await first.thread.run(lambda: copy_model(model, share_frozen=True).eval())
-        validator.submit(Job(model, self.step, self.epoch))
+        # No update follows the last score, so it needs no copy either.
+        if background := validation.background and not self.ending:
+            model = (await first.thread.run(take_snapshot, model, self.step)).model
+        state.validation_owed = False
+        validator.submit(Job(model, self.step, state.epoch))
         if not background:
-            await self._rest(lambda: not validator.backlog)
+            await self.rest(lambda: not validator.backlog)
             await self._let_validation_stop()
 
     async def _validate_final_weights(self) -> bool:
         """Return whether every validation, this one included, came to its end."""
-        validator, first = self._validator, self.replicas[0]
+        state = self.state
+        validator, first = state.validator, state.replicas[0]
         if validator is None:
             return True
         final = (self.step, await first.thread.run(fingerprint, first.model))
-        if final != self._validated:
-            await self._validate()
-        await self._rest(lambda: not validator.backlog)
+        state.validation_owed = final != state.validated
+        await self._validate_if_owed()
+        await self.rest(lambda: not validator.backlog)
         await self._let_validation_stop()
-        return final == self._validated and not validator.backlog
+        return not state.validation_owed and not validator.backlog
 
     async def _let_validation_stop(self) -> None:
-        if (validator := self._validator) is not None and self.supervisor.stopping:
+        if (validator := self.state.validator) is not None and self.supervisor.stopping:
             await self.supervisor.changed.until(lambda: not validator.busy)
 
-    async def _rest(self, until: Callable[[], bool] = lambda: True) -> bool:
-        """Stay parked until there is reason to go on. False if the run is stopping."""
-        supervisor = self.supervisor
-
-        def may_go_on() -> bool:
-            return supervisor.stopping or (until() and not (self.paused and not self.ending))
-
-        if not may_go_on():
-            self.parked = True
-            self.bus.flush()
-            supervisor.changed.ring()
-            await supervisor.changed.until(may_go_on)
-            self.parked = False
-        self.begun = True
-        if supervisor.aborted:
-            raise Aborted
-        return not supervisor.stopping
-
     async def _emit(self, event: object) -> None:
-        await self.bus.emit(event, self._place)
+        self.bus.post(event)
+        await self._call_hooks(event)
+
+    async def _call_hooks(self, event: object) -> None:
+        if await self.bus.call_hooks(event, self._place):
+            self.serving.latest = None  # A hook may have changed the weights within the step.
+            await self.saver.after_hooks()
 
     async def _emit_on_replicas(self, kind: type[ReplicaEvent]) -> None:
-        await self.supervisor.together(*(partial(each.emit, kind) for each in self.replicas))
+        self.serving.latest = None
+        await self.supervisor.together(*(partial(each.emit, kind) for each in self.state.replicas))
 
     def _describe(self) -> RunStarted:
-        plan, total = self._plan, self._plan.max_steps
-        if self._length is not None:
-            per_epoch = math.ceil(self._length / (len(self.replicas) * plan.accumulate))
-            total = min(total, per_epoch * plan.epochs)
+        plan, state, total = self.plan, self.state, self.plan.max_steps
+        if state.length is not None:
+            per_epoch = math.ceil(state.length / (len(state.replicas) * plan.accumulate))
+            total = min(total, per_epoch * self._epochs)
         return RunStarted(
             step=self.step,
-            epochs=None if plan.epochs == math.inf else int(plan.epochs),
+            epoch=state.epoch,
+            epochs=None if self._epochs == math.inf else int(self._epochs),
             total_steps=None if total == math.inf else int(total),
         )
 
@@ -278,5 +287,5 @@ class RunLoop:
             return RunEnded(step=step, reason="failed", message=repr(supervisor.failure))
         if not self.finished:
             return RunEnded(step=step, reason="stopped", message=supervisor.stop_message)
-        why = "max_steps was reached" if step >= self._plan.max_steps else "the data ended"
+        why = "max_steps was reached" if step >= self.plan.max_steps else "the data ended"
         return RunEnded(step=step, reason="finished", message=why)

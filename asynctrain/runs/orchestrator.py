@@ -1,7 +1,10 @@
 """The way in to whole runs."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Literal
+
+from torch import nn
 
 from ..data.sources import Batches
 from ..errors import check_count, check_positive, check_seed
@@ -9,10 +12,19 @@ from ..events.registry import PluginEntry, check_plugins
 from ..runtime.devices import DeviceName, check_devices
 from ..runtime.supervisor import GRACE
 from ..training.recipe import Recipe, check_recipe
+from .checkpoints.manifest import PathName
+from .engine import Engine
+from .evaluation import evaluate
+from .isolation.host import IsolatedRun
 from .loop import RunLoop
 from .plan import Plan, Setup, Validation
 from .result import Result
 from .run import Run
+
+_ENGINES: dict[str, Callable[[Setup, Plan, bool], Engine]] = {
+    "thread": RunLoop,
+    "process": IsolatedRun,
+}
 
 
 class Orchestrator:
@@ -32,8 +44,12 @@ class Orchestrator:
         threads: int | None = None,
         plugins: Sequence[PluginEntry] = (),
         seed: int | None = None,
+        isolation: Literal["thread", "process"] = "thread",
         grace: float = GRACE,
     ) -> None:
+        if isolation not in _ENGINES:
+            raise ValueError(f'isolation must be "thread" or "process"; got {isolation!r}')
+        self._engine = _ENGINES[isolation]
         replicas = check_count("replicas", replicas)
         self._setup = Setup(
             recipe=check_recipe(recipe),
@@ -53,13 +69,15 @@ class Orchestrator:
         max_steps: int | None = None,
         accumulate: int = 1,
         prefetch: int = 16,
+        resume_from: PathName | None = None,
     ) -> Result:
         """Train to the end. Cancelling this stops the run, and waits until it has stopped.
 
         `epochs=None` is one epoch or, with `max_steps`, as many as that takes. Each update uses
-        `accumulate` batches, and at most `prefetch` more are read ahead.
+        `accumulate` batches, and at most `prefetch` more are read ahead. `resume_from` is a
+        checkpoint or a folder of them; `epochs` and `max_steps` then include what it has done.
         """
-        plan = Plan(train, validation, epochs, max_steps, accumulate, prefetch)
+        plan = Plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
         async with self._open(plan, paused=False) as run:
             return await run.wait()
 
@@ -72,23 +90,26 @@ class Orchestrator:
         max_steps: int | None = None,
         accumulate: int = 1,
         prefetch: int = 16,
+        resume_from: PathName | None = None,
         paused: bool = False,
     ) -> AbstractAsyncContextManager[Run]:
         """Train for the length of an `async with` block. Leaving it stops the run, and waits."""
-        return self._open(Plan(train, validation, epochs, max_steps, accumulate, prefetch), paused)
+        plan = Plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
+        return self._open(plan, paused)
+
+    async def evaluate(
+        self, source: Batches | Validation, *, model: nn.Module | None = None
+    ) -> dict[str, float]:
+        """Score a copy of `model`, or of the recipe's, on a thread. No plugin takes part."""
+        validation = source if isinstance(source, Validation) else Validation(source)
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a module, such as result.model; got {type(model)}")
+        return await evaluate(self._setup, validation, model)
 
     @asynccontextmanager
     async def _open(self, plan: Plan, paused: bool) -> AsyncIterator[Run]:
-        loop = RunLoop(self._setup, plan, paused)
-        supervisor, error = loop.supervisor, None
-        supervisor.start(loop.run)
-        try:
-            await supervisor.until(lambda: loop.replicas)
-            loop.released = True
-            supervisor.changed.ring()
-            yield Run(loop)
-        except BaseException as caught:
-            error = caught
-            raise
-        finally:
-            await supervisor.leave(error, stop="the block was left")
+        engine = self._engine(self._setup, plan, paused)
+        async with engine.supervisor.owning(engine.run):
+            await engine.supervisor.until(lambda: engine.ready)
+            engine.release()
+            yield Run(engine)

@@ -1,12 +1,17 @@
 """What a run was asked to do, checked before anything starts."""
 
 import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
 
 from ..data.sources import Batches, Source
 from ..errors import check_count
-from ..events.registry import PluginEntry
+from ..events.plugin import is_async
+from ..events.registry import PluginEntry, accepts
 from ..training.recipe import Recipe
+from .checkpoints.manifest import PathName
 
 
 @dataclass(frozen=True)
@@ -15,17 +20,26 @@ class Validation:
 
     A snapshot is scored while training goes on. With `background=False` training waits, and no
     copy of the model is made. The final weights of a finished run are always scored.
+    `score(model, batches) -> dict` takes the loss's place, for metrics that are not means.
     """
 
     source: Batches
     _: KW_ONLY
     every: int | None = None
     background: bool = True
+    score: Callable[[Any, Iterator[Any]], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         Source(self.source, "validation")
         if self.every is not None:
             check_count("every", self.every)
+        score = self.score
+        if score is not None and not (
+            callable(score) and accepts(score, 0, 0) and not is_async(score)
+        ):
+            raise TypeError(
+                f"score must be a plain function (model, batches) -> dict; got {score!r}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +65,10 @@ class Plan:
         max_steps: int | None,
         accumulate: int,
         prefetch: int,
+        resume_from: PathName | None,
     ) -> None:
+        self.counts = (epochs, max_steps, accumulate, prefetch)
+        self.resume_from = None if resume_from is None else Path(resume_from).absolute()
         self.source = Source(train, "training")
         self.accumulate = check_count("accumulate", accumulate)
         self.prefetch = check_count("prefetch", prefetch, least=0)
@@ -67,6 +84,9 @@ class Plan:
                 f"{type(train).__name__} is used up after one pass. Pass a list, a DataLoader or "
                 "an object with __iter__ or __aiter__, or leave out epochs="
             )
+        endless = self.source.is_async and epochs is None and not self.source.has_state
+        self.goes_on = self.source.is_one_shot or endless
+        """Whether this is a stream that a resumed run takes up, even if it had ended before."""
         if validation is not None and not isinstance(validation, Validation):
             validation = Validation(validation)
         self.validation = validation

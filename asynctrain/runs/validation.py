@@ -1,13 +1,19 @@
 """The validation worker, and its bounded backlog."""
 
 from collections import deque
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import anyio
 from torch import nn
 
 from ..events.bus import Bus
 from ..events.place import Place, PluginContext
 from ..events.types import ValidationEnded
+from .checkpoints.files import Contents
+from .checkpoints.manifest import PathName
+from .checkpoints.writer import Writer
 from .scoring import Scorer
 
 _BACKLOG = 2  # One snapshot being scored, and one waiting.
@@ -23,10 +29,13 @@ class Job(NamedTuple):
 class Validator:
     """Scores the jobs it is given, in order, until the run stops."""
 
-    def __init__(self, bus: Bus, scorer: Scorer) -> None:
+    def __init__(self, bus: Bus, scorer: Scorer, writer: Writer) -> None:
         self.backlog: deque[Job] = deque()
         self.history: deque[ValidationEnded] = deque(maxlen=_HISTORY)
         self.busy = False
+        self.reporting = anyio.Lock(fast_acquire=True)
+        """Held from when a score is announced until its job has left the backlog."""
+        self._writer = writer
         self._bus = bus
         self._scorer = scorer
         self._supervisor = bus.supervisor
@@ -44,19 +53,32 @@ class Validator:
         while True:
             await supervisor.changed.until(lambda: self.backlog and not supervisor.stopping)
             self.busy = True
-            if await self._validate(self.backlog[0]):
-                self.backlog.popleft()
+            await self._validate(self.backlog[0])
             self.busy = False
             supervisor.changed.ring()
 
-    async def _validate(self, job: Job) -> bool:
+    async def _validate(self, job: Job) -> None:
         metrics = await self._scorer.score(job.model, job.step)
         if metrics is None:
-            return False
+            return
         event = ValidationEnded(step=job.step, epoch=job.epoch, metrics=metrics)
-        self.history.append(event)
+        bus, thread, save = self._bus, self._scorer.thread, partial(self._save, job, metrics)
         self._supervisor.log(step=job.step).info("validated", metrics=metrics)
-        thread = self._scorer.thread
-        place = Place(thread, lambda owner: PluginContext(self._bus, owner, thread, job.model))
-        await self._bus.emit(event, place)
-        return True
+        async with self.reporting:
+            self.history.append(event)
+            bus.post(event)
+            await bus.call_hooks(
+                event,
+                Place(thread, lambda owner: PluginContext(bus, owner, thread, job.model, save)),
+            )
+            self.backlog.popleft()
+
+    async def _save(
+        self, job: Job, metrics: dict[str, float], folder: PathName, after_hooks: bool
+    ) -> Path:
+        def collect() -> Contents:
+            return Contents(job.step, job.epoch, metrics, {"model": job.model.state_dict()}, None)
+
+        path = await self._writer.new_path(folder, "best", job.step)
+        await self._writer.save(path, self._scorer.thread, collect, fatal=True)
+        return path

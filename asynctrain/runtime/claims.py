@@ -9,7 +9,9 @@ _owners: dict[int, "Claims"] = {}
 
 def refuse_if_claimed(model: object) -> None:
     if id(model) in _owners:
-        raise StateError("this run has ended, and its model is now in another; ask that one")
+        raise StateError(
+            "this model is in a live run, so it may be in mid-update; use that run's snapshot()"
+        )
 
 
 class Claims:

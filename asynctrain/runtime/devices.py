@@ -13,10 +13,14 @@ from ..batch import map_tensors, tensors_in
 DeviceName: TypeAlias = str | torch.device
 
 _thread_default = threading.Lock()
+_counted = threading.local()
 
 
 def set_thread_count(count: int | None, sharers: int) -> None:
-    """Give the calling thread `count` torch threads, or its share of the host's."""
+    """Give the calling thread `count` torch threads, or its share of the host's. Once only."""
+    if getattr(_counted, "done", False):
+        return
+    _counted.done = True
     with _thread_default:
         # Asking first also stops this thread's first parallel op from resetting its count.
         default = torch.get_num_threads()

@@ -24,14 +24,14 @@ class Executor:
     def __init__(self, name: str) -> None:
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._closed = False
+        self.closed = False
         self._finished = Latch()
         # A daemon, so that one that had to be abandoned cannot keep the process alive.
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
     def submit(self, function: Callable[..., T], /, *args: Any) -> Election[T]:
         """Queue a job, with the caller's context variables, and return the signal of its end."""
-        if self._closed:
+        if self.closed:
             raise StateError(f"the thread {self._thread.name} has ended with its run")
         outcome: Election[T] = Election()
         job = partial(function, *args)
@@ -46,7 +46,7 @@ class Executor:
 
     async def close(self, patience: float = math.inf) -> bool:
         """Wait, whatever cancels the caller, for the thread to end. False if it was abandoned."""
-        self._closed = True
+        self.closed = True
         self._jobs.put(None)
         deadline = anyio.current_time() + patience
         while self._thread.is_alive() and anyio.current_time() < deadline:

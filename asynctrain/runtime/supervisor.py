@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeAlias
 
 import anyio
@@ -163,6 +163,19 @@ class Supervisor:
         self._task = self._loop.create_task(self._host(work), name=f"asynctrain-{self.name}")
         self._task.add_done_callback(self._end)
 
+    @asynccontextmanager
+    async def owning(self, work: Work) -> AsyncIterator[None]:
+        """Start `work`. Leaving the block stops it, and waits."""
+        self.start(work)
+        error = None
+        try:
+            yield
+        except BaseException as caught:
+            error = caught
+            raise
+        finally:
+            await self.leave(error, stop="the block was left")
+
     async def until(self, condition: Callable[[], object]) -> bool:
         """Wait for `condition`. If the run ends first, raise its failure or return False."""
         await self.changed.until(lambda: condition() or self.ended)
@@ -174,7 +187,7 @@ class Supervisor:
         """Wait for the end, whatever cancels the caller. `error` is what the owner is raising."""
         cancellation = None
         if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
-            self._hurry()
+            self.hurry()
         elif stop is not None:
             self.stop(stop)
         while not self.ended:
@@ -183,7 +196,7 @@ class Supervisor:
                     await self.changed.until(lambda: self.ended)
             except asyncio.CancelledError as caught:
                 cancellation = caught
-                self._hurry()
+                self.hurry()
         failure, reported, self.reported = self.failure, self.reported, True
         if failure is not None and failure is not error and not reported:
             if error is None and cancellation is None:
@@ -192,7 +205,8 @@ class Supervisor:
         if cancellation is not None:
             raise cancellation
 
-    def _hurry(self) -> None:
+    def hurry(self) -> None:
+        """The owner was cancelled."""
         if self._cancelled_at < math.inf:
             self.abort()
         else:

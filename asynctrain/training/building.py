@@ -9,7 +9,8 @@ from ..events.bus import Bus
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed
 from .gather import Gather
-from .models import copy_model
+from .models import claim_model, copy_model
+from .rate import Rate
 from .recipe import Recipe, make_model
 from .replica import Replica
 
@@ -41,6 +42,9 @@ async def build_replicas(
         first = replicas[0].model if replicas else None
         replicas.append(await thread.run(_build, make, recipe, first, device, random, bus, index))
         supervisor.defer(partial(thread.submit, replicas[-1].gradients.clear))
+    bus.rate = rate = Rate([replica.optimizer for replica in replicas])
+    for replica in replicas:
+        replica.rate = rate
     if seed is not None and len(replicas) > 1:
         supervisor.log().warning(
             "seeded replicas take turns at their forward and backward passes, since torch has one "
@@ -61,16 +65,7 @@ def _build(
     try:
         with random:
             model = make_model(recipe) if first is None else copy_model(first)
-            bus.claims.take(
-                [
-                    model,
-                    *(parameter for parameter in model.parameters() if parameter.requires_grad),
-                ],
-                "this model, or a trainable part of it, is in a live run. End that run first, or "
-                "give model= a function that makes a new one",
-            )
-            if not model.training:
-                model.train()
+            claim_model(bus.claims, model)
             return make(model=model.to(device.where))
     except Exception as error:
         raise blame(error, f"the recipe, while replica {index} was built")  # noqa: B904

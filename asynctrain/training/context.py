@@ -21,11 +21,21 @@ class ReplicaContext(PluginContext):
         self.replica = replica.index
         self.optimizer = replica.optimizer
         self.scheduler = replica.scheduler
-        self.state: dict[str, Any] = {}
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._replica.plugin_states.setdefault(self._owner.key, {})
+
+    @property
+    def learning_rate(self) -> float:
+        return self._replica.rate.current(self.replica)
 
     @property
     def batches(self) -> tuple[Any, ...]:
         return self._replica.batches
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._replica.rate.set(lr, self.replica)
 
     def skip_update(self) -> None:
         if not isinstance(self.event, PreUpdate | GradientsReady):

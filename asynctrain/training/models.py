@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import blame
+from ..runtime.claims import Claims
 
 
 def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
@@ -32,6 +33,17 @@ def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
         raise blame(error, why)  # noqa: B904
 
 
+def claim_model(claims: Claims, model: nn.Module) -> None:
+    """Take `model` for one run, and put a root that is in eval mode into train mode."""
+    claims.take(
+        [model, *(parameter for parameter in model.parameters() if parameter.requires_grad)],
+        "this model, or a trainable part of it, is in a live run. End that run first, or give "
+        "model= a function that makes a new one",
+    )
+    if not model.training:
+        model.train()
+
+
 def fingerprint(model: nn.Module) -> str:
     """Differs if the weights have been written to since it was last taken. It makes no copy."""
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)]
@@ -39,7 +51,7 @@ def fingerprint(model: nn.Module) -> str:
     return repr([(tensor._version, tensor.detach().sum().item()) for tensor in tensors])
 
 
-def check_fits(model: nn.Module, weights: Mapping[str, Any]) -> list[str]:
+def check_fits(model: nn.Module, weights: Mapping[str, Any], dtypes: bool = False) -> list[str]:
     """Say how `weights` differ from the model's. load_state_dict would fail only half-way."""
     own = model.state_dict()
     faults = [f"{name} is missing" for name in own if name not in weights]
@@ -51,6 +63,8 @@ def check_fits(model: nn.Module, weights: Mapping[str, Any]) -> list[str]:
                 faults.append(f"{name} is a {type(theirs).__name__}, not a tensor")
             elif theirs.shape != mine.shape:
                 faults.append(f"{name} is {list(theirs.shape)}, not {list(mine.shape)}")
+            elif dtypes and theirs.dtype != mine.dtype:
+                faults.append(f"{name} is {theirs.dtype}, not {mine.dtype}")
     return faults if len(faults) <= 5 else [*faults[:5], f"and {len(faults) - 5} more"]
 
 

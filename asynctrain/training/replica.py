@@ -13,7 +13,7 @@ from ..errors import NonFiniteError, blame
 from ..events.bus import Bus
 from ..events.hooks import Steps, drive
 from ..events.place import Place
-from ..events.types import GradientsReady, PostUpdate, PreUpdate, ReplicaEvent
+from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate, ReplicaEvent
 from ..loss import unpack
 from ..runtime.devices import Device, Staged
 from ..runtime.executor import Executor
@@ -22,6 +22,7 @@ from .context import ReplicaContext
 from .gather import Gather
 from .gradients import Gradients, LossScale
 from .models import BufferBackup
+from .rate import Rate
 from .recipe import Recipe, make_optimizer
 from .reports import Part, Report, Reports, read_parts
 from .stepping import Stepper
@@ -30,12 +31,14 @@ MAX_NONFINITE_SERIES = 50
 _MAX_COMPILED_SHAPES = 64
 
 
-def autocast(recipe: Recipe, device: Device) -> torch.autocast:
-    return torch.autocast(device.where.type, recipe.autocast, enabled=recipe.autocast is not None)
+def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None)
 
 
 class Replica:
     """Made on its own thread, and touched only there, or by a hook while that thread is parked."""
+
+    rate: Rate
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Replica:
         self.gradients = Gradients(model, self.optimizer)
         self.reports = Reports(bus, device, index)
         self.place = Place(thread, lambda owner: ReplicaContext(bus, owner, self))
+        self.plugin_states: dict[str, dict[str, Any]] = {}
         self.step = 0
         self.samples = 0
         self.nonfinite_series = 0
@@ -71,7 +75,7 @@ class Replica:
         self._bus = bus
         self._buffers = BufferBackup(model)
         self._forward = torch.compile(model) if recipe.compile else model
-        self._loss = autocast(recipe, device)(recipe.loss) if recipe.autocast else recipe.loss
+        self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
         self._compiled_shapes: set[object] = set()
         self._probed = False
         self._step_optimizer = Stepper(self.optimizer)
@@ -110,8 +114,7 @@ class Replica:
             if gradients or skipped:
                 self._count_nonfinite(skipped, step)
 
-        lr = self.optimizer.param_groups[0].get("lr")
-        lr = math.nan if lr is None else float(lr)
+        lr = self.rate.advance(self.index)
         self.committed = True
         if skipped:
             self._buffers.restore()
@@ -120,7 +123,7 @@ class Replica:
                 if recipe.clip_norm is not None:
                     self.gradients.clip(recipe.clip_norm)
                 with self._optimizer_turn:
-                    self._step_optimizer()
+                    self.rate.step(self.index, self._step_optimizer)
                 if self.scheduler is not None:
                     self.scheduler.step()
             except Exception as error:
@@ -142,6 +145,44 @@ class Replica:
         if self.batches:
             self._buffers.restore()
         self.batches = ()
+
+    def form(self) -> dict[str, str]:
+        """What has to be the same for another replica's state to fit this one."""
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        return {
+            "optimizer": f"{type(self.optimizer).__name__} with groups of {sizes} parameters",
+            "scheduler": type(self.scheduler).__name__ if self.scheduler else "absent",
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights. It holds live tensors."""
+        scheduler = {} if self.scheduler is None else self.scheduler.state_dict()
+        return {
+            "form": self.form(),
+            "step": self.step,
+            "samples": self.samples,
+            "nonfinite_series": self.nonfinite_series,
+            "optimizer": self.optimizer.state_dict(),
+            # The recipe makes a scheduler's functions again.
+            "scheduler": {name: value for name, value in scheduler.items() if not callable(value)},
+            "loss_scale": self.loss_scale and vars(self.loss_scale),
+            "random": self.random.states,
+            "means": self.reports.means.entries,
+            "plugins": self.plugin_states,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(state["scheduler"])
+        if self.loss_scale is not None and state["loss_scale"] is not None:
+            self.loss_scale = LossScale(**state["loss_scale"])
+        if self.random.states is not None and state["random"] is not None:
+            kept = state["random"][: len(self.random.states)]  # A GPU's, only on a GPU.
+            self.random.states[: len(kept)] = kept
+        self.step, self.samples = state["step"], state["samples"]
+        self.nonfinite_series, self.plugin_states = state["nonfinite_series"], state["plugins"]
+        self.reports.means.entries = state["means"]
 
     async def emit(self, kind: type[ReplicaEvent]) -> None:
         await drive(self.thread, self._emit(kind(replica=self.index, step=self.step)))
@@ -184,7 +225,7 @@ class Replica:
         return self.random
 
     def _emit(self, event: ReplicaEvent) -> Steps:
-        if self._bus.is_observed(type(event)):
+        if type(event) in self._bus.observed or not isinstance(event, FREQUENT):
             self.reports.settle()
             self._bus.post(event)
         yield from self._call_hooks(event)

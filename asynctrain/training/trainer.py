@@ -141,7 +141,7 @@ class Trainer:
 
     async def _serve(self) -> None:
         bus, supervisor = self._bus, self._bus.supervisor
-        await bus.open(self._plugins)
+        await bus.start(await bus.plugins.resolve(self._plugins))
         (self._replica,) = await build_replicas(
             self._recipe, bus, self._devices, self._threads, self._seed
         )

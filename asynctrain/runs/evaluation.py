@@ -1,0 +1,37 @@
+"""Scoring a model outside any run."""
+
+from torch import nn
+
+from ..runtime.claims import refuse_if_claimed
+from ..runtime.randomness import RandomStream
+from ..runtime.supervisor import Supervisor
+from ..training.models import copy_model
+from ..training.recipe import make_model
+from .plan import Setup, Validation
+from .scoring import Scorer
+
+_PREFETCH = 16
+
+
+async def evaluate(
+    setup: Setup, validation: Validation, given: nn.Module | None
+) -> dict[str, float]:
+    supervisor, scores = Supervisor(setup.grace), dict[str, float]()
+    scorer = Scorer(supervisor, setup, validation, _PREFETCH)
+
+    def prepare() -> nn.Module:
+        where = scorer.device.where
+        with RandomStream(setup.seed, supervisor.out_of_patience, where):
+            model = make_model(setup.recipe) if given is None else given
+        refuse_if_claimed(model)
+        # Moving a copy would move the parameters that it shares, too.
+        in_place = all(parameter.device == where for parameter in model.parameters())
+        return copy_model(model, share_frozen=in_place).to(where)
+
+    async def work() -> None:
+        await scorer.open()
+        scores.update(await scorer.score(await scorer.thread.run(prepare), step=0) or {})
+
+    async with supervisor.owning(work):
+        await supervisor.until(lambda: supervisor.ended and supervisor.failure is None)
+    return scores

@@ -1,0 +1,1 @@
+"""isolation="process": the run is in a child process, behind the same `Run`."""

@@ -1,0 +1,161 @@
+"""Calls between a host and its child, in both directions and in order."""
+
+import asyncio
+import itertools
+import pickle
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+from ...runtime.executor import Executor
+from ...signals import Election
+from ..engine import Over
+from .packing import pack_error, pack_named, unpack_error, unpack_named
+
+_SIZES = struct.Struct("<QQ")
+
+
+class Peer:
+    """`tell(name)` calls the other side's `on_<name>`, and `ask(name)` awaits it.
+
+    Packing, sending and receiving are done on threads. `lost` is called when the line ends.
+    """
+
+    def __init__(
+        self,
+        line: socket.socket,
+        handlers: object,
+        lost: Callable[[], object],
+        fail: Callable[[BaseException], object],
+    ) -> None:
+        self._line = line
+        self._handlers = handlers
+        self._lost = lost
+        self._fail = fail
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._asked: dict[int, Election[Any]] = {}
+        self._serving: dict[int, tuple[asyncio.Task[None], anyio.CancelScope]] = {}
+        self._ended = False
+        self._sender = Executor("asynctrain-sender")
+        self._receiver = Executor("asynctrain-receiver")
+        self._sender.submit(int)  # Started now, since any thread may be the first to `tell`.
+        self._receiver.submit(self._receive)
+
+    def tell(self, name: str, *args: object) -> None:
+        """From any thread. A failure on the way is the run's."""
+        self._send("tell", 0, name, args)
+
+    async def ask(self, name: str, *args: object) -> Any:
+        """Raises Over if the line ends first. Cancelling this cancels the other side's call."""
+        if self._ended:
+            raise Over
+        number = next(self._numbers)
+        answer = self._asked[number] = Election()
+        self._send("ask", number, name, args)
+        try:
+            return await answer.wait()
+        finally:
+            del self._asked[number]
+            if not answer.is_decided:
+                self._send("cancel", number, name, ())
+
+    async def close(self) -> None:
+        """Send what is queued, and end the line and every call on it."""
+        self._end_calls()
+        while self._serving:
+            await asyncio.wait([task for task, _ in self._serving.values()])
+        await self._sender.close()
+        with suppress(OSError):
+            self._line.shutdown(socket.SHUT_RDWR)
+        await self._receiver.close()
+        self._line.close()
+
+    def _send(self, kind: str, number: int, name: str, value: object) -> None:
+        if not self._sender.closed:
+            self._sender.submit(self._write, kind, number, name, value)
+
+    def _write(self, kind: str, number: int, name: str, value: Any) -> None:
+        try:
+            body = pack_named(_label(kind, name), pack_error(value) if kind == "error" else value)[
+                1
+            ]
+        except TypeError as error:
+            if kind == "answer":
+                self._write("error", number, name, error)
+            else:
+                self._soon(self._dispatch, "error" if number else "fail", number, name, error)
+            return
+        head = pickle.dumps((kind, number, name))
+        with suppress(OSError):  # The receiver finds that the line has ended.
+            self._line.sendall(_SIZES.pack(len(head), len(body)) + head)
+            self._line.sendall(body)
+
+    def _receive(self) -> None:
+        with suppress(OSError), self._line.makefile("rb") as file:
+            while len(sizes := file.read(_SIZES.size)) == _SIZES.size:
+                head, body = map(file.read, expected := _SIZES.unpack(sizes))
+                if (len(head), len(body)) != expected:
+                    break
+                self._take(*pickle.loads(head), body)
+        self._soon(self._end_calls)
+        self._lost()
+
+    def _take(self, kind: str, number: int, name: str, body: bytes) -> None:
+        try:
+            value = unpack_named(_label(kind, name), body)
+        except TypeError as error:
+            if kind == "ask":
+                self._send("error", number, name, error)
+            else:
+                self._soon(self._dispatch, "error" if number else "fail", number, name, error)
+        else:
+            value = unpack_error(*value) if kind == "error" else value
+            self._soon(self._dispatch, kind, number, name, value)
+
+    def _dispatch(self, kind: str, number: int, name: str, value: Any) -> None:
+        if kind == "tell":
+            try:
+                getattr(self._handlers, f"on_{name}")(*value)
+            except Exception as error:
+                self._fail(error)
+        elif kind == "fail":
+            self._fail(value)
+        elif kind == "ask" and not self._ended:
+            scope = anyio.CancelScope()
+            task = self._loop.create_task(self._answer(scope, number, name, value))
+            self._serving[number] = (task, scope)
+            task.add_done_callback(partial(self._serving.pop, number))
+        elif kind == "cancel" and number in self._serving:
+            self._serving[number][1].cancel()
+        elif kind in ("answer", "error") and (answer := self._asked.get(number)) is not None:
+            answer.fail(value) if kind == "error" else answer.nominate(value)
+
+    async def _answer(self, scope: anyio.CancelScope, number: int, name: str, args: Any) -> None:
+        try:
+            with scope:
+                self._send(
+                    "answer", number, name, await getattr(self._handlers, f"on_{name}")(*args)
+                )
+        except Exception as error:
+            self._send("error", number, name, error)
+
+    def _end_calls(self) -> None:
+        self._ended = True
+        for answer in self._asked.values():
+            answer.fail(Over())
+        for _, scope in self._serving.values():
+            scope.cancel()
+
+    def _soon(self, function: Callable[..., object], *args: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(function, *args)
+
+
+def _label(kind: str, name: str) -> str:
+    return f"the {'result' if kind == 'answer' else 'arguments'} of {name}"

@@ -1,0 +1,45 @@
+"""Starting the child process, and making sure of its end."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+# Not multiprocessing: a fork of a threaded host can hang, and a spawn runs the main script again.
+_START = (
+    "import sys; _, line, host, *sys.path[:] = sys.argv; del sys.argv[1:]; "
+    "from asynctrain.runs.isolation.child import main; main(int(line), int(host))"
+)
+
+
+class ChildProcess:
+    """Its methods block, but for `kill`."""
+
+    def __init__(self) -> None:
+        self.line, theirs = socket.socketpair()
+        self.line.settimeout(None)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the host, which says how the run ends.
+            )
+        self._gone = False
+
+    def wait(self) -> str:
+        """Wait for it to end, end what it started, and say how it went."""
+        code = self._process.wait()
+        self.kill()
+        self._gone = True
+        if code >= 0:
+            return f"exited with status {code}"
+        memory = ", as happens when memory runs out" * (-code == signal.SIGKILL)
+        return f"was killed by signal {-code} ({signal.strsignal(-code)}){memory}"
+
+    def kill(self) -> None:
+        if not self._gone:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)

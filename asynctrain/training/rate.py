@@ -1,0 +1,102 @@
+"""The multiplier that `set_learning_rate` lays over the schedule."""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from ..errors import StateError, check_rate
+
+
+class Change(NamedTuple):
+    """The multiplier is `wanted / scheduled`. Kept apart, they give `wanted` back exactly."""
+
+    wanted: float
+    scheduled: float
+    update: int = 0
+
+    def applied_to(self, lr: Any) -> Any:
+        return self.wanted * (lr / self.scheduled)
+
+
+class Rate:
+    """Every replica takes up a change at the same update, and no scheduler ever sees it."""
+
+    def __init__(self, optimizers: list[Optimizer]) -> None:
+        self._optimizers = optimizers
+        self._mutex = threading.Lock()
+        self._next = [0] * len(optimizers)
+        self._due: list[dict[int, Change]] = [{} for _ in optimizers]
+        self._in_force: list[Change | None] = [None] * len(optimizers)
+        self._hidden: list[list[Any] | None] = [None] * len(optimizers)
+        self._asked: dict[None, Change] = {}
+
+    def current(self, replica: int = 0) -> float:
+        """The rate of the first group in the next update."""
+        change, scheduled = self.latest(replica), self._scheduled(replica)
+        return scheduled if change is None else float(change.applied_to(scheduled))
+
+    def latest(self, replica: int = 0) -> Change | None:
+        due = self._due[replica].get(self._next[replica])
+        return self._asked.get(None) or due or self._in_force[replica]
+
+    def set(self, lr: float, replica: int | None = None) -> None:
+        """From the next update of `replica`, or else the first that no replica has reached."""
+        wanted, scheduled = check_rate(lr), self._scheduled(replica or 0)
+        if not scheduled > 0:
+            raise StateError(
+                f"the rate is set as a multiple of the scheduled one, which is {scheduled} now, "
+                "as at the start of a warm-up. Set it after the next update"
+            )
+        if replica is None:
+            self.ask(Change(wanted, scheduled))
+        else:
+            with self._mutex:
+                self._asked.clear()
+                self._schedule(Change(wanted, scheduled, self._next[replica]))
+
+    def ask(self, change: Change) -> None:
+        self._asked[None] = change  # No lock, since the loop calls this.
+
+    def advance(self, replica: int) -> float:
+        """Call once in each update, before `step`. Returns the first group's rate in it."""
+        with self._mutex:
+            update = self._next[replica]
+            if self._asked and update == max(self._next):
+                self._schedule(self._asked.pop(None)._replace(update=update))
+            self._next[replica] += 1
+            change = self._due[replica].pop(update, self._in_force[replica])
+            self._in_force[replica] = change
+        scheduled = self._scheduled(replica)
+        return scheduled if change is None else float(change.applied_to(scheduled))
+
+    def step(self, replica: int, step_optimizer: Callable[[], None]) -> None:
+        change = self._in_force[replica]
+        if change is None:
+            step_optimizer()
+            return
+        groups = self._optimizers[replica].param_groups
+        scheduled = self._hidden[replica] = [group["lr"] for group in groups]
+        try:
+            for group in groups:
+                group["lr"] = change.applied_to(group["lr"])
+            step_optimizer()
+        finally:
+            for group, lr in zip(groups, scheduled, strict=True):
+                group["lr"] = lr
+            self._hidden[replica] = None
+
+    def _schedule(self, change: Change) -> None:
+        for replica, in_force in enumerate(self._in_force):
+            if change.update >= self._next[replica]:
+                self._due[replica][change.update] = change
+            elif in_force is None or change.update > in_force.update:  # It has gone past.
+                self._in_force[replica] = change
+
+    def _scheduled(self, replica: int) -> float:
+        group = self._optimizers[replica].param_groups[0]
+        lr, hidden = group.get("lr"), self._hidden[replica]
+        lr = lr if hidden is None else hidden[0]
+        return math.nan if lr is None else float(lr)
