@@ -26,21 +26,26 @@ class Batch:
     labels_mask: Any = None
 
 
-def map_tensors(batch: Any, change: Callable[[Tensor], Tensor] | None = None) -> Any:
+def map_tensors(
+    batch: Any, change: Callable[[Tensor], Tensor] | None = None, *, only_read: bool = False
+) -> Any:
     """Rebuild `batch` with its NumPy arrays as tensors, and `change` applied to each tensor.
 
     Containers keep their types, the original is never altered, and what did not change is reused.
+    A read-only array, such as a memory map, is copied unless its tensor will be `only_read`.
     """
     if type(batch) is tuple and change is None and _ONLY_TENSORS.issuperset(map(type, batch)):
         return batch  # The usual case, on every step's path.
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
+        if only_read and not batch.flags.writeable:
+            batch = np.asarray(_Unlocked(batch))
         shareable = batch.flags.writeable and min(batch.strides, default=0) >= 0
         batch = torch.from_numpy(batch if shareable else batch.copy())
     if isinstance(batch, Tensor):
         return batch if change is None else change(batch)
     changed = {}
     for key, part in _parts(batch):
-        if (new := map_tensors(part, change)) is not part:
+        if (new := map_tensors(part, change, only_read=only_read)) is not part:
             changed[key] = new
     return _replace(batch, changed) if changed else batch
 
@@ -78,6 +83,25 @@ def describe(batch: Any) -> str:
     shown = [f"{k}=" * isinstance(k, str) + describe(v) for k, v in parts[:5] if v is not None]
     inside = ", ".join(shown + ["..."] * (len(parts) > 5))
     return f"{type(batch).__name__}({inside})" if parts else type(batch).__name__
+
+
+def send_with_twin(tensor: Tensor, copy: Tensor) -> Tensor:
+    """Let the GPU's `copy` remember `tensor`, so that `on_host` needs no sync."""
+    copy.__dict__["_host_twin"] = (tensor, copy._version)
+    return copy
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    twin, version = tensor.__dict__.get("_host_twin", (None, None))
+    return twin if twin is not None and version == tensor._version else tensor.cpu()
+
+
+class _Unlocked:
+    """The memory of a read-only array, without the flag that torch warns about."""
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self.array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
 def _parts(batch: Any) -> Iterator[tuple[Any, Any]]:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .batch import Batch, count_rows, describe
+from .batch import Batch, count_rows, describe, on_host
 from .loss import Loss
 
 Criterion: TypeAlias = Callable[[Any, Any], Tensor]
@@ -52,6 +54,7 @@ def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
 class _Supervised:
     def __init__(self, criteria: tuple[Criterion, ...], metrics: dict[str, Metric]) -> None:
         self._criteria = criteria
+        self._ignored = [_ignored_label(criterion) for criterion in criteria]
         self._metrics = metrics
         # Outputs seen to be [N, classes, ...], for the batch in which both layouts would fit.
         self._classes_second: set[int] = set()
@@ -68,7 +71,9 @@ class _Supervised:
                 "Arrays(x, y, batch_size=32); for another form, write loss=lambda model, batch: ..."
             )
         if mask is None and len(self._criteria) == 1 and not isinstance(labels, _SEVERAL):
-            value, weight = self._criteria[0](output, labels), _units(labels)
+            value, weight = self._criteria[0](output, labels), _units(labels, self._ignored[0])
+            if self._metrics and 0 < weight < _units(labels):
+                output, labels, _ = self._keep(0, output, labels, None)
         else:
             value, weight, output, labels = self._score_each(output, labels, mask)
         if not (weight and self._metrics):
@@ -100,15 +105,21 @@ class _Supervised:
         self, index: int, output: Tensor, labels: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, Tensor, int]:
         """Select, not multiply: padding may hold NaN, or labels that the criterion rejects."""
+        ignored = self._ignored[index % len(self._ignored)]
+        if mask is not None:
+            _check_covers(mask, labels, "labels")
+            mask = on_host(mask) != 0
+        if ignored is not None and _units(labels, ignored) < _units(labels):
+            counted = on_host(labels) != ignored
+            mask = counted if mask is None else counted & _widened(mask, counted)
         if mask is None:
             return output, labels, _units(labels)
-        _check_covers(mask, labels, "labels")
         fits = output.shape[: mask.ndim] == mask.shape
         if output.ndim == labels.ndim + 1 > 2 and (not fits or index in self._classes_second):
             self._classes_second.add(index)
             output = output.movedim(1, -1)
         _check_covers(mask, output, "labels", against="an output")
-        where = mask.nonzero(as_tuple=True)
+        where = tuple(i.to(labels.device, non_blocking=True) for i in mask.nonzero(as_tuple=True))
         labels = labels[where]
         return output[where], labels, _units(labels)
 
@@ -128,7 +139,18 @@ def _blank(features: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return features
     _check_covers(mask, features, "features")
-    return features.masked_fill((mask == 0)[(..., *[None] * (features.ndim - mask.ndim))], 0)
+    return features.masked_fill(_widened(mask == 0, features), 0)
+
+
+def _widened(mask: Tensor, tensor: Tensor) -> Tensor:
+    return mask[(..., *[None] * (tensor.ndim - mask.ndim))]
+
+
+def _ignored_label(criterion: Any) -> int | None:
+    """The label that the criterion leaves out of its mean, as cross-entropy does padding."""
+    if getattr(criterion, "func", criterion) in (F.cross_entropy, F.nll_loss):
+        return int(getattr(criterion, "keywords", {}).get("ignore_index", -100))
+    return getattr(criterion, "ignore_index", None)
 
 
 @lru_cache(maxsize=64)
@@ -136,10 +158,12 @@ def _takes_mask(kind: Any) -> bool:
     return "features_mask" in inspect.signature(kind.forward).parameters
 
 
-def _units(labels: Any) -> int:
+def _units(labels: Any, ignored: int | None = None) -> int:
     """What a criterion takes the mean over: every class index, or else every row."""
     if isinstance(labels, Tensor) and not labels.is_floating_point():
-        return labels.numel()
+        if ignored is None:
+            return labels.numel()
+        return int(np.count_nonzero(on_host(labels).numpy() != ignored))
     rows = count_rows(labels)
     return 1 if rows is None else rows
 

@@ -89,8 +89,8 @@ def accuracy(output: Tensor | tuple[Tensor, ...], labels: Tensor | tuple[Tensor,
     """The fraction of labels that `output` predicts.
 
     Takes class scores (in the second dimension, or else the last) against class indices or
-    one-hot rows, or one logit per label against 0 and 1. Given several outputs, it pools those
-    whose labels are integers.
+    one-hot rows, or one logit per label against 0 and 1. Against rows with several ones, the top
+    score must be on one of them. Given several outputs, it pools those with integer labels.
     """
     if isinstance(output, Tensor) and isinstance(labels, Tensor):
         return _hits(output, labels).float().mean()
@@ -103,7 +103,7 @@ def accuracy(output: Tensor | tuple[Tensor, ...], labels: Tensor | tuple[Tensor,
 
 def _hits(output: Tensor, labels: Tensor) -> Tensor:
     if output.shape == labels.shape and output.ndim == 2 and output.shape[1] > 1:
-        return output.argmax(1) == labels.float().argmax(1)
+        return labels.gather(1, output.argmax(1, keepdim=True)).squeeze(1) == labels.amax(1)
     if output.numel() == labels.numel():
         return (output.reshape(labels.shape) > 0) == (labels > 0.5)
     if output.shape[:1] + output.shape[2:] == labels.shape:

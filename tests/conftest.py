@@ -5,8 +5,10 @@ import structlog
 import torch
 import uvloop
 from blockbuster import blockbuster_ctx
+from helpers import scalar_recipe
 from hypothesis import settings
 
+from asynctrain import Orchestrator
 from asynctrain.testing import no_leaks
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -37,6 +39,21 @@ async def _neither_blocks_nor_leaks():
     async with no_leaks():
         with blockbuster_ctx(["asynctrain", "asynctrain_plugins"]):
             yield
+
+
+@pytest.fixture(params=["thread", "process"])
+def isolation(request):
+    return request.param
+
+
+@pytest.fixture
+def orchestrate(isolation):
+    """Makes an Orchestrator, in each isolation in turn."""
+
+    def make(recipe=None, **options):
+        return Orchestrator(recipe or scalar_recipe(), device="cpu", isolation=isolation, **options)
+
+    return make
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from asynctrain import Loss, Recipe
+from asynctrain import Loss, PostUpdate, Recipe, hook
 from asynctrain_plugins import ParameterServer, ParameterServerHook
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +43,14 @@ def scalar_recipe(**changes):
 
 def values(*numbers):
     return [torch.tensor([float(number)]) for number in numbers]
+
+
+def stop_at(step):
+    return hook(PostUpdate, replica=0)(lambda event, ctx: event.step == step and ctx.stop())
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
 
 
 def server(every=1):

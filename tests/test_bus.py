@@ -175,13 +175,46 @@ async def test_own_events_reach_observers_and_hooks_before_the_next_update():
         await fit(publish, Fail(Milestone, Boom(), step=4))
 
 
+async def test_events_published_at_either_end_of_a_run_arrive():
+    class Announcer(Plugin):
+        @asynccontextmanager
+        async def lifespan(self, ctx):
+            ctx.publish(Milestone(0))
+            yield
+
+        @observer(RunEnded)
+        async def last_word(self, event, ctx):
+            await ctx.run_sync(ctx.publish, Milestone(event.step))
+
+    await fit(Announcer(), recorder := Recorder(Milestone))
+    assert recorder.events == [Milestone(0), Milestone(4)]
+
+
+async def test_a_new_subscriber_does_not_upset_replicas_that_gather():
+    gate, meet = Gate(PostUpdate, replica=1), hook(GradientsReady)(lambda e, ctx: ctx.all_gather(0))
+    passed = Latch(3)
+    count = hook(GradientsReady)(lambda event, ctx: passed.count_down())
+    orchestrator = Orchestrator(scalar_recipe(), replicas=2, plugins=[server(9), count, meet, gate])
+    async with orchestrator.open_run(values(*[1] * 8)) as run:
+        await passed.wait()
+        events = run.events(PreUpdate)
+        gate.open()
+        assert len([event async for event in events]) == 5
+
+
 async def test_a_hook_that_passes_its_timeout_fails_the_run():
     @hook(PostUpdate, timeout=0.01)
     async def slow(event, ctx):
-        await forever()
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(0)
+            cleaned.count_down()
 
+    cleaned = Latch()
     with pytest.raises(TimeoutError, match=r"the hook slow did not return within 0\.01 s"):
         await fit(slow)
+    assert cleaned.is_open
 
 
 async def test_a_hook_that_awaits_something_cancelled_fails_the_run():

@@ -98,6 +98,26 @@ async def test_an_async_hook_that_never_returns_is_cancelled_after_the_grace(kin
     gate.open()
 
 
+async def test_the_bodys_error_comes_out_past_a_hook_that_waits_for_the_body():
+    waiting, cleaned = Latch(), Latch()
+
+    @hook(PostUpdate)
+    async def needs_the_body(event, ctx):
+        try:
+            waiting.count_down()
+            await forever()
+        finally:
+            await asyncio.sleep(0)
+            cleaned.count_down()
+
+    orchestrator = Orchestrator(scalar_recipe(), plugins=[needs_the_body], grace=0.2)
+    with pytest.raises(KeyError):
+        async with orchestrator.open_run(values(1)):
+            await waiting.wait()
+            raise KeyError
+    assert cleaned.is_open
+
+
 async def test_a_second_cancellation_does_not_wait_for_the_grace():
     with Gate(PreUpdate, blocking=False, replica=1) as gate:
         meet = hook(GradientsReady)(lambda event, ctx: ctx.all_gather(None))

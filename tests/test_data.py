@@ -1,6 +1,8 @@
 import asyncio
+import multiprocessing
 import threading
 
+import anyio
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset
 
 from asynctrain import Arrays, Batch, EpochEnded, Latch, Orchestrator, PostUpdate, PreUpdate, hook
-from asynctrain.testing import Gate, Recorder
+from asynctrain.testing import Gate, Recorder, failing
 
 
 class Again:
@@ -55,9 +57,15 @@ async def test_an_epoch_trains_each_batch_once(kind, count, replicas, accumulate
     assert (result.samples, result.unconsumed) == (2 * count, [])
 
 
-async def test_a_dataloaders_workers_are_gone_when_a_run_ends_early():
-    loader = DataLoader(torch.ones(100), num_workers=1)
-    assert (await Orchestrator(scalar_recipe()).fit(loader, max_steps=3)).steps == 3
+@pytest.mark.parametrize("fails_at", [2, 1000])
+async def test_a_dataloaders_workers_are_gone_when_a_run_ends_early(fails_at):
+    collate = failing(torch.stack, Boom(), call=fails_at)
+    fit = Orchestrator(scalar_recipe()).fit(
+        DataLoader(torch.ones(100), num_workers=1, collate_fn=collate), max_steps=3
+    )
+    (outcome,) = await asyncio.gather(fit, return_exceptions=True)
+    assert isinstance(outcome, Boom) == (fails_at == 2)
+    assert not multiprocessing.active_children()
     for thread in threading.enumerate():  # The loader's own, which it does not wait for.
         if thread.name == "QueueFeederThread":
             thread.join()
@@ -168,6 +176,34 @@ async def test_a_blocking_source_is_abandoned_with_a_warning_and_holds_up_no_oth
     threads[0].join()
 
 
+@pytest.mark.parametrize("idle", [True, False])
+async def test_an_async_source_gets_to_clean_up_and_may_hold_a_task_group(idle):
+    cleaned = Latch()
+
+    class Connected:
+        async def __aiter__(self):
+            try:
+                async with anyio.create_task_group() as group:
+                    group.start_soon(forever)
+                    yield torch.ones(1)
+                    await forever()
+            finally:
+                await asyncio.sleep(0)
+                cleaned.count_down()
+
+    async with Orchestrator(scalar_recipe()).open_run(Connected(), max_steps=1 + idle) as run:
+        await run.wait_for_step(1)
+    assert cleaned.is_open
+
+
+async def test_an_async_source_that_waits_on_a_thread_does_not_hold_up_a_stop():
+    with Gate() as gate:
+        source = stream([], lambda: anyio.to_thread.run_sync(gate.hold))
+        async with Orchestrator(scalar_recipe(), grace=1000).open_run(source) as run:
+            await gate.reached()
+        assert run.state == "stopped"
+
+
 async def test_an_idle_source_does_not_freeze_a_seeded_neighbour():
     with Gate() as gate:
         orchestrator = Orchestrator(scalar_recipe(), seed=0)
@@ -200,6 +236,13 @@ async def test_a_partial_round_waits_and_is_returned_on_a_stop():
     async with orchestrator.open_run(stream(values(1, 2, 3), then)) as run:
         await asyncio.gather(idle.wait(), run.wait_for_step(1))
     assert (await run.wait()).unconsumed == values(3)
+
+
+def test_arrays_read_a_memory_map_in_place(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(4))
+    arrays = Arrays(np.load(tmp_path / "x.npy", mmap_mode="r"), batch_size=4)
+    np.load(tmp_path / "x.npy", mmap_mode="r+")[0] = 7
+    assert next(iter(arrays)).tolist() == [7, 0, 0, 0]
 
 
 def test_arrays_cut_nests_and_shuffle_them_together():

@@ -24,6 +24,7 @@ from asynctrain import (
     Orchestrator,
     PostUpdate,
     PreUpdate,
+    StateError,
     StepEnded,
     TrainerEnded,
     Validation,
@@ -169,6 +170,18 @@ async def test_a_failure_in_one_replica_wakes_those_that_wait_for_it(meet):
     with pytest.raises(Boom) as caught:
         await orchestrator.fit(values(1, 1), max_steps=99)
     assert "replica 1, step 3" in notes(caught)
+
+
+async def test_a_second_live_run_on_a_server_is_refused_and_the_first_goes_on():
+    first = server()
+    second = Orchestrator(scalar_recipe(), plugins=[type(first)(first.server)])
+    orchestrator = Orchestrator(scalar_recipe(), plugins=[first])
+    async with orchestrator.open_run(values(1, 1), paused=True) as run:
+        await run.pause()
+        with pytest.raises(StateError, match="another live run"):
+            await second.fit(values(5))
+        await run.resume()
+        assert (await run.wait()).model.w.item() == -2
 
 
 async def test_a_server_keeps_its_weights_for_a_later_run_and_refuses_another_model():

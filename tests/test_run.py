@@ -1,4 +1,4 @@
-"""The controls of a run, and how it ends."""
+"""The controls of a run, and how it ends, in both isolations."""
 
 import asyncio
 
@@ -19,11 +19,6 @@ from asynctrain import (
 from asynctrain.testing import Fail, Gate, Recorder, tiny_data, tiny_recipe
 
 ENDLESS = {"train": values(1), "max_steps": 10**9}
-
-
-@pytest.fixture
-def orchestrate():
-    return lambda recipe=None, **options: Orchestrator(recipe or scalar_recipe(), **options)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,6 +54,18 @@ def test_masked_tokens_count_for_nothing_whatever_they_hold(classes_second):
         assert (got.value, got.weight) == (expected, 3)
 
 
+@pytest.mark.parametrize(
+    "criterion", [F.cross_entropy, nn.CrossEntropyLoss(), partial(F.nll_loss, ignore_index=-100)]
+)
+def test_labels_that_the_criterion_ignores_weigh_nothing(criterion):
+    loss = supervised(criterion, metrics={"accuracy": accuracy})
+    scores, labels = torch.eye(4), torch.tensor([0, -100, -100, 3])
+    got = loss(nn.Identity(), (scores, labels))
+    assert (got.value, got.weight, got.metrics) == (criterion(scores, labels), 2, {"accuracy": 1})
+    assert loss(nn.Identity(), (scores[1:3], labels[1:3])).weight == 0
+    assert loss(nn.Identity(), Batch(scores, labels, None, torch.tensor([0, 1, 1, 1]))).weight == 1
+
+
 def test_masked_features_are_blanked_and_the_mask_is_passed_to_a_model_that_asks():
     class Pool(nn.Module):
         def forward(self, x, features_mask):
@@ -69,6 +82,7 @@ def test_masked_features_are_blanked_and_the_mask_is_passed_to_a_model_that_asks
     [
         ([[2.0, 1.0], [0.0, 1.0]], [0, 0], 0.5),
         ([[2.0, 1.0], [0.0, 1.0]], [[1.0, 0.0], [0.0, 1.0]], 1.0),
+        ([[-1.0, 1.0, 2.0]], [[0.0, 1.0, 1.0]], 1.0),
         ([[1.0], [-1.0], [3.0], [2.0]], [1.0, 0.0, 0.0, 1.0], 0.75),
         ([[[1.0, 0.0, 0.0], [0.0, 0.0, 1.0]]], [[0, 2]], 1.0),
         ([[[1.0, 0.0], [0.0, 0.0], [0.0, 1.0]]], [[0, 1]], 0.5),

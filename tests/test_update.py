@@ -160,6 +160,16 @@ async def test_a_nan_batch_leaves_no_trace_in_batch_norm():
         assert_same(await trainer.get_model(), before)
 
 
+@pytest.mark.parametrize("place", [0, 1])
+async def test_a_fully_masked_batch_leaves_no_trace_in_batch_norm(place):
+    batches = tiny_data(1)
+    recipe = tiny_recipe(model=lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
+    expected = plain_loop(recipe, batches)
+    x, y = batches[0]
+    batches.insert(place, Batch(x * math.nan, y, labels_mask=torch.zeros(8)))
+    assert_same((await Orchestrator(recipe, seed=0).fit(batches, accumulate=2)).model, expected)
+
+
 async def test_only_an_unbroken_series_of_nonfinite_updates_fails_the_run(logs):
     nearly = [math.nan] * 49
     assert (await Orchestrator(scalar_recipe()).fit(values(*nearly, 1, *nearly))).steps == 99

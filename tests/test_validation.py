@@ -4,7 +4,18 @@ import weakref
 
 import pytest
 import torch
-from helpers import Boom, Scalar, mean_loss, notes, scalar_recipe, server, values
+from helpers import (
+    Boom,
+    Scalar,
+    assert_same,
+    mean_loss,
+    notes,
+    scalar_recipe,
+    server,
+    stream,
+    values,
+    weights,
+)
 from torch import nn
 
 from asynctrain import (
@@ -12,6 +23,7 @@ from asynctrain import (
     Loss,
     Orchestrator,
     PostUpdate,
+    StateError,
     TrainerEnded,
     Validation,
     ValidationEnded,
@@ -118,6 +130,38 @@ async def test_a_hook_gets_the_scored_model_and_old_snapshots_are_freed():
     orchestrator = Orchestrator(scalar_recipe(), plugins=[look])
     await orchestrator.fit(values(*[1] * 20), Validation(values(1), every=1))
     assert len(snapshots) == 20
+
+
+async def test_a_score_takes_the_place_of_the_means():
+    def spread(model, batches):
+        outputs = torch.cat([model(batch) for batch in batches])
+        return {"spread": outputs.max() - outputs.min()}
+
+    result = await Orchestrator(scalar_recipe()).fit(
+        values(1), Validation(values(1, 5), score=spread)
+    )
+    assert result.metrics == {"spread": 4.0} and type(result.metrics["spread"]) is float
+    with pytest.raises(TypeError, match="dict of numbers"):
+        await Orchestrator(scalar_recipe()).fit(
+            values(1), Validation(values(1), score=lambda m, b: 1)
+        )
+
+
+async def test_evaluate_scores_without_training_or_touching_the_model():
+    orchestrator, data = Orchestrator(tiny_recipe(), seed=0), tiny_data()
+    result = await orchestrator.fit(data, data, epochs=5)
+    before = weights(result.model)
+    scores = await asyncio.gather(*(orchestrator.evaluate(data, model=result.model) for _ in "ab"))
+    assert scores == [result.metrics] * 2 and result.model.training
+    assert_same(result.model, before)
+    assert (await orchestrator.evaluate(stream(data)))["loss"] > result.metrics["loss"]
+    counted = Validation(data, score=lambda model, batches: {"n": len(list(batches))})
+    assert await orchestrator.evaluate(counted) == {"n": 8}
+    with pytest.raises(ValueError, match="empty"):
+        await orchestrator.evaluate(stream([]))
+    async with Orchestrator(tiny_recipe(model=result.model)).open_run(data, paused=True):
+        with pytest.raises(StateError, match="snapshot"):
+            await orchestrator.evaluate(data, model=result.model)
 
 
 async def test_history_is_capped(monkeypatch):

@@ -21,7 +21,7 @@ class Arrays:
     def __init__(self, *arrays: Any, batch_size: int, shuffle: bool = False) -> None:
         self.batch_size = check_count("batch_size", batch_size)
         self.shuffle = shuffle
-        self._data = map_tensors(arrays[0] if len(arrays) == 1 else arrays)
+        self._data = map_tensors(arrays[0] if len(arrays) == 1 else arrays, only_read=True)
         uncut = [part for part in leaves_of(self._data) if not _can_be_cut(part)]
         if uncut or not any(True for _ in tensors_in(self._data)):
             raise TypeError(

@@ -1,7 +1,8 @@
 """The data-prep worker: one pass over a source, never further ahead than it is allowed."""
 
+import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch, ThreadBell
 from .bookmark import Bookmark, state_of
-from .sources import Source
+from .sources import Source, close_pass
 
 _END: Any = object()
 
@@ -56,7 +57,7 @@ class Prefetch:
         self._random: RandomStream | None = None
         self._thread = Executor(f"asynctrain-{supervisor.name}-data")
         self._thread_bell, self._task_bell = ThreadBell(), Bell()
-        self._scope = anyio.CancelScope()
+        self._waiting_task: asyncio.Task[Any] | None = None
         self._task_ended = Latch(0)
         # A GPU's batches are copied ahead, so even those in memory need a thread.
         self._on_demand = source.in_memory and not any(device.is_async for device in devices)
@@ -80,16 +81,22 @@ class Prefetch:
         if self._closed:
             return
         self._closed = True
-        self._scope.cancel()
         self._thread_bell.ring()
-        with anyio.CancelScope(shield=True):
+        self._task_bell.ring()
+        if self._waiting_task is not None and not self.exhausted:
+            # Once, and not by a scope, which would cut the source's own clean-up short too.
+            self._waiting_task.cancel()
+        grace = self._supervisor.grace
+        with anyio.move_on_after(grace, shield=True):
             await self._task_ended.wait()
-        if not await self._thread.close(self._supervisor.grace):
+        if not await self._thread.close(grace) or not self._task_ended.is_open:
+            if self._waiting_task is not None:
+                self._waiting_task.cancel()
             if self._random is not None:
                 self._random.abandon()
             self._supervisor.log().warning(
-                f"{self._source.name} did not return within {self._supervisor.grace} s, and its "
-                "thread was abandoned; give its reads a timeout, or make it an async iterable"
+                f"{self._source.name} did not return within {grace} s, and was abandoned; give "
+                "its reads a timeout, or make it an async iterable that can be cancelled"
             )
 
     def _read_on_thread(self) -> None:
@@ -101,11 +108,13 @@ class Prefetch:
                     else:
                         self._thread_bell.wait()
             finally:
-                # This ends a DataLoader's workers. An iterator that the user gave stays open.
+                # An iterator that the user gave stays open.
                 iterator, self._iterator = self._iterator, None
                 if isinstance(iterator, Generator) and iterator is not self._source.batches:
                     iterator.close()
-                del iterator
+                # A DataLoader's workers, which an error's traceback would keep alive.
+                if not getattr(self._source.batches, "persistent_workers", True):
+                    getattr(iterator, "_shutdown_workers", int)()
         except Aborted:
             pass
         except BaseException as error:
@@ -134,21 +143,29 @@ class Prefetch:
             raise self._blame(error)  # noqa: B904
 
     async def _read_in_task(self) -> None:
-        iterator = None
         try:
-            with self._scope:
-                iterator = aiter(cast(AsyncIterable[Any], self._source.batches))
-                while not self.exhausted:
-                    await self._task_bell.until(lambda: self.count < self._allowed)
-                    await anyio.lowlevel.checkpoint()
-                    batch = await anext(iterator, _END)
-                    with anyio.CancelScope(shield=True):  # A batch that was taken is never lost.
-                        self._accept(batch if batch is _END else await self._stage_off_loop(batch))
-            if isinstance(iterator, AsyncGenerator) and iterator is not self._source.batches:
-                with anyio.move_on_after(self._supervisor.grace):
-                    await iterator.aclose()
+            iterator = aiter(cast(AsyncIterable[Any], self._source.batches))
+            while not self.exhausted:
+                await anyio.lowlevel.checkpoint()
+                await self._task_bell.until(lambda: self.count < self._allowed or self._closed)
+                if self._closed:
+                    break
+                batch = await self._from_the_source(anext(iterator, _END))
+                self._accept(batch if batch is _END else await self._stage_off_loop(batch))
+            await self._from_the_source(close_pass(iterator, self._source))
+        except asyncio.CancelledError:
+            if not self._closed:
+                raise
         except Exception as error:
             raise self._blame(error)  # noqa: B904
+
+    async def _from_the_source(self, call: Awaitable[Any]) -> Any:
+        """Only here is the task cancelled, so that a batch that was taken is never lost."""
+        self._waiting_task = asyncio.current_task()
+        try:
+            return await call
+        finally:
+            self._waiting_task = None
 
     async def _stage_off_loop(self, batch: Any) -> Staged:
         if any(device.is_async for device in self._devices):

@@ -1,6 +1,13 @@
 """What kind of source the user gave, and what follows from that."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +59,15 @@ class Source:
             f"{self.name} is empty: it gave no batches. Check that it has data, that an earlier "
             "pass has not used it up, and that drop_last does not drop its only batch"
         )
+
+
+async def close_pass(iterator: object, source: Source) -> None:
+    """Close a generator that was made for one pass. One that the user gave stays open."""
+    if isinstance(iterator, AsyncGenerator) and iterator is not source.batches:
+        try:
+            await iterator.aclose()
+        except* GeneratorExit:  # A task group in the generator wraps even this.
+            pass
 
 
 def _check(batches: object, role: str) -> None:

@@ -27,6 +27,7 @@ from .types import FREQUENT, Event
 # groups, this many seconds apart, and training waits for a loop that has let this many pile up.
 _GROUP_SECONDS = 0.02
 _GROUP_LIMIT = 1024
+_LAST_ROUNDS = 8
 
 
 class Bus:
@@ -51,6 +52,7 @@ class Bus:
         self._outbox: deque[object] = deque()
         self._collecting = False
         self._timer: asyncio.TimerHandle | None = None
+        self._early: list[object] | None = []
         self._published: deque[object] = deque()
         self.progress, self._news = Bell(), Bell()
         self._closed = False
@@ -65,6 +67,9 @@ class Bus:
             if isinstance(owner.entry, Plugin):
                 await enter_lifespan(supervisor, owner.entry, PluginContext(self, owner, thread))
         self._start_listeners()
+        early, self._early = self._early or [], None
+        for event in early:  # Published by lifespans, before anybody listened.
+            self.publish(event)
         place = Place(thread, lambda owner: PluginContext(self, owner, thread))
         supervisor.start_worker(partial(self._serve_published, place))
 
@@ -99,8 +104,11 @@ class Bus:
             )
         if len(self._published) >= CAPACITY:
             raise StateError(f"{CAPACITY} published events are waiting for hooks; publish fewer")
-        self.announce(event)
-        self.forward(event)
+        if self._early is not None:
+            self._early.append(event)
+        else:
+            self.announce(event)
+            self.forward(event)
 
     def announce(self, event: object) -> None:
         self.post(event)
@@ -132,6 +140,9 @@ class Bus:
         if hooked := bool(self.hooks.on(type(event))):
             await drive(place.thread, self.hooks.dispatch(event, place))
         return hooked
+
+    def observer_faults(self) -> list[str]:
+        return [fault for observers in self._observers.values() for fault in observers.faults]
 
     async def settle(self) -> None:
         """Wait until the plugins that have state have seen every event so far."""
@@ -206,15 +217,26 @@ class Bus:
             self.progress.ring()
 
     async def _drain(self) -> None:
-        self.flush()
-        async with anyio.create_task_group() as group:
-            for observers in self._observers.values():
-                group.start_soon(observers.drain)
+        everyone = self._observers.values()
+        try:
+            for _ in range(_LAST_ROUNDS):  # An observer may publish for another.
+                self.flush()
+                async with anyio.create_task_group() as group:
+                    for observers in everyone:
+                        group.start_soon(partial(observers.keep_up, ending=True))
+                if not self._outbox and all(observers.is_idle for observers in everyone):
+                    break
+        finally:
+            for observers in everyone:
+                await observers.close()
 
     def _close(self) -> None:
         self.flush()
         self._closed = True
         self.claims.release()
+        if self._published and not self.supervisor.aborted:
+            kinds = sorted({type(event).__name__ for event in self._published})
+            self.supervisor.log().warning("published too late for their hooks", events=kinds)
         if self._timer is not None:
             self._timer.cancel()
         for mailbox in self._mailboxes:

@@ -1,14 +1,13 @@
 """Calling hooks: plain ones on the thread that is there already, async ones on the loop."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeAlias
 
-import anyio
-
-from ..errors import StateError, blame
+from ..errors import Aborted, StateError, blame
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from .place import Place, PluginContext
@@ -98,11 +97,16 @@ class Hooks:
     async def _await_all(self, calls: list[_Call], event: object) -> None:
         for handler, ctx in calls:
             ctx.event, ctx.handler = event, handler
-            timeout = handler.interest.timeout
+            limit = asyncio.timeout(handler.interest.timeout)
+            if self._supervisor.aborted:
+                raise Aborted
             try:
-                with self.holding_up(), anyio.move_on_after(timeout) as limit:
-                    await handler.function(event, ctx)
-                if limit.cancelled_caught:
-                    raise TimeoutError(f"{handler.name} did not return within {timeout} s")
+                with self.holding_up():
+                    async with limit:
+                        await handler.function(event, ctx)
             except Exception as error:
+                if isinstance(error, TimeoutError) and limit.expired():
+                    error.args = (
+                        f"{handler.name} did not return within {handler.interest.timeout} s",
+                    )
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904

@@ -5,7 +5,8 @@ from collections import Counter, deque
 
 import anyio
 
-from ..runtime.supervisor import Supervisor, is_being_cancelled
+from ..runtime.guard import is_being_cancelled
+from ..runtime.supervisor import Supervisor
 from ..signals import Bell
 from .mailbox import Mailbox
 from .place import PluginContext
@@ -25,6 +26,7 @@ class Observers:
     ) -> None:
         kinds = tuple(kind for handler in handlers for kind in handler.interest.kinds)
         self.mailbox = Mailbox(supervisor, name, kinds, handlers)
+        self.faults: list[str] = []
         self._supervisor = supervisor
         self._ctx = ctx
         self._thread = ctx.thread
@@ -48,23 +50,28 @@ class Observers:
             if self.mailbox.letters:
                 await anyio.lowlevel.checkpoint()
 
-    async def keep_up(self) -> None:
-        """Wait until nothing is queued, unless one event takes longer than `grace`."""
-        calls = None
-        while calls != self._calls and (self._serving or self.mailbox.letters):
-            calls = self._calls
-            with anyio.move_on_after(self._supervisor.grace):
-                await self._progress.until(lambda: not (self._serving or self.mailbox.letters))
+    @property
+    def is_idle(self) -> bool:
+        return self._done.is_open or not (self._serving or self.mailbox.letters)
 
-    async def drain(self) -> None:
-        """Wait for what is queued. An observer that spends `grace` on one event is given up."""
-        self.mailbox.close()
-        while not self._done.is_open:
+    async def keep_up(self, *, ending: bool = False) -> None:
+        """Wait until nothing is queued, or one event has taken `grace`.
+
+        When `ending`, that observer is given up instead, and so are all of a run in a hurry.
+        """
+        while not self.is_idle:
             calls, hurried = self._calls, self._supervisor.hurried
             with anyio.move_on_after(self._supervisor.grace):
-                await self._done.wait()
-            if not self._done.is_open and (calls == self._calls or hurried):
+                await self._progress.until(lambda: self.is_idle)
+            if not self.is_idle and (calls == self._calls or hurried):
+                if not ending:
+                    return
                 self._give_up(everything=hurried)
+
+    async def close(self) -> None:
+        self.mailbox.close()
+        await self.keep_up(ending=True)
+        await self._done.wait()
         await self._thread.close(0 if self._thread_is_stuck else self._supervisor.grace)
         for name, count in self._errors.items():
             if count > 1:
@@ -73,7 +80,8 @@ class Observers:
     def _give_up(self, everything: bool) -> None:
         stuck, handlers = self._current, self.mailbox.handlers or []
         name = self.mailbox.name if stuck is None else stuck.name
-        self._supervisor.log().warning(f"{name} did not return, and was abandoned")
+        self.faults.append(f"{name} did not return, and was abandoned")
+        self._supervisor.log().warning(self.faults[-1])
         self._given_up |= {stuck, *handlers} if everything else {stuck}
         if stuck is not None and not stuck.is_async:  # The other plain ones share its thread.
             self._thread_is_stuck = not everything
@@ -126,4 +134,5 @@ class Observers:
     def _report(self, handler: Handler, error: BaseException) -> None:
         self._errors[handler.name] += 1
         if self._errors[handler.name] == 1:
+            self.faults.append(f"{handler.name} raised {error!r}")
             self._ctx.log.error(f"{handler.name} raised; training goes on", exc_info=error)

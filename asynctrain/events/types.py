@@ -66,6 +66,7 @@ class RunStarted(Event):
     epoch: int
     epochs: int | None
     total_steps: int | None
+    validates: bool
 
 
 @dataclass(frozen=True, kw_only=True)

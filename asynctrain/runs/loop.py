@@ -279,6 +279,7 @@ class RunLoop(Controls):
             epoch=state.epoch,
             epochs=None if self._epochs == math.inf else int(self._epochs),
             total_steps=None if total == math.inf else int(total),
+            validates=plan.validation is not None,
         )
 
     def _outcome(self) -> RunEnded:

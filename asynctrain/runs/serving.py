@@ -39,7 +39,7 @@ def take_snapshot(model: nn.Module, step: int) -> Snapshot:
 
 
 class Serving:
-    """Keeps the newest snapshot. `take` makes a new one, and `run` calls a function off the loop."""
+    """Keeps the newest snapshot. `take` makes one, and `run` calls a function off the loop."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ..batch import map_tensors, tensors_in
+from ..batch import map_tensors, send_with_twin, tensors_in
 
 DeviceName: TypeAlias = str | torch.device
 
@@ -45,7 +45,9 @@ def check_devices(device: DeviceName | Sequence[DeviceName], replicas: int) -> l
         kind, colon, index = name.partition(":")
         if name != "auto" and (kind not in ("cpu", "cuda") or (colon and not index.isdecimal())):
             raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N"; got {name!r}')
-    return list(map(str, names))
+    # The current GPU is the calling thread's, which a replica's thread would not see.
+    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda"
+    return [current if name == "cuda" else name for name in map(str, names)]
 
 
 def open_device(name: str, replica: int = 0) -> "Device":
@@ -151,7 +153,8 @@ class CudaDevice(Device):
         tensors = [tensor for tensor in tensors if tensor.numel()]
         if not tensors:
             return 1.0
-        return torch.stack(torch._foreach_norm(tensors, torch.inf)).isfinite().all()
+        norms = torch._foreach_norm(tensors, torch.inf)
+        return torch.stack([norm.to(self.where) for norm in norms]).isfinite().all()
 
     def read(self, scalars: list[float | Tensor]) -> list[float]:
         away = {i: s for i, s in enumerate(scalars) if isinstance(s, Tensor) and s.is_cuda}
@@ -163,5 +166,6 @@ class CudaDevice(Device):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if tensor.is_cpu and tensor.layout is torch.strided:
-            return tensor.pin_memory().to(self.where, non_blocking=True)
+            pinned = tensor.pin_memory()
+            return send_with_twin(pinned, pinned.to(self.where, non_blocking=True))
         return tensor.to(self.where)

@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
 
 import anyio
@@ -15,6 +15,7 @@ from structlog.typing import FilteringBoundLogger
 from ..errors import Aborted, StateError
 from ..signals import Bell, Election, Latch
 from .executor import Executor
+from .guard import Guard
 from .logs import logger
 
 Work: TypeAlias = Callable[[], Awaitable[object]]
@@ -25,7 +26,7 @@ GRACE = 2.0
 class Supervisor:
     """There are three ways to end early, each stronger than the one before.
 
-    `stop` asks the work to wind up. Cancelling the owner also gives each async hook `grace`
+    `stop` asks the work to wind up. An owner that raises also gives each async hook `grace`
     seconds to return. `abort`, which a failure or a second cancellation brings, cancels the
     work. Whichever it is, the clean-ups run, in reverse order, before `ended` is true.
     """
@@ -45,7 +46,7 @@ class Supervisor:
         self._failure: Election[BaseException] = Election()
         self._cancelled_at = math.inf
         self._scope = anyio.CancelScope()
-        self._guards: set[anyio.CancelScope] = set()
+        self._guards: set[Guard] = set()
         self._watchers: list[Callable[[], object]] = [self.changed.ring]
         self._services: set[asyncio.Task[None]] = set()
         self._cleanups: list[Callable[[], object]] = []
@@ -140,21 +141,12 @@ class Supervisor:
         if self.aborted:
             raise Aborted
 
-    @contextmanager
-    def guard(self) -> Iterator[None]:
-        """Wrap users' async code: once the owner is cancelled, it has `grace` seconds."""
-        with anyio.move_on_after(self.grace if self.hurried else None) as scope:
-            self._guards.add(scope)
-            try:
-                yield
-            except asyncio.CancelledError as error:
-                if is_being_cancelled():
-                    raise
-                raise RuntimeError("something that it awaited was cancelled") from error
-            finally:
-                self._guards.discard(scope)
-        if scope.cancelled_caught:
-            raise Aborted
+    def guard(self) -> Guard:
+        """Wrap users' async code: a teardown cancels it, and hurry gives it `grace` seconds."""
+        guard = Guard(self.grace, self._guards)
+        if self.hurried:
+            guard.expire_in(self.grace)
+        return guard
 
     # The owner uses these.
 
@@ -186,8 +178,8 @@ class Supervisor:
     async def leave(self, error: BaseException | None, stop: str | None = None) -> None:
         """Wait for the end, whatever cancels the caller. `error` is what the owner is raising."""
         cancellation = None
-        if isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
-            self.hurry()
+        if error is not None:  # A hook may be waiting for the very code that raised.
+            self.hurry("cancelled" if isinstance(error, asyncio.CancelledError) else repr(error))
         elif stop is not None:
             self.stop(stop)
         while not self.ended:
@@ -205,29 +197,28 @@ class Supervisor:
         if cancellation is not None:
             raise cancellation
 
-    def hurry(self) -> None:
-        """The owner was cancelled."""
+    def hurry(self, message: str = "cancelled") -> None:
+        """The owner was cancelled, or is raising an error."""
         if self._cancelled_at < math.inf:
             self.abort()
         else:
             self._cancelled_at = self._loop.time()
-            self.stop("cancelled")
-            self._limit_guards()
-
-    def _limit_guards(self) -> None:
-        for scope in self._guards:
-            scope.deadline = min(scope.deadline, self._loop.time() + self.grace)
+            self.stop(message)
+            for guard in self._guards:
+                guard.expire_in(self.grace)
 
     def _tear_down(self) -> None:
+        cleaning_up = self._scope.cancel_called
         self._scope.cancel()
-        self._limit_guards()
+        for guard in self._guards:
+            guard.expire_in(self.grace if cleaning_up else 0)
 
     async def _host(self, work: Work) -> None:
         try:
             with self._scope:
                 async with anyio.create_task_group() as self._workers:
                     await self._contain(work)
-                    self._scope.cancel()
+                    self._tear_down()
         finally:
             while self._cleanups:
                 await self._contain(self._cleanups.pop())
@@ -245,9 +236,3 @@ class Supervisor:
         self.ended = True
         self._watchers = [self.changed.ring]
         self.changed.ring()
-
-
-def is_being_cancelled() -> bool:
-    """Tells this task's cancellation from that of something it awaited: both raise the same."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0

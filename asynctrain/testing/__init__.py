@@ -1,9 +1,19 @@
 """Tools for testing plugins and programs that use asynctrain. They need no test framework."""
 
+from .contract import check_plugin
 from .faults import Fail, failing
 from .gate import Gate
 from .leaks import no_leaks
 from .recorder import Recorder
 from .tiny import tiny_data, tiny_recipe
 
-__all__ = ["Fail", "Gate", "Recorder", "failing", "no_leaks", "tiny_data", "tiny_recipe"]
+__all__ = [
+    "Fail",
+    "Gate",
+    "Recorder",
+    "check_plugin",
+    "failing",
+    "no_leaks",
+    "tiny_data",
+    "tiny_recipe",
+]

@@ -9,28 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..batch import tensors_in
 from ..errors import blame
 from ..runtime.claims import Claims
 
 
 def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
     """A deep copy that keeps tied weights tied, and leaves gradients and graphs behind."""
-    memo: dict[int, Any] = {}
-    if share_frozen:
-        memo = {id(p): p for p in model.parameters() if not p.requires_grad}
+    shared = {id(p): p for p in model.parameters() if share_frozen and not p.requires_grad}
+    memo: dict[int, Any] = dict(shared)
     for module in model.modules():
         # deepcopy refuses tensors with a history, such as the weight that weight_norm caches.
-        for value in (*vars(module).values(), *module._buffers.values()):
-            if isinstance(value, Tensor) and not value.is_leaf:
+        for value in tensors_in(vars(module)):
+            if not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     try:
-        return copy.deepcopy(model, memo)
+        clone = copy.deepcopy(model, memo)
     except Exception as error:
         why = (
             "copy.deepcopy(model), which replicas and snapshots need. Keep what cannot be copied "
             "out of the model, or use one replica and Validation(source, background=False)"
         )
         raise blame(error, why)  # noqa: B904
+    for module in clone.modules():
+        if isinstance(module, nn.RNNBase) and all(id(p) not in shared for p in module.parameters()):
+            module.flatten_parameters()  # cuDNN wants one block, which a copy is not.
+    return clone
 
 
 def claim_model(claims: Claims, model: nn.Module) -> None:

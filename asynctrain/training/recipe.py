@@ -19,7 +19,7 @@ _OPTIMIZER = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1
 _SCHEDULER = "scheduler=lambda optimizer: StepLR(optimizer, step_size=1000)"
 _PLATEAU = (
     "ReduceLROnPlateau needs a validation score, but a scheduler is stepped once per update "
-    f"with none. Use a schedule by steps, as in {_SCHEDULER}"
+    "with none. Use plugins=[ReduceOnPlateau('loss')] from asynctrain_plugins instead"
 )
 
 
@@ -47,7 +47,8 @@ class Recipe:
                 "model must be an nn.Module, or a function without arguments that returns one, "
                 f"as in model=lambda: Net(hidden=32); got {_show(self.model)}"
             )
-        if not _takes(self.optimizer, 1) or _is_subclass(self.optimizer, Optimizer):
+        made_by = getattr(self.optimizer, "func", self.optimizer)
+        if not _takes(self.optimizer, 1) or _is_subclass(made_by, Optimizer):
             raise TypeError(
                 "optimizer must be a function of the model, since it is made once the model is "
                 f"on its device: {_OPTIMIZER}; got {_show(self.optimizer)}"

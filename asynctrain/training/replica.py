@@ -73,7 +73,7 @@ class Replica:
         self.committed = False
         """Whether an update is in progress, and has gone too far to be undone."""
         self._bus = bus
-        self._buffers = BufferBackup(model)
+        self._buffers, self._batch_buffers = BufferBackup(model), BufferBackup(model)
         self._forward = torch.compile(model) if recipe.compile else model
         self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
         self._compiled_shapes: set[object] = set()
@@ -104,7 +104,8 @@ class Replica:
             )
 
         gradients = self.gradients.values()
-        skipped = self.skip_requested or bool(self.batches and not parts and not gradients)
+        # Beside others, a replica with nothing to learn from keeps its place in the schedule.
+        skipped = self.skip_requested or (bus.replicas == 1 and not parts and not gradients)
         checked = recipe.skip_nonfinite and not skipped
         if checked:
             finite = self.device.all_finite(gradients)
@@ -196,6 +197,9 @@ class Replica:
         guess = total = 0.0
         with self._turn():
             for batch in self.batches:
+                backup = self._batch_buffers if parts else self._buffers
+                if parts:
+                    backup.save()
                 try:
                     returned = self._loss(self._forward, batch)
                     value, weight, scalars = unpack(returned, batch, read=not self.device.is_async)
@@ -205,6 +209,8 @@ class Replica:
                         factor = scale * (weight / guess)
                         (value if factor == 1 else value * factor).backward()
                         parts.append(Part(weight, scalars))
+                    else:
+                        backup.restore()
                 except Exception as error:
                     where = f"{self._name('the loss', step)} on {describe(batch)}"
                     raise blame(error, where + self._dtype_hint(batch))  # noqa: B904
@@ -231,8 +237,9 @@ class Replica:
         yield from self._call_hooks(event)
 
     def _call_hooks(self, event: object) -> Steps:
-        yield from self._bus.hooks.dispatch(event, self.place)
-        self.gather.events_passed[self.index] += 1
+        if self._bus.hooks.on(type(event)):
+            yield from self._bus.hooks.dispatch(event, self.place)
+            self.gather.events_passed[self.index] += 1
 
     def _count_nonfinite(self, nonfinite: bool, step: int) -> None:
         if self.loss_scale is not None:

@@ -1,7 +1,25 @@
 """The plugins that come with asynctrain. They use only its public names, as yours would."""
 
+from .checkpointer import Checkpointer
+from .early_stopping import EarlyStopping
+from .metrics_log import MetricsLog
 from .parameter_server.hook import ParameterServerHook
 from .parameter_server.server import ParameterServer
 from .progress import Progress
+from .reduce_on_plateau import ReduceOnPlateau
+from .stop_on_signal import StopOnSignal
+from .tensorboard import TensorBoard
+from .weight_average import WeightAverage
 
-__all__ = ["ParameterServer", "ParameterServerHook", "Progress"]
+__all__ = [
+    "Checkpointer",
+    "EarlyStopping",
+    "MetricsLog",
+    "ParameterServer",
+    "ParameterServerHook",
+    "Progress",
+    "ReduceOnPlateau",
+    "StopOnSignal",
+    "TensorBoard",
+    "WeightAverage",
+]

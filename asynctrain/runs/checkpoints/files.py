@@ -91,7 +91,7 @@ def read_newest(path: Path, warn: Callable[[str], object]) -> tuple[Path, Conten
                 "Resume from its folder, or load its model.safetensors into a model"
             )
         return path, read(checkpoint)
-    faults = []
+    faults: list[str] = []
     for candidate in reversed(scan(path)):
         try:
             if candidate.name.startswith("step-"):

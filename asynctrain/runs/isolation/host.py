@@ -162,7 +162,7 @@ class IsolatedRun(Engine):
                     supervisor.fail(WorkerError(f"the run's process {how}, at step {self._step}"))
         finally:
             child.kill()
-            await self._peer.close()
+            await self._peer.close(supervisor.grace)
             await self._waiter.close()
             for outlet in self._outlets.values():
                 with supervisor.guard():
@@ -173,7 +173,7 @@ class IsolatedRun(Engine):
             )
 
     async def _take_outcome(self, outcome: Outcome) -> None:
-        if outcome.error is not None:
+        if outcome.error is not None and self.supervisor.failure is None:
             self.supervisor.fail(await self._thread.run(unpack_error, *outcome.error))
         if outcome.result is not None:
             result = await self._thread.run(take_back, outcome.result, self.setup.recipe.model)
@@ -233,7 +233,7 @@ class IsolatedRun(Engine):
             return await self._outlets[role].next(afresh)
         except Exception as error:
             self.supervisor.fail(error)  # The very error, not a copy that has been there and back.
-            await anyio.sleep_forever()
+            raise
 
     def on_source_state(self, role: str, state: Any) -> None:
         source: Any = self._outlets[role].source.batches

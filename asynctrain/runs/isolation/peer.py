@@ -10,8 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import anyio
-
 from ...runtime.executor import Executor
 from ...signals import Election
 from ..engine import Over
@@ -40,7 +38,7 @@ class Peer:
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._asked: dict[int, Election[Any]] = {}
-        self._serving: dict[int, tuple[asyncio.Task[None], anyio.CancelScope]] = {}
+        self._serving: dict[int, asyncio.Task[None]] = {}
         self._ended = False
         self._sender = Executor("asynctrain-sender")
         self._receiver = Executor("asynctrain-receiver")
@@ -65,11 +63,11 @@ class Peer:
             if not answer.is_decided:
                 self._send("cancel", number, name, ())
 
-    async def close(self) -> None:
+    async def close(self, patience: float | None = None) -> None:
         """Send what is queued, and end the line and every call on it."""
         self._end_calls()
-        while self._serving:
-            await asyncio.wait([task for task, _ in self._serving.values()])
+        if self._serving:
+            await asyncio.wait(self._serving.values(), timeout=patience)
         await self._sender.close()
         with suppress(OSError):
             self._line.shutdown(socket.SHUT_RDWR)
@@ -102,7 +100,8 @@ class Peer:
                 head, body = map(file.read, expected := _SIZES.unpack(sizes))
                 if (len(head), len(body)) != expected:
                     break
-                self._take(*pickle.loads(head), body)
+                kind, number, name = pickle.loads(head)
+                self._take(kind, number, name, body)
         self._soon(self._end_calls)
         self._lost()
 
@@ -127,21 +126,16 @@ class Peer:
         elif kind == "fail":
             self._fail(value)
         elif kind == "ask" and not self._ended:
-            scope = anyio.CancelScope()
-            task = self._loop.create_task(self._answer(scope, number, name, value))
-            self._serving[number] = (task, scope)
+            task = self._serving[number] = self._loop.create_task(self._answer(number, name, value))
             task.add_done_callback(partial(self._serving.pop, number))
         elif kind == "cancel" and number in self._serving:
-            self._serving[number][1].cancel()
+            self._cancel(self._serving[number])
         elif kind in ("answer", "error") and (answer := self._asked.get(number)) is not None:
             answer.fail(value) if kind == "error" else answer.nominate(value)
 
-    async def _answer(self, scope: anyio.CancelScope, number: int, name: str, args: Any) -> None:
+    async def _answer(self, number: int, name: str, args: Any) -> None:
         try:
-            with scope:
-                self._send(
-                    "answer", number, name, await getattr(self._handlers, f"on_{name}")(*args)
-                )
+            self._send("answer", number, name, await getattr(self._handlers, f"on_{name}")(*args))
         except Exception as error:
             self._send("error", number, name, error)
 
@@ -149,8 +143,12 @@ class Peer:
         self._ended = True
         for answer in self._asked.values():
             answer.fail(Over())
-        for _, scope in self._serving.values():
-            scope.cancel()
+        for task in self._serving.values():
+            self._cancel(task)
+
+    def _cancel(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelling():  # A second time would cut a stream's clean-up short.
+            task.cancel()
 
     def _soon(self, function: Callable[..., object], *args: object) -> None:
         with suppress(RuntimeError):  # The loop has closed.

@@ -1,10 +1,10 @@
 """An async source stays in the host, and the child asks it for one batch at a time."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple, Self
 
 from ...data.bookmark import state_of
-from ...data.sources import Source
+from ...data.sources import Source, close_pass
 from ...errors import blame
 from .peer import Peer
 
@@ -37,9 +37,9 @@ class Outlet:
             if afresh or self._iterator is None:
                 await self.close()
                 self._iterator = aiter(batches)
-            async for self._last in self._iterator:
-                self._given += 1
-                return [self._last], state_of(self.source)
+            async for batch in self._iterator:
+                self._given, self._last = self._given + 1, batch
+                return [batch], state_of(self.source)
         except Exception as error:
             raise blame(error, f"{self.source.name}, at its batch {self._given + 1}")  # noqa: B904
         return [], state_of(self.source)
@@ -50,8 +50,7 @@ class Outlet:
 
     async def close(self) -> None:
         iterator, self._iterator = self._iterator, None
-        if isinstance(iterator, AsyncGenerator) and iterator is not self.source.batches:
-            await iterator.aclose()
+        await close_pass(iterator, self.source)
 
 
 class Inlet:

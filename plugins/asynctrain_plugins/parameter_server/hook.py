@@ -5,17 +5,20 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 from asynctrain import (
     Context,
     Election,
     Plugin,
     PostUpdate,
+    RunStarted,
     TrainerEnded,
     TrainerStarted,
     hook,
 )
 
+from ..checks import check_count
 from .server import Member, ParameterServer
 from .weights import Push, Weights, differences, load_weights, read_push, read_weights
 
@@ -29,7 +32,6 @@ class _Link:
 
     member: Member
     base: Weights
-    weight: float = 0.0
     round: Election[Weights] | None = None
 
 
@@ -44,10 +46,8 @@ class ParameterServerHook(Plugin):
     def __init__(self, server: ParameterServer, *, every: int = 1) -> None:
         if not isinstance(server, ParameterServer):
             raise TypeError(f"write ParameterServerHook(ParameterServer()); got {server!r}")
-        if not isinstance(every, int) or every < 1:
-            raise ValueError(f"every must be at least 1 update, such as every=10; got {every!r}")
         self.server = server
-        self.every = every
+        self.every = check_count("every", every, 10)
         self._run = 0
         self._links: dict[int, _Link] = {}
 
@@ -60,6 +60,12 @@ class ParameterServerHook(Plugin):
             self._links.clear()
             await ctx.run_sync(self.server.leave, self._run)
 
+    def state_dict(self) -> dict[str, Any]:
+        return self.server.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.server.load_state_dict(state)
+
     @hook(TrainerStarted)
     def join(self, event: TrainerStarted, ctx: Context) -> None:
         member, own = Member(self._run, ctx.replica), read_weights(ctx.model)
@@ -69,14 +75,20 @@ class ParameterServerHook(Plugin):
                 f"the server holds the weights of another model: {'; '.join(faults[:5])}. "
                 "Give this run a ParameterServer() of its own"
             )
-        if weights is not own:
+        # A resumed replica keeps what it had learned since its last push.
+        if "weight" not in ctx.state and weights is not own:
             load_weights(ctx.model, weights)
+        ctx.state.setdefault("weight", 0.0)
         self._links[ctx.replica] = _Link(member, weights)
+
+    @hook(RunStarted)
+    def reserve(self, event: RunStarted, ctx: Context) -> None:
+        self.server.reserve(self._run)
 
     @hook(PostUpdate)
     def count(self, event: PostUpdate, ctx: Context) -> None:
         if not event.skipped:
-            self._links[ctx.replica].weight += event.weight
+            ctx.state["weight"] += event.weight
 
     # An exchange is three hooks, so that the tensor work is on the replica's thread and only
     # the wait is on the loop.
@@ -84,12 +96,12 @@ class ParameterServerHook(Plugin):
     @hook(PostUpdate, TrainerEnded, every=_every)
     def push(self, event: PostUpdate | TrainerEnded, ctx: Context) -> None:
         link = self._links[ctx.replica]
-        push = read_push(ctx.model, link.base, link.weight)
+        push = read_push(ctx.model, link.base, ctx.state["weight"])
         if not push.is_finite():
             ctx.log.warning("left a replica out of this round: its weights are not finite")
             link.base = Weights({}, {})  # So that it takes up the server's, new or not.
             push = Push(0, {}, link.base)
-        link.weight = 0.0
+        ctx.state["weight"] = 0.0
         link.round = self.server.push(link.member, push, last=isinstance(event, TrainerEnded))
 
     @hook(PostUpdate, TrainerEnded, every=_every)

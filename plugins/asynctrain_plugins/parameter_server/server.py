@@ -1,12 +1,12 @@
 """The parameter server: it merges what the replicas push, a round at a time."""
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from asynctrain import Election
+from asynctrain import Election, StateError
 
 from .weights import Push, Weights
 
@@ -23,6 +23,7 @@ class ParameterServer:
 
     It applies the weighted mean of a round's changes once every replica has pushed. It keeps its
     weights when a run ends, so a later run with the same server goes on from them.
+    It serves one Orchestrator run at a time, or any number of Trainers.
     """
 
     def __init__(self, staleness: int = 0) -> None:
@@ -33,33 +34,63 @@ class ParameterServer:
         self._lock = threading.Lock()
         self._weights: Weights | None = None
         self._members: set[Member] = set()
+        self._reserved_by: int | None = None
         self._pushes: dict[Member, Push] = {}
         self._round: Election[Weights] = Election()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"staleness": self.staleness, "state": self.state_dict()}
+
+    def __setstate__(self, copied: dict[str, Any]) -> None:
+        ParameterServer.__init__(self, copied["staleness"])
+        self.load_state_dict(copied["state"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self._weights and vars(self._weights)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._lock:
+            self._weights = state["weights"] and Weights(**state["weights"])
+
     def join(self, member: Member, initial: Weights) -> Weights:
         with self._lock:
+            self._check_alone(self._reserved_by, joining=member.run)
             self._members.add(member)
             self._weights = self._weights or initial
             return self._weights
 
+    def reserve(self, run: int) -> None:
+        """For an Orchestrator's run, which could neither pause nor stop while another idles."""
+        with self._lock:
+            for member in self._members:
+                self._check_alone(member.run, joining=run)
+            self._reserved_by = run
+
     def push(self, member: Member, push: Push, *, last: bool) -> Election[Weights]:
         """Add to the round, and return the signal of its result.
 
-        A run's `last` pushes wait only for each other: another run may be paused for ever.
+        A Trainer's `last` push waits for no other Trainer, which may never be fed again.
         """
         with self._lock:
             self._pushes[member], result = push, self._round
-            awaited = {m for m in self._members if m.run == member.run} if last else self._members
-            if awaited <= self._pushes.keys():
+            if (last and self._reserved_by is None) or self._members <= self._pushes.keys():
                 self._close_round()
             return result
 
     def leave(self, run: int) -> None:
         with self._lock:
+            self._reserved_by = None if self._reserved_by == run else self._reserved_by
             self._members = {member for member in self._members if member.run != run}
             self._pushes = {m: push for m, push in self._pushes.items() if m.run != run}
             if self._pushes and self._members <= self._pushes.keys():
                 self._close_round()
+
+    def _check_alone(self, present: int | None, joining: int) -> None:
+        if present not in (None, joining):
+            raise StateError(
+                "this ParameterServer is serving another live run, and only Trainers can share "
+                "one. Use replicas= in one run, or give each run a server of its own"
+            )
 
     def _close_round(self) -> None:
         assert self._weights is not None
@@ -91,5 +122,5 @@ def _means(sets: list[dict[str, Tensor]], counts: list[float]) -> dict[str, Tens
             if (tensor.is_floating_point() or tensor.is_complex()) and not torch.equal(
                 mean, tensor
             ):
-                means[name] = mean.lerp(tensor, count / totals[name])
+                means[name] = mean.where(mean == tensor, mean.lerp(tensor, count / totals[name]))
     return means

@@ -1,0 +1,55 @@
+"""`asynctrain inspect`."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from ..errors import CheckpointError
+from ..runs.checkpoints.files import read
+from ..runs.checkpoints.manifest import is_checkpoint, read_manifest, scan
+
+
+def inspect(path: Path) -> int:
+    """Print what each checkpoint holds, and return the exit status."""
+    paths = [path] if path.is_file() or is_checkpoint(path) else scan(path)
+    if not paths:
+        why = "holds no checkpoints" if path.exists() else "does not exist"
+        _say(f"{path} {why}; give a checkpoint, or the folder that they are saved in", error=True)
+    status = 0 if paths else 1
+    for each in paths:
+        try:
+            for line in list(_describe(each)):
+                _say(line)
+        except (CheckpointError, OSError) as error:
+            _say(str(error), error=True)
+            status = 1
+    return status
+
+
+def _describe(path: Path) -> Iterator[str]:
+    checkpoint = read_manifest(path)
+    contents = read(checkpoint)
+    tensors = [value for value in contents.weights["model"].values() if isinstance(value, Tensor)]
+    dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
+    size = sum(file["bytes"] for file in checkpoint.files.values())
+    kind = "resumable" if checkpoint.resumable else "weights only"
+    fields = {
+        "step": f"{checkpoint.step}, in epoch {checkpoint.epoch}",
+        "weights": f"{sum(map(Tensor.numel, tensors)):,} values in {len(tensors)} tensors, "
+        + " and ".join(dtypes),
+        "metrics": ", ".join(f"{name} {value:.6g}" for name, value in checkpoint.metrics.items()),
+    }
+    if (state := contents.state) is not None:
+        first = state["replicas"][0]
+        fields |= {"replicas": str(len(state["replicas"])), **first["form"]}
+        fields["plugins"] = ", ".join(sorted({*state["plugins"], *first["plugins"]}))
+    yield f"{path}: whole, {kind}, format version {checkpoint.version}, {size:,} bytes"
+    yield from (f"  {name:<10} {text or 'none'}" for name, text in fields.items())
+
+
+def _say(line: str, error: bool = False) -> None:
+    """Names come from a file, so none of their characters may steer the terminal."""
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    print(shown, file=sys.stderr if error else sys.stdout, flush=True)

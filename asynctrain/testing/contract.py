@@ -1,0 +1,110 @@
+"""What every plugin has to get right, as one check."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..batch import leaves_of, map_tensors
+from ..events.context import Context
+from ..events.plugin import Plugin, hook
+from ..events.types import PostUpdate, RunEnding, StepEnded
+from ..runs.orchestrator import Orchestrator
+from ..runs.plan import Validation
+from ..runs.result import Result
+from ..runtime.executor import run_once
+from ..training.recipe import Recipe
+from .faults import Fail
+from .leaks import no_leaks
+from .tiny import tiny_data, tiny_recipe
+
+_EPOCHS, _BREAK_AT = 3, 5
+
+
+class _Scripted(Exception):
+    pass
+
+
+async def check_plugin(
+    make: Callable[[Path], Any],
+    *,
+    replicas: int = 1,
+    recipe: Recipe | None = None,
+    data: Sequence[Any] | None = None,
+    compare_state: bool = True,
+) -> None:
+    """Drive a plugin through a finish, a stop, a failure and a resume, or raise AssertionError.
+
+    `make(folder)` returns a new plugin, or a list of them, that may write in that empty folder;
+    a stopped run and its resumption get the same one. No ending may leak, no observer may raise,
+    and a resumed run must end with the weights and the `state_dict()` of an unbroken one. The
+    plugin must let the run reach step 5.
+    """
+    batches = list(data or tiny_data(4 * replicas))
+    root = Path(await run_once(tempfile.mkdtemp))
+
+    async def fit(name: str, *extra: Any, resume: bool = False) -> tuple[Result, list[Any]]:
+        await run_once(lambda: (root / name).mkdir(exist_ok=True))
+        made = make(root / name)
+        plugins = list(made) if isinstance(made, list | tuple) else [made]
+        orchestrator = Orchestrator(
+            recipe or tiny_recipe(), replicas=replicas, seed=0, plugins=[*plugins, *extra]
+        )
+        async with orchestrator.open_run(
+            batches,
+            Validation(batches[:2], every=2, background=False),
+            epochs=_EPOCHS,
+            resume_from=root / "saved" if resume else None,
+        ) as run:
+            result = await run.wait()
+        if faults := run._engine.bus.observer_faults():
+            raise AssertionError(f"in the {name} run, {'; '.join(faults)}")
+        return result, [plugin for plugin in plugins if isinstance(plugin, Plugin)]
+
+    @hook(StepEnded, every=_BREAK_AT)
+    async def stop(event: StepEnded, ctx: Context) -> None:
+        ctx.stop()
+
+    @hook(RunEnding)
+    async def save(event: RunEnding, ctx: Context) -> None:
+        await ctx.save(root / "saved")
+
+    try:
+        async with no_leaks():
+            whole, whole_plugins = await fit("unbroken")
+            stopped, _ = await fit("stopped", stop, save)
+            if (stopped.reason, stopped.steps) != ("stopped", _BREAK_AT):
+                raise AssertionError(f"a stop at step {_BREAK_AT} gave {stopped}")
+            resumed, resumed_plugins = await fit("stopped", resume=True)
+            try:
+                await fit("failed", Fail(PostUpdate, _Scripted(), step=_BREAK_AT))
+            except _Scripted:
+                pass
+            else:
+                raise AssertionError("the run's failure did not arrive")
+    finally:
+        await run_once(shutil.rmtree, root)
+
+    pairs = {"the weights": (whole.model.state_dict, resumed.model.state_dict)}
+    for one, other in zip(whole_plugins, resumed_plugins, strict=True):
+        if compare_state:
+            pairs[f"{one.name}.state_dict()"] = (one.state_dict, other.state_dict)
+    for name, (expected, got) in pairs.items():
+        if not await run_once(_same, expected, got):
+            raise AssertionError(
+                f"after a resume, {name} differed from an unbroken run's. Keep whatever the "
+                "plugin remembers in state_dict() and load_state_dict(), or in ctx.state"
+            )
+
+
+def _same(one: Callable[[], Any], other: Callable[[], Any]) -> bool:
+    def text(state: Any) -> list[str]:  # As text, NaN equals NaN.
+        return [
+            repr(leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf)
+            for leaf in leaves_of(map_tensors(state))
+        ]
+
+    return text(one()) == text(other())

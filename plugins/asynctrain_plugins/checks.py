@@ -1,0 +1,18 @@
+"""Checks of the plugins' arguments."""
+
+from numbers import Integral
+
+
+def check_count(name: str, value: int, example: int, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(
+            f"{name} must be a whole number of at least {least}, such as {name}={example}; "
+            f"got {value!r}"
+        )
+    return int(value)
+
+
+def check_fraction(name: str, value: float, example: float) -> float:
+    if not isinstance(value, int | float) or not 0 < value < 1:
+        raise ValueError(f"{name} must be between 0 and 1, such as {name}={example}; got {value!r}")
+    return value

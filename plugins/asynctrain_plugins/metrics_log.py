@@ -1,0 +1,74 @@
+"""A run's numbers as JSON lines."""
+
+import json
+import math
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from asynctrain import Context, EpochEnded, Plugin, PostUpdate, ValidationEnded, observer
+
+from .checks import check_count
+
+_TAIL = 256
+
+
+class MetricsLog(Plugin):
+    """Appends a line for each PostUpdate (or every Nth), EpochEnded and ValidationEnded.
+
+    A line has "event", "time" and the event's fields; a number that is not finite is null. A
+    resume drops the lines written after its checkpoint, since those steps are made again.
+    """
+
+    _file: BinaryIO
+
+    def __init__(self, path: str | os.PathLike[str], *, every: int = 1) -> None:
+        self.path = Path(path).absolute()
+        self.every = check_count("every", every, 10)
+        self._size, self._tail = 0, b""
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        await ctx.run_sync(self._open)
+        try:
+            yield
+        finally:
+            await ctx.run_sync(self._file.close)
+
+    @observer(PostUpdate, every=attrgetter("every"), lossless=True)
+    @observer(EpochEnded, ValidationEnded, lossless=True)
+    def write(self, event: PostUpdate | EpochEnded | ValidationEnded, ctx: Context) -> None:
+        fields = {"event": type(event).__name__, "time": round(time.time(), 3), **vars(event)}
+        self._append(json.dumps(_finite(fields)).encode() + b"\n")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"size": self._size, "tail": self._tail}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        size, tail = state["size"], state["tail"]
+        # The tail, which holds times, shows that this is that very log and not another file.
+        if tail and os.pread(self._file.fileno(), len(tail), size - len(tail)) == tail:
+            self._file.truncate(size)
+            self._size, self._tail = size, tail
+
+    def _open(self) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self.path.open("a+b", buffering=0)
+        self._size = self._file.seek(0, os.SEEK_END)
+        self._tail = os.pread(self._file.fileno(), _TAIL, max(self._size - _TAIL, 0))
+        if self._tail and not self._tail.endswith(b"\n"):
+            self._append(b"\n")
+
+    def _append(self, line: bytes) -> None:
+        self._size += self._file.write(line)
+        self._tail = (self._tail + line)[-_TAIL:]
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _finite(part) for name, part in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

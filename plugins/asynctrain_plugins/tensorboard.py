@@ -1,0 +1,76 @@
+"""A run's numbers as TensorBoard scalars."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from operator import attrgetter
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from asynctrain import (
+    Context,
+    EpochEnded,
+    Plugin,
+    PostUpdate,
+    RunStarted,
+    ValidationEnded,
+    observer,
+)
+
+from .checks import check_count
+
+
+class TensorBoard(Plugin):
+    """Writes train/, epoch/ and validation/ scalars by step, and replica-N/ for the other replicas.
+
+    After a resume, TensorBoard hides the points that came after the checkpoint.
+    """
+
+    def __init__(self, folder: str | PathLike[str], *, every: int = 1) -> None:
+        self.folder = Path(folder).absolute()
+        self.every = check_count("every", every, 10)
+        self._writer: Any = None
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        await ctx.run_sync(self._open)
+        try:
+            yield
+        finally:
+            writer, self._writer = self._writer, None
+            await ctx.run_sync(writer.close)
+
+    @observer(RunStarted, lossless=True)
+    def start(self, event: RunStarted, ctx: Context) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        start = Event(session_log=SessionLog(status=SessionLog.START))
+        self._writer.file_writer.add_event(start, event.step + 1)
+
+    @observer(PostUpdate, every=attrgetter("every"), lossless=True)
+    def update(self, event: PostUpdate, ctx: Context) -> None:
+        scores = {"loss": event.loss, **event.metrics} if event.weight and not event.skipped else {}
+        group = f"replica-{event.replica}" if event.replica else "train"
+        self._write(group, scores | {"lr": event.lr}, event.step)
+
+    @observer(EpochEnded, ValidationEnded, lossless=True)
+    def summary(self, event: EpochEnded | ValidationEnded, ctx: Context) -> None:
+        group = "epoch" if isinstance(event, EpochEnded) else "validation"
+        self._write(group, event.metrics, event.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Nothing to keep, but what a checkpoint covers must be on disk, in case of a kill."""
+        if self._writer is not None:
+            self._writer.flush()
+        return {}
+
+    def _open(self) -> None:
+        try:
+            from torch.utils.tensorboard.writer import SummaryWriter
+        except ImportError as error:
+            raise ImportError("the TensorBoard plugin needs `pip install tensorboard`") from error
+        self._writer = SummaryWriter(str(self.folder), max_queue=1000, flush_secs=5)
+
+    def _write(self, group: str, scalars: Mapping[str, float], step: int) -> None:
+        for name, value in scalars.items():
+            self._writer.add_scalar(f"{group}/{name}", value, step)

@@ -1,0 +1,78 @@
+"""Following one validation metric for its best value."""
+
+import math
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Literal, TypeAlias
+
+from asynctrain import Context, Plugin, RunStarted, hook
+
+Mode: TypeAlias = Literal["min", "max"] | None
+
+_HIGHER_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|precision|recall)(?![a-z])")
+
+
+class Record:
+    """The best score so far. One that is not finite is never the best."""
+
+    def __init__(self, metric: str, mode: Mode, min_delta: float = 0.0) -> None:
+        if not isinstance(metric, str):
+            raise TypeError(f'name a validation metric, such as "loss"; got {metric!r}')
+        if mode not in ("min", "max", None):
+            raise ValueError(f'mode must be "min" or "max"; got {mode!r}')
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta must be at least 0, such as 0.001; got {min_delta!r}")
+        higher = _HIGHER_IS_BETTER.search(metric.lower()) and "loss" not in metric.lower()
+        self.metric = metric
+        self.mode = mode or ("max" if higher else "min")
+        self.min_delta = min_delta
+        self.best: float | None = None
+
+    def beaten_by(self, metrics: Mapping[str, float]) -> bool:
+        """Take note of a validation's scores, and return whether they are a new best."""
+        if self.metric not in metrics:
+            raise ValueError(f"validation gives no {self.metric!r}; choose from {list(metrics)}")
+        score, sign = metrics[self.metric], 1 if self.mode == "max" else -1
+        better = self.best is None or sign * (score - self.best) > self.min_delta
+        if better := better and math.isfinite(score):
+            self.best = score
+        return better
+
+    def check_validated(self, event: RunStarted, plugin: Plugin) -> None:
+        if not event.validates:
+            raise ValueError(
+                f"{plugin.name} follows the validation metric {self.metric!r}, and this run has "
+                "no validation; pass fit(train, validation=...)"
+            )
+
+
+class Watcher(Plugin):
+    """Counts the validations since a metric's best."""
+
+    def __init__(self, metric: str, mode: Mode, min_delta: float) -> None:
+        self._record = Record(metric, mode, min_delta)
+        self.waited = 0
+
+    @property
+    def best(self) -> float | None:
+        return self._record.best
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        self._record.best, self.waited = None, 0
+        yield
+
+    @hook(RunStarted)
+    def check(self, event: RunStarted, ctx: Context) -> None:
+        self._record.check_validated(event, self)
+
+    def note(self, metrics: Mapping[str, float]) -> None:
+        self.waited = 0 if self._record.beaten_by(metrics) else self.waited + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self._record.metric, "best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["metric"] == self._record.metric:
+            self._record.best, self.waited = state["best"], state["waited"]
