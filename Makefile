@@ -1,17 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 READY := .venv/.ready
 
-.PHONY: run test test-slow test-gpu lint bench fashion-mnist
+.PHONY: run test test-slow test-gpu lint bench chromium fashion-mnist
 
 run: $(READY)
 	$(BIN)/python examples/digits.py
 
-test: $(READY)
+test: $(READY) chromium
 	$(BIN)/pytest -q
 
 test-slow: $(READY) fashion-mnist
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m slow -rP
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
@@ -22,11 +23,14 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/memory.py
+	status=0; for name in overhead memory isolation responsiveness; do \
+		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+chromium:
+	command -v chromium || command -v chromium-browser || { $(APT) update && $(APT) install -y chromium; }
 
 fashion-mnist:
-	test -d /usr/share/datasets/fashion-mnist || { apt-get update && apt-get install -y dataset-fashion-mnist; }
+	test -d /usr/share/datasets/fashion-mnist || { $(APT) update && $(APT) install -y dataset-fashion-mnist; }
 
 # torch goes first and by exact version, so that nothing after it resolves to another build.
 $(READY): pyproject.toml

@@ -2,6 +2,7 @@ import asyncio
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 import torch
@@ -47,6 +48,13 @@ def values(*numbers):
 
 def stop_at(step):
     return hook(PostUpdate, replica=0)(lambda event, ctx: event.step == step and ctx.stop())
+
+
+def join_feeders():
+    """A DataLoader does not wait for the threads of its queues."""
+    for thread in threading.enumerate():
+        if thread.name == "QueueFeederThread":
+            thread.join()
 
 
 def names_in(folder):

@@ -6,7 +6,18 @@ import anyio
 import numpy as np
 import pytest
 import torch
-from helpers import Boom, forever, messages, notes, scalar_recipe, server, stream, turns, values
+from helpers import (
+    Boom,
+    forever,
+    join_feeders,
+    messages,
+    notes,
+    scalar_recipe,
+    server,
+    stream,
+    turns,
+    values,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset
@@ -66,9 +77,7 @@ async def test_a_dataloaders_workers_are_gone_when_a_run_ends_early(fails_at):
     (outcome,) = await asyncio.gather(fit, return_exceptions=True)
     assert isinstance(outcome, Boom) == (fails_at == 2)
     assert not multiprocessing.active_children()
-    for thread in threading.enumerate():  # The loader's own, which it does not wait for.
-        if thread.name == "QueueFeederThread":
-            thread.join()
+    join_feeders()
 
 
 @pytest.mark.parametrize(("max_steps", "ended"), [(7, [3, 6]), (6, [3, 6]), (2, [])])

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -123,7 +124,7 @@ class Locked(Plugin):
     [
         (None, [Locked], values(1), "the plugin Locked"),
         (
-            scalar_recipe(loss=lambda m, b, lock=Locked().lock: 0),
+            scalar_recipe(loss=partial(lambda lock, m, b: 0, Locked().lock)),
             [],
             values(1),
             "the recipe's loss",
@@ -141,7 +142,7 @@ async def test_an_error_in_building_arrives_with_the_childs_traceback():
     with pytest.raises(ZeroDivisionError) as caught:
         async with isolated(scalar_recipe(model=lambda: 1 / 0)).open_run(values(1)):
             pytest.fail("entered")
-    assert "test_isolation.py" in str(caught.value.__cause__)
+    assert "in <lambda>" in str(caught.value.__cause__)
 
 
 async def test_an_error_that_cannot_cross_is_a_worker_error_and_the_weights_come_back():

@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import (
     assert_same,
+    join_feeders,
     mean_loss,
     messages,
     python,
@@ -132,15 +133,7 @@ async def test_loader_workers_accumulation_and_float16_resume_exactly(tmp_path):
     whole = await part("whole")
     await part("broken", stop_at(6))
     assert_same((await part("broken")).model, whole.model)
-    await asyncio.to_thread(join_feeders)
-
-
-def join_feeders():
-    import threading
-
-    for thread in threading.enumerate():  # A loader's own, which it does not wait for.
-        if thread.name == "QueueFeederThread":
-            thread.join()
+    join_feeders()
 
 
 @pytest.mark.parametrize("make", [Arrays, DataLoader])

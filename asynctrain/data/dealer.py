@@ -104,7 +104,8 @@ class Dealer:
     async def close(self) -> list[Any]:
         """End the pass, and return the batches taken from a stream that were never dealt."""
         await self._reader.close()
-        return [staged.original for staged in self._reader.ready] if self._source.is_stream else []
+        left = [self._reader.ready.popleft().original for _ in range(len(self._reader.ready))]
+        return left if self._source.is_stream else []
 
     def _deal(self) -> bool:
         reader, size = self._reader, self._size

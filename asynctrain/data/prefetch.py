@@ -16,7 +16,7 @@ from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch, ThreadBell
 from .bookmark import Bookmark, state_of
-from .sources import Source, close_pass
+from .sources import Source, close_pass, end_workers
 
 _END: Any = object()
 
@@ -112,9 +112,7 @@ class Prefetch:
                 iterator, self._iterator = self._iterator, None
                 if isinstance(iterator, Generator) and iterator is not self._source.batches:
                     iterator.close()
-                # A DataLoader's workers, which an error's traceback would keep alive.
-                if not getattr(self._source.batches, "persistent_workers", True):
-                    getattr(iterator, "_shutdown_workers", int)()
+                end_workers(iterator)
         except Aborted:
             pass
         except BaseException as error:

@@ -70,6 +70,14 @@ async def close_pass(iterator: object, source: Source) -> None:
             pass
 
 
+def end_workers(iterator: Any) -> None:
+    """End a DataLoader's workers and pipes now: an error's traceback would keep them alive."""
+    if hasattr(iterator, "_shutdown_workers") and not iterator._persistent_workers:
+        iterator._shutdown_workers()
+        iterator._workers, iterator._index_queues, iterator._task_info = [], [], {}
+        iterator._worker_result_queue = iterator._data_queue = None
+
+
 def _check(batches: object, role: str) -> None:
     if isinstance(batches, Dataset) and not isinstance(batches, IterableDataset):
         fix = "wrap it: DataLoader(dataset, batch_size=32)"

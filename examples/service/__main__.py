@@ -1,0 +1,29 @@
+"""Learn digits from samples sent over HTTP, and serve predictions from the same model."""
+
+import argparse
+from pathlib import Path
+
+import uvicorn
+from app import MAX_SAMPLES, make_app
+
+LOOPBACK = ["127.0.0.1", "localhost", "::1"]
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python examples/service", description=__doc__)
+    parser.add_argument(
+        "--host", default=LOOPBACK[0], help="it has no login, so mind who can reach it"
+    )
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--checkpoints", type=Path, default=Path("service-checkpoints"))
+    parser.add_argument("--isolation", choices=["thread", "process"], default="thread")
+    parser.add_argument("--capacity", type=int, default=4096, help="samples that may be waiting")
+    options = parser.parse_args()
+    if options.capacity < MAX_SAMPLES:
+        parser.error(f"--capacity must be at least {MAX_SAMPLES}, the most that one request holds")
+    app = make_app(
+        options.checkpoints,
+        isolation=options.isolation,
+        capacity=options.capacity,
+        hosts=LOOPBACK if options.host in LOOPBACK else None,
+    )
+    uvicorn.run(app, host=options.host, port=options.port, access_log=False)
