@@ -1,0 +1,53 @@
+"""The manual's programs and the examples run as written."""
+
+import re
+
+import pytest
+from helpers import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = {
+    f"{page.stem}-{number}": block
+    for page in PAGES
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def last_number(done):
+    assert done.returncode == 0, done.stderr
+    return float(re.findall(r"\d\.\d+", done.stdout)[-1])
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_runs(name, tmp_path):
+    (script := tmp_path / "block.py").write_text(BLOCKS[name])
+    runner = ["-m", "pytest", "-q"] if "def test_" in BLOCKS[name] else []
+    done = python("-W", "error", *runner, script, cwd=tmp_path)
+    assert done.returncode == 0 and done.stdout, done.stdout + done.stderr
+    if name == "README-0":
+        assert last_number(done) > 0.9
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_digits():
+    done = python(ROOT / "examples/digits.py")
+    assert last_number(done) >= 0.95 and "epoch 30/30" in done.stderr
+
+
+def test_fashion_mnist_says_how_to_get_its_data(tmp_path):
+    done = python(ROOT / "examples/fashion_mnist.py", "--data", tmp_path)
+    assert done.returncode == 1 and "apt-get install dataset-fashion-mnist" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("model", "target"), [("mlp", 0.84), ("cnn", 0.91)])
+def test_fashion_mnist(model, target):
+    done = python(ROOT / "examples/fashion_mnist.py", "--model", model, timeout=880)
+    print(done.stdout)
+    assert last_number(done) >= target
