@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -163,7 +162,10 @@ def _units(labels: Any, ignored: int | None = None) -> int:
     if isinstance(labels, Tensor) and not labels.is_floating_point():
         if ignored is None:
             return labels.numel()
-        return int(np.count_nonzero(on_host(labels).numpy() != ignored))
+        labels = labels if labels.is_cpu else on_host(labels)
+        if len(shape := labels.shape) == 1 and shape[0] <= 256:  # Cheaper than any tensor op.
+            return int(shape[0] - labels.tolist().count(ignored))
+        return int(labels.ne(ignored).sum())
     rows = count_rows(labels)
     return 1 if rows is None else rows
 

@@ -218,6 +218,12 @@ async def test_an_optimizers_own_hooks_and_wrappers_are_honoured_whenever_they_a
     assert calls == [3, 5] and result.model.w.item() == -4
 
 
+async def test_a_loss_that_is_a_parameter_itself_gets_the_right_gradient_every_time():
+    recipe = scalar_recipe(loss=lambda model, batch: model.w, clip_norm=0.5)
+    result = await Orchestrator(recipe).fit(values(1, 1, 1, 1))
+    assert_same(result.model, plain_loop(recipe, values(1, 1, 1, 1)))
+
+
 async def test_a_lazy_model_trains():
     recipe = tiny_recipe(model=lambda: nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
     result = await Orchestrator(recipe, seed=0).fit(tiny_data(), tiny_data())

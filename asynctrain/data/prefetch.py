@@ -68,10 +68,11 @@ class Prefetch:
 
     def allow(self, needed: int, ahead: int) -> None:
         """Have `needed` batches read in all, and at most `ahead` more."""
-        if self._on_demand:
-            while self.count < needed and not self.exhausted:
-                self._read_one()
         # Refill in groups: waking the reader for every batch would cost a third of a small step.
+        if self._on_demand:
+            goal = needed + ahead if self.count < needed else 0
+            while self.count < goal and not self.exhausted:
+                self._read_one()
         elif needed + ahead > self._allowed and self._allowed - needed <= ahead // 2:
             self._allowed = needed + ahead
             (self._task_bell if self._source.is_async else self._thread_bell).ring()

@@ -240,5 +240,4 @@ class Bus:
         if self._timer is not None:
             self._timer.cancel()
         for mailbox in self._mailboxes:
-            if not mailbox.closed:
-                mailbox.close()
+            mailbox.close()

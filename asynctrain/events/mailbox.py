@@ -55,9 +55,9 @@ class Mailbox:
 
     def close(self) -> None:
         """No more will come. What is queued can still be read."""
-        self.closed = True
+        was_open, self.closed = not self.closed, True
         self.bell.ring()
-        if self.lost:
+        if was_open and self.lost:
             self._supervisor.log().warning("events were lost", reader=self.name, lost=self.lost)
 
     async def wait(self) -> bool:

@@ -25,7 +25,7 @@ from .models import BufferBackup
 from .rate import Rate
 from .recipe import Recipe, make_optimizer
 from .reports import Part, Report, Reports, read_parts
-from .stepping import Stepper
+from .stepping import Backward, Stepper
 
 MAX_NONFINITE_SERIES = 50
 _MAX_COMPILED_SHAPES = 64
@@ -78,7 +78,7 @@ class Replica:
         self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
         self._compiled_shapes: set[object] = set()
         self._probed = False
-        self._step_optimizer = Stepper(self.optimizer)
+        self._run_backward, self._step_optimizer = Backward(), Stepper(self.optimizer)
         # torch's own optimizers draw no random numbers, so they need not wait for a turn.
         own = type(self.optimizer).__module__.startswith("torch.optim.")
         self._optimizer_turn = nullcontext() if own else random
@@ -207,7 +207,7 @@ class Replica:
                     if weight:
                         guess, total = guess or weight * len(self.batches), total + weight
                         factor = scale * (weight / guess)
-                        (value if factor == 1 else value * factor).backward()
+                        self._run_backward(value if factor == 1 else value * factor)
                         parts.append(Part(weight, scalars))
                     else:
                         backup.restore()

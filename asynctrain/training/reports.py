@@ -1,7 +1,7 @@
 """From an update's tensors to its PostUpdate, with as few reads of the device as can be."""
 
 import time
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -37,14 +37,10 @@ def read_parts(device: Device, parts: list[Part], *others: float | Tensor) -> li
     return list(numbers)
 
 
-def mean_of(parts: list[Part]) -> dict[str, float]:
-    """The weighted means of parts that have been read."""
-    values: list[dict[str, float]] = [part.scalars for part in parts]  # type: ignore[misc]
-    if len(parts) == 1:
-        return values[0]
+def _mean_of(parts: list[Part]) -> dict[str, float]:
     means = Means()
-    for part, value in zip(parts, values, strict=True):
-        means.add(value, part.weight)
+    for part in parts:
+        means.add(cast(dict[str, float], part.scalars), part.weight)
     return means.result()
 
 
@@ -79,16 +75,19 @@ class Reports:
 
     def _send(self, report: Report) -> None:
         step, epoch, parts, lr, skipped = report
-        metrics = mean_of(parts)
-        weight = sum([part.weight for part in parts], 0.0)
+        if len(parts) == 1:
+            weight, metrics = cast("tuple[float, dict[str, float]]", parts[0])
+        else:
+            weight, metrics = sum([part.weight for part in parts], 0.0), _mean_of(parts)
         if not skipped:
             self.means.add(metrics, weight)
-        loss = metrics.pop("loss", 0.0)
-        self.last = PostUpdate(
+        # A frozen dataclass's own __init__ takes three times as long.
+        self.last = object.__new__(PostUpdate)
+        self.last.__dict__.update(
             replica=self._replica,
             step=step,
             epoch=epoch,
-            loss=loss,
+            loss=metrics.pop("loss", 0.0),
             weight=weight,
             metrics=metrics,
             lr=lr,

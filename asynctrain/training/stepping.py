@@ -1,10 +1,33 @@
-"""Stepping an optimizer without paying for what nobody uses."""
+"""The backward pass and the optimizer's step, without the wrappers that nobody is using."""
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import has_torch_function_unary
 
 _ANNOTATING = Optimizer.profile_hook_step(print).__code__
+
+
+class Backward:
+    """Calls `value.backward()`, less its checks of arguments that are the same every time."""
+
+    def __init__(self) -> None:
+        self._one = torch.ones(())
+
+    def __call__(self, value: Tensor) -> None:
+        one = self._one
+        form = (value.dtype, value.ndim, value.device)
+        if form == (one.dtype, 0, one.device) and not (
+            has_torch_function_unary(value) or one._version
+        ):
+            _engine_run_backward(
+                (value,), (one,), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+        else:
+            value.backward()
+            self._one = torch.ones((), dtype=value.dtype, device=value.device)
 
 
 class Stepper:

@@ -10,9 +10,7 @@ LOOPBACK = ["127.0.0.1", "localhost", "::1"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python examples/service", description=__doc__)
-    parser.add_argument(
-        "--host", default=LOOPBACK[0], help="it has no login, so mind who can reach it"
-    )
+    parser.add_argument("--host", default=LOOPBACK[0], help="mind that it has no login")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--checkpoints", type=Path, default=Path("service-checkpoints"))
     parser.add_argument("--isolation", choices=["thread", "process"], default="thread")
