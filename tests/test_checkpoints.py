@@ -6,6 +6,7 @@ import json
 import math
 import os
 import shutil
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -196,6 +197,30 @@ async def test_state_that_could_not_be_loaded_is_refused_by_name_when_it_is_save
 
     with pytest.raises(CheckpointError, match=r"\['Hoarder'\]\['thing'\]\[0\] is a object"):
         await fit(Checkpointer(tmp_path), Hoarder())
+
+
+async def test_state_and_module_versions_come_back_as_they_were(tmp_path):
+    loaded = []
+    state = {"n": defaultdict(int, a=1), "o": OrderedDict(b=b""), "d": deque([(1, {2})], 3)}
+
+    class Keeper(Plugin):
+        def state_dict(self):
+            return state
+
+        def load_state_dict(self, state):
+            loaded.append(repr(state))
+
+    class Versioned(nn.Linear):
+        _version = 7
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            loaded.append(metadata["version"])
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    recipe = scalar_recipe(model=lambda: Versioned(1, 1))
+    for _ in range(2):
+        await fit(Checkpointer(tmp_path), Keeper(), recipe=recipe, resume_from=tmp_path)
+    assert loaded == [repr(state), 7]
 
 
 def flip_a_bit(file):

@@ -12,7 +12,18 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import Boom, Scalar, assert_same, notes, python, scalar_recipe, server, stream, values
+from helpers import (
+    Boom,
+    Scalar,
+    assert_same,
+    notes,
+    plain_loop,
+    python,
+    scalar_recipe,
+    server,
+    stream,
+    values,
+)
 
 from asynctrain import (
     Orchestrator,
@@ -157,6 +168,16 @@ async def test_an_error_that_cannot_cross_is_a_worker_error_and_the_weights_come
     assert model.w.item() == -2
 
 
+async def test_a_model_that_cannot_be_pickled_still_comes_back():
+    recipe = tiny_recipe(
+        model=lambda: torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 3))
+    )
+    before = torch.get_rng_state()
+    result = await isolated(recipe, seed=0).fit(tiny_data())
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_same(result.model, plain_loop(recipe, tiny_data()))
+
+
 async def test_a_dead_child_wakes_every_waiter():
     recorder = Recorder(Here, RunEnded)
     with Gate(PreUpdate) as gate, pytest.raises(WorkerError, match="killed by signal 9") as caught:
@@ -197,7 +218,8 @@ UNGUARDED = """
     from asynctrain import Orchestrator, PreUpdate, Recipe, hook
 
     class Net(torch.nn.Linear):
-        pass
+        def forward(self, x):
+            return super().forward(x)
 
     recipe = Recipe(
         model=lambda: Net(1, 1),
@@ -213,7 +235,7 @@ def test_classes_from_a_main_without_a_file_or_a_guard_come_back_as_themselves()
         source=UNGUARDED
         + """
     result = asyncio.run(Orchestrator(recipe, isolation="process").fit([torch.ones(1)]))
-    print(type(result.model) is Net, result.steps)
+    print(type(result.model) is Net and Net.forward.__globals__ is globals(), result.steps)
     """
     )
     assert (done.stdout, done.stderr) == ("True 1\n", "")

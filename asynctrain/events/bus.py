@@ -152,6 +152,11 @@ class Bus:
         self.flush()
         for observers in lagging:
             await observers.keep_up()
+            if not observers.is_idle:
+                self.supervisor.log().warning(
+                    "saving a plugin's state although its observer has not caught up; raise grace=",
+                    plugin=observers.mailbox.name,
+                )
 
     async def catch_up(self) -> None:
         self.flush()

@@ -1,5 +1,6 @@
 """Everything that a run is at one step: what a checkpoint holds, and putting it back."""
 
+from collections import OrderedDict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ class RunState:
         rate = self.replicas[0].rate.latest()
         state = {
             "replicas": [replica.state_dict() for replica in self.replicas],
+            "module_versions": getattr(weights["model"], "_metadata", None),
             "rate": None if rate is None else [rate.wanted, rate.scheduled],
             "data": {"in_epoch": self.in_epoch, "length": self.length, **vars(bookmark)},
             "validation": {
@@ -72,6 +74,9 @@ class RunState:
         self._restore_data(state["data"], contents.epoch)
         for replica, own in zip(self.replicas, state["replicas"], strict=True):
             replica.load_state_dict(own)
+        for name, weights in contents.weights.items():
+            contents.weights[name] = OrderedDict(weights)
+            vars(contents.weights[name])["_metadata"] = state["module_versions"]
         for replica in self.replicas:
             replica.model.load_state_dict(contents.weights[_file(replica.index)])
         if state["rate"] is not None:

@@ -1,7 +1,6 @@
 """Copying state into a form that `torch.load(weights_only=True)` reads, and back."""
 
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch import Tensor
 from ...errors import CheckpointError
 
 _TAG = "__asynctrain__"
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 class Freezer:
@@ -39,23 +39,29 @@ class Freezer:
             return self._copy_tensor(value.detach(), where)
         if isinstance(value, np.generic):
             return self._copy(value.item(), where)
-        if isinstance(value, Mapping):
+        # By exact type: a subclass would come back as its base, and fail only after the resume.
+        if (kind := type(value)) in (dict, OrderedDict, Counter, defaultdict):
             items = {
                 self._copy(k, where): self._copy(v, f"{where}[{k!r}]") for k, v in value.items()
             }
-            return Counter(items) if isinstance(value, Counter) else items
-        if isinstance(value, list | tuple | set | deque):
+            if kind is not defaultdict:
+                return kind(items)
+            if value.default_factory in _FACTORIES.values():
+                return {_TAG: "defaultdict", "items": items, "of": value.default_factory.__name__}
+        if kind in (list, tuple, set, deque):
             parts = [self._copy(part, f"{where}[{index}]") for index, part in enumerate(value)]
-            if isinstance(value, deque):
+            if kind is deque:
                 return {_TAG: "deque", "items": parts, "maxlen": value.maxlen}
-            return next(kind(parts) for kind in (list, tuple, set) if isinstance(value, kind))
+            return kind(parts)
+        if kind is bytes:  # torch.load refuses empty ones.
+            return {_TAG: "bytes", "hex": value.hex()}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {_TAG: "ndarray", "tensor": torch.from_numpy(value.copy())}
         if isinstance(value, PurePath):
             return {_TAG: "path", "path": str(value)}
         raise CheckpointError(
             f"{where} is a {type(value).__name__}, which a checkpoint could not load without "
-            "unpickling. Keep state as tensors, arrays, numbers, strings and their containers"
+            "unpickling. Keep state as tensors, arrays, numbers, strings and plain dicts and lists"
         )
 
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
@@ -73,13 +79,17 @@ def thaw(value: Any) -> Any:
     """Undo what `freeze` did to the types that torch.load refuses."""
     if type(value) in (list, tuple):
         return type(value)(map(thaw, value))
-    if type(value) is not dict:
+    if type(value) not in (dict, OrderedDict):
         return value
     match value.get(_TAG):
         case "deque":
             return deque(thaw(value["items"]), value["maxlen"])
+        case "defaultdict":
+            return defaultdict(_FACTORIES[value["of"]], thaw(value["items"]))
+        case "bytes":
+            return bytes.fromhex(value["hex"])
         case "ndarray":
             return value["tensor"].numpy()
         case "path":
             return Path(value["path"])
-    return {key: thaw(part) for key, part in value.items()}
+    return type(value)((key, thaw(part)) for key, part in value.items())

@@ -54,7 +54,7 @@ class Checkpoint:
 
     def delete(self) -> bool:
         """Remove it, and return True, unless someone has put files of their own in it."""
-        if not set(os.listdir(self.path)) <= {MANIFEST, *self.files}:
+        if self.path.is_symlink() or not set(os.listdir(self.path)) <= {MANIFEST, *self.files}:
             return False
         # Out of sight first, so that a crash leaves no half of a checkpoint behind.
         shutil.rmtree(self.path.rename(self.path.with_name(PARTIAL + self.path.name)))

@@ -20,7 +20,7 @@ from ...signals import Election
 from ..engine import Over
 from ..loop import RunLoop
 from ..serving import Prediction, Snapshot
-from .job import Job, Outcome, unpack_job
+from .job import Job, Outcome, pack_result, unpack_job
 from .packing import pack_error
 from .peer import Peer
 from .streams import Inlet
@@ -91,7 +91,7 @@ class Child:
         source = plan.source.batches
         return Outcome(
             None if supervisor.failure is None else pack_error(supervisor.failure),
-            loop.result() if loop.ready else None,
+            await run_once(pack_result, loop.result(), setup.recipe) if loop.ready else None,
             await run_once(loop.bus.plugins.state_dicts) if loop.ready else {},
             source.received if isinstance(source, Inlet) else 0,
         )

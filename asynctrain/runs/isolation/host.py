@@ -20,7 +20,7 @@ from ..engine import Engine, Over
 from ..plan import Plan, Setup
 from ..result import Result
 from ..serving import Prediction, Snapshot
-from .job import Outcome, pack_job, take_back
+from .job import Outcome, pack_job, unpack_result
 from .packing import unpack_error
 from .peer import Peer
 from .process import ChildProcess
@@ -63,7 +63,7 @@ class IsolatedRun(Engine):
         await bus.start([owner for owner in everyone if owner not in self._copied])
         await self._start_the_child()
         await supervisor.changed.until(
-            lambda: self._resumed is not None or self._is_over() or supervisor.stopping
+            lambda: self._resumed is not None or self._is_over() or supervisor.hurried
         )
         if self._resumed is not None:
             await self._thread.run(bus.plugins.load_state_dicts, self._resumed)
@@ -176,7 +176,7 @@ class IsolatedRun(Engine):
         if outcome.error is not None and self.supervisor.failure is None:
             self.supervisor.fail(await self._thread.run(unpack_error, *outcome.error))
         if outcome.result is not None:
-            result = await self._thread.run(take_back, outcome.result, self.setup.recipe.model)
+            result = await self._thread.run(unpack_result, outcome.result, self.setup.recipe)
             await self._thread.run(load_state_dicts, self._copied, outcome.plugins)
             outlet = self._outlets.get("training")
             late = [] if outlet is None else outlet.in_transit(outcome.received)

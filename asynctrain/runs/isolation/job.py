@@ -1,6 +1,7 @@
 """What the host sends to start a run, and what the child sends when it has ended."""
 
 import dataclasses
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ from torch import nn
 
 from ...data.sources import Source
 from ...events.registry import Registered
+from ...runtime.randomness import RandomStream
+from ...training.recipe import Recipe, make_model
 from ..plan import Plan, Setup, Validation
 from ..result import Result
-from .packing import pack, pack_named, unpack_named
+from .packing import pack, pack_named, unpack, unpack_named
 from .peer import Peer
 from .streams import Handle, Inlet, OneShotInlet, Outlet
 
@@ -27,8 +30,8 @@ class Job(NamedTuple):
 
 class Outcome(NamedTuple):
     error: tuple[str, bytes | None] | None
-    result: Result | None
-    """None if the model was never built."""
+    result: dict[str, Any] | None
+    """What `pack_result` made, or None if the model was never built."""
     plugins: dict[str, Any]
     received: int
 
@@ -92,9 +95,21 @@ def unpack_job(job: Job, peer: Peer) -> tuple[Setup, Plan]:
     return setup, Plan(source(train), validation, *job.counts, job.resume_from)
 
 
-def take_back(result: Result, given: object) -> Result:
-    """A module that the user gave gets the final weights, and is the result's model."""
-    if not isinstance(given, nn.Module):
-        return result
-    given.load_state_dict(result.model.state_dict())
-    return dataclasses.replace(result, model=given)
+def pack_result(result: Result, recipe: Recipe) -> dict[str, Any]:
+    """With the model whole, or just its weights if the host has one or it cannot be pickled."""
+    if not isinstance(recipe.model, nn.Module):
+        with suppress(Exception):
+            return vars(result) | {"model": pack(result.model)}
+    return vars(result) | {"model": result.model.state_dict()}
+
+
+def unpack_result(fields: dict[str, Any], recipe: Recipe) -> Result:
+    if isinstance(fields["model"], bytes):
+        model = unpack(fields["model"])
+    else:
+        # Any seed will do: building a model must only leave the host's generator alone.
+        built_here = not isinstance(recipe.model, nn.Module)
+        with RandomStream(0, lambda: False) if built_here else nullcontext():
+            model = make_model(recipe)
+        model.load_state_dict(fields["model"])
+    return Result(**fields | {"model": model})

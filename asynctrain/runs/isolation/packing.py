@@ -4,16 +4,37 @@ import io
 import pickle
 import traceback
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 import torch
+from cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 from torch import Tensor
 
 from ...errors import WorkerError
 
+_theirs: WeakKeyDictionary[type, str] = WeakKeyDictionary()
+
+
+def _own_class(identifier: str) -> Any:
+    return _DYNAMIC_CLASS_TRACKER_BY_ID[identifier]
+
+
+def unpack(packed: bytes) -> Any:
+    known = set(_DYNAMIC_CLASS_TRACKER_BY_ID)
+    value = pickle.loads(packed)
+    _theirs.update(
+        {c: name for name, c in _DYNAMIC_CLASS_TRACKER_BY_ID.items() if name not in known}
+    )
+    return value
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
+        # Sent back whole, a class would overwrite the methods of its original with copies, whose
+        # globals are not the user's.
+        if isinstance(value, type) and value in _theirs:
+            return _own_class, (_theirs[value],)
         # A view would take all of its storage along: a list of slices, once for each slice.
         if type(value) is Tensor and value.layout is torch.strided:
             is_view = value.untyped_storage().nbytes() > value.nbytes
@@ -37,7 +58,7 @@ def pack_named(name: str, value: object) -> tuple[str, bytes]:
 
 def unpack_named(name: str, packed: bytes) -> Any:
     try:
-        return pickle.loads(packed)
+        return unpack(packed)
     except Exception as error:
         raise _refusal(name, error) from error
 
@@ -53,7 +74,7 @@ def pack_error(error: BaseException) -> tuple[str, bytes | None]:
 def unpack_error(text: str, packed: bytes | None) -> BaseException:
     """The very error where it can cross, with the other process's traceback as its cause."""
     try:
-        error = pickle.loads(packed or b"")
+        error = unpack(packed or b"")
     except Exception:
         error = None
     if not isinstance(error, BaseException):
