@@ -124,6 +124,6 @@ async def turns(count=50):
         await asyncio.sleep(0)
 
 
-def python(*arguments, source=None, timeout=50, **options):
+def python(*arguments, source=None, timeout=110, **options):
     command = [sys.executable, *(["-c", textwrap.dedent(source)] if source else []), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

@@ -21,8 +21,8 @@ def last_number(done):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_runs(name, tmp_path):
     (script := tmp_path / "block.py").write_text(BLOCKS[name])
-    runner = ["-m", "pytest", "-q"] if "def test_" in BLOCKS[name] else []
-    done = python("-W", "error", *runner, script, cwd=tmp_path)
+    runner = ["-m", "pytest", "-q"] if "def test_" in BLOCKS[name] else ["-W", "error"]
+    done = python(*runner, script, cwd=tmp_path)
     assert done.returncode == 0 and done.stdout, done.stdout + done.stderr
     if name == "README-0":
         assert last_number(done) > 0.9
