@@ -40,7 +40,8 @@ class Freezer:
         if isinstance(value, np.generic):
             return self._copy(value.item(), where)
         # By exact type: a subclass would come back as its base, and fail only after the resume.
-        if (kind := type(value)) in (dict, OrderedDict, Counter, defaultdict):
+        kind: Any = type(value)
+        if kind in (dict, OrderedDict, Counter, defaultdict):
             items = {
                 self._copy(k, where): self._copy(v, f"{where}[{k!r}]") for k, v in value.items()
             }
