@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from asynctrain import Loss, PostUpdate, Recipe, hook
+from asynctrain.testing import tiny_data
 from asynctrain_plugins import ParameterServer, ParameterServerHook
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +29,19 @@ class Scalar(nn.Module):
 
     def forward(self, x):
         return self.w * x
+
+
+class Augmented(Dataset):
+    """Draws random numbers for each row."""
+
+    def __init__(self, rows=32):
+        self.x, self.y = tiny_data(1, batch_size=rows)[0]
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + 0.1 * torch.randn(4), self.y[index]
 
 
 def mean_loss(model, batch):

@@ -3,22 +3,12 @@
 import asyncio
 import sys
 
-import torch
-from torch.utils.data import DataLoader, Dataset
+from helpers import Augmented
+from torch.utils.data import DataLoader
 
 from asynctrain import Orchestrator, PostUpdate, hook
-from asynctrain.testing import tiny_data, tiny_recipe
+from asynctrain.testing import tiny_recipe
 from asynctrain_plugins import Checkpointer
-
-X, Y = tiny_data(1, batch_size=32)[0]
-
-
-class Augmented(Dataset):
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, index):
-        return X[index] + 0.1 * torch.randn(4), Y[index]
 
 
 def train(folder, steps, *plugins):

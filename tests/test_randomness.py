@@ -6,10 +6,19 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, mean_loss, messages, plain_loop, scalar_recipe, server, values
+from helpers import (
+    Augmented,
+    assert_same,
+    mean_loss,
+    messages,
+    plain_loop,
+    scalar_recipe,
+    server,
+    values,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from asynctrain import (
     Arrays,
@@ -21,20 +30,9 @@ from asynctrain import (
 )
 from asynctrain.testing import Recorder, tiny_data, tiny_recipe
 
-X, Y = tiny_data(1, batch_size=64)[0]
-
-
-class Augmented(Dataset):
-    def __len__(self):
-        return len(X)
-
-    def __getitem__(self, index):
-        return X[index] + 0.1 * torch.randn(4), Y[index]
-
-
 SOURCES = {
-    "Arrays": Arrays(X, Y, batch_size=8, shuffle=True),
-    "DataLoader": DataLoader(Augmented(), batch_size=8, shuffle=True),
+    "Arrays": Arrays(*tiny_data(1, batch_size=64)[0], batch_size=8, shuffle=True),
+    "DataLoader": DataLoader(Augmented(64), batch_size=8, shuffle=True),
 }
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    Augmented,
     assert_same,
     join_feeders,
     mean_loss,
@@ -23,7 +24,7 @@ from helpers import (
     stream,
     values,
 )
-from killable import Augmented, train
+from killable import train
 from safetensors.torch import load_file
 from torch.optim.lr_scheduler import LinearLR, MultiStepLR, SequentialLR
 from torch.utils.data import DataLoader

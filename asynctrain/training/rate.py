@@ -35,8 +35,7 @@ class Rate:
 
     def current(self, replica: int = 0) -> float:
         """The rate of the first group in the next update."""
-        change, scheduled = self.latest(replica), self._scheduled(replica)
-        return scheduled if change is None else float(change.applied_to(scheduled))
+        return self._under(self.latest(replica), replica)
 
     def latest(self, replica: int = 0) -> Change | None:
         due = self._due[replica].get(self._next[replica])
@@ -69,8 +68,7 @@ class Rate:
             self._next[replica] += 1
             change = self._due[replica].pop(update, self._in_force[replica])
             self._in_force[replica] = change
-        scheduled = self._scheduled(replica)
-        return scheduled if change is None else float(change.applied_to(scheduled))
+        return self._under(change, replica)
 
     def step(self, replica: int, step_optimizer: Callable[[], None]) -> None:
         change = self._in_force[replica]
@@ -94,6 +92,10 @@ class Rate:
                 self._due[replica][change.update] = change
             elif in_force is None or change.update > in_force.update:  # It has gone past.
                 self._in_force[replica] = change
+
+    def _under(self, change: Change | None, replica: int) -> float:
+        scheduled = self._scheduled(replica)
+        return scheduled if change is None else float(change.applied_to(scheduled))
 
     def _scheduled(self, replica: int) -> float:
         group = self._optimizers[replica].param_groups[0]
