@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from asynctrain import Loss, PostUpdate, Recipe, hook
+from asynctrain import Loss, PostUpdate, Recipe, TrainerEnded, hook
 from asynctrain.testing import tiny_data
 from asynctrain_plugins import ParameterServer, ParameterServerHook
 
@@ -76,8 +76,34 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-def server(every=1):
-    return ParameterServerHook(ParameterServer(), every=every)
+def server(every=1, compression=None, **options):
+    return ParameterServerHook(ParameterServer(**options), every=every, compression=compression)
+
+
+def at_the_end(into):
+    return hook(TrainerEnded)(lambda e, ctx: into.update({e.replica: (e.step, weights(ctx.model))}))
+
+
+def tally_recipe(size=64, **changes):
+    """`tallies(i)` lowers weight i by 1 and no other, so the weights show what was counted."""
+
+    def make():
+        model = nn.Linear(size, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return model
+
+    def loss(model, batch):
+        return Loss(model.weight[0, batch].mean(), len(batch))
+
+    return scalar_recipe(**{"model": make, "loss": loss} | changes)
+
+
+def tallies(*indices):
+    return [torch.tensor([index]) for index in indices]
+
+
+def counted(model):
+    return (model.weight[0] < -1e-4).nonzero().flatten().tolist()
 
 
 def plain_loop(recipe, batches, seed=0, epochs=1, accumulate=1):

@@ -1,194 +1,255 @@
 import asyncio
-import math
 
 import pytest
 import torch
 from helpers import (
-    Boom,
     Scalar,
     assert_same,
-    mean_loss,
-    messages,
-    notes,
+    counted,
     plain_loop,
     scalar_recipe,
     server,
+    stop_at,
+    tallies,
+    tally_recipe,
+    turns,
     values,
-    weights,
 )
 from torch import nn
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
-from asynctrain import (
-    GradientsReady,
-    Orchestrator,
-    PostUpdate,
-    PreUpdate,
-    StateError,
-    StepEnded,
-    TrainerEnded,
-    Validation,
-    hook,
-)
-from asynctrain.testing import Fail, Gate, Recorder, tiny_data, tiny_recipe
+from asynctrain import Orchestrator, PostUpdate, PreUpdate, Trainer, hook
+from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
+from asynctrain_plugins import Checkpointer, ParameterServer, ParameterServerHook, TopK
 
 
-def replicated(recipe, *plugins, replicas=2, every=1, **options):
-    return Orchestrator(recipe, replicas=replicas, plugins=[server(every), *plugins], **options)
+def worker(shared, recipe=None, **options):
+    return Trainer(recipe or scalar_recipe(), plugins=[ParameterServerHook(shared, **options)])
 
 
-def at_the_end(into):
-    return hook(TrainerEnded)(lambda e, ctx: into.update({e.replica: (e.step, weights(ctx.model))}))
+def nesterov(parameters):
+    return torch.optim.SGD(parameters, lr=0.7, momentum=0.9, nesterov=True)
 
 
-async def test_replicas_are_weighed_by_their_tokens():
-    result = await replicated(scalar_recipe()).fit([torch.tensor([10.0]), torch.zeros(9)])
-    assert result.model.w.item() == pytest.approx(-1)
+@pytest.mark.parametrize(("staleness", "every"), [(1, 1), (3, 1), (2, 4)])
+async def test_a_replica_gets_exactly_k_syncs_ahead_and_counts_as_parked(staleness, every):
+    sync, updates = server(every, staleness=staleness), Recorder(PostUpdate)
+    start, slow = Gate(PreUpdate, replica=0, step=1), Gate(PreUpdate, replica=1, step=1)
+    orchestrator = Orchestrator(scalar_recipe(), replicas=2, plugins=[start, slow, sync, updates])
+    async with orchestrator.open_run(values(*[1] * 100)) as run:
+        with slow:
+            with start:
+                await slow.reached()
+            furthest = (staleness + 1) * every
+            await updates.wait_for(PostUpdate, replica=0, step=furthest)
+            # Far more work than the fast replica would need to get further.
+            await Orchestrator(scalar_recipe()).fit(values(*[1] * 200))
+            assert (run.step, sync.server.stats.version) == (furthest, staleness)
+            pausing = asyncio.create_task(run.pause())
+            await turns()
+        await pausing
+        assert run.step == furthest
+        await run.resume()
+        assert (await run.wait()).samples == 100
+    assert sync.server.stats.max_staleness == staleness
 
 
-@pytest.mark.parametrize("every", [1, 3])
-async def test_one_worker_equals_plain_training(every):
-    result = await replicated(tiny_recipe(), replicas=1, every=every, seed=0).fit(tiny_data())
-    assert_same(result.model, plain_loop(tiny_recipe(), tiny_data()), 1e-6)
+async def test_without_a_bound_the_free_replica_takes_all_the_batches():
+    sync, updates = server(staleness=None), Recorder(PostUpdate)
+    start, slow = Gate(PreUpdate, replica=0, step=1), Gate(PreUpdate, replica=1, step=1)
+    orchestrator = Orchestrator(tally_recipe(), replicas=2, plugins=[start, slow, sync, updates])
+    async with orchestrator.open_run(tallies(*range(40))) as run:
+        with slow:
+            with start:
+                await slow.reached()
+            await updates.wait_for(PostUpdate, replica=0, step=39)
+        result = await run.wait()
+    assert counted(result.model) == list(range(40)) and sync.server.stats.max_staleness >= 38
 
 
-async def test_under_sgd_a_round_equals_one_large_batch():
+async def test_an_exchange_overlaps_the_next_updates_and_a_pull_keeps_them():
+    gate = Gate()
+
+    class Slow:
+        def encode(self, values, state):
+            gate.hold()
+            return [values]
+
+        def decode(self, payload, size):
+            return payload[0]
+
+    async with worker(ParameterServer(1), every=3, compression=Slow()) as trainer:
+        with gate:
+            for batch in values(1, 2, 4, 8, 16):
+                await trainer.feed(batch)
+            await gate.reached()
+        for batch in values(32, 64):
+            await trainer.feed(batch)
+        assert (await trainer.get_model()).w.item() == -127
+
+
+async def test_a_push_is_divided_among_the_workers_that_contribute():
+    shared = ParameterServer(staleness=None)
+
+    async def applied(trainer, value):
+        version = shared.stats.version
+        await trainer.feed(*values(value))
+        while shared.stats.version == version:
+            await turns()
+        return (await asyncio.to_thread(shared.state_dict))["weights"]["parameters"]["w"].item()
+
+    async with worker(shared) as stays, worker(shared):
+        assert await applied(stays, 1) == -1
+        async with worker(shared) as leaves:
+            assert await applied(leaves, 4) == -3
+            assert await applied(stays, 2) == -4
+        assert await applied(stays, 1) == -5
+
+
+async def test_diloco_equals_its_hand_written_loop():
     recipe = tiny_recipe(
         model=lambda: nn.Linear(4, 3).double(),
-        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.01),
     )
-    data = [(x.double(), y) for x, y in tiny_data(12)]
-    result = await replicated(recipe, replicas=3, seed=0).fit(data)
-    assert_same(result.model, plain_loop(recipe, data, accumulate=3), 1e-12)
+    data = [(x.double(), y) for x, y in tiny_data(24)]
+    plugins = [ParameterServerHook(ParameterServer(optimizer=nesterov), every=4)]
+    result = await Orchestrator(recipe, replicas=2, plugins=plugins, seed=0).fit(data)
+
+    shared, *models = [plain_loop(recipe, []) for _ in range(3)]
+    outer, inner = nesterov(shared.parameters()), [recipe.optimizer(each) for each in models]
+    for step in range(12):
+        for replica, model in enumerate(models):
+            model.zero_grad()
+            recipe.loss(model, data[2 * step + replica]).value.backward()
+            inner[replica].step()
+        if step % 4 == 3:
+            for p, a, b in zip(*(each.parameters() for each in (shared, *models)), strict=True):
+                p.grad = (p - (a + b) / 2).detach()
+            outer.step()
+            for model in models:
+                model.load_state_dict(shared.state_dict())
+    assert_same(result.model, shared, 1e-12)
 
 
-async def test_replicas_without_data_take_the_step_and_count_for_nothing():
-    recorder, ends = Recorder(PostUpdate), {}
+async def test_stats_count_what_would_cross_a_wire():
+    sync = server(every=2)
+    await Orchestrator(tally_recipe(100), replicas=2, plugins=[sync]).fit(tallies(*range(12)))
+    stats = sync.server.stats
+    assert (stats.version, stats.max_staleness) == (3, 0)
+    # One replica brings the weights, and the other is sent them.
+    assert stats.bytes_pushed == stats.bytes_pulled == 400 * (3 * 2 + 1)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+async def test_a_late_worker_starts_from_the_servers_weights_and_place_in_the_schedule(staleness):
+    shared = ParameterServer(staleness)
     recipe = scalar_recipe(scheduler=lambda optimizer: StepLR(optimizer, 1, 0.5))
-    result = await replicated(recipe, recorder, at_the_end(ends), replicas=3).fit(
-        values(1, 2, 3, 8), epochs=2
-    )
-    assert result.model.w.item() == -(2 + 8 / 2 + 2 / 4 + 8 / 8)
-    assert [(e.weight, e.lr) for e in recorder.of(PostUpdate, replica=2)] == [
-        (1, 1),
-        (0, 1 / 2),
-        (1, 1 / 4),
-        (0, 1 / 8),
-    ]
-    assert ends[0] == ends[1] == ends[2]
+    async with worker(shared, recipe) as first:
+        for batch in values(*[16] * 5):
+            await first.feed(batch)
+        while shared.stats.version < 4:
+            await turns()
+    async with worker(shared, recipe) as late:
+        assert (await late.get_model()).w.item() == -31
+        assert (await late.feed(*values(1))).lr == 1 / 32
 
 
-async def test_trailing_updates_of_every_replica_are_in_the_result_and_its_score():
-    result = await replicated(scalar_recipe(), every=2).fit(values(1, 1, 1, 1, 10, 30), values(1))
-    assert result.model.w.item() == result.metrics["loss"] == -22
+async def test_trainers_with_0_3_and_5_batches_all_finish_and_all_count():
+    shared = ParameterServer()
+    trainers = [worker(shared, tally_recipe()) for _ in range(3)]
+    await asyncio.gather(*(trainer.start() for trainer in trainers))
+
+    async def work(trainer, share):
+        for batch in tallies(*share):
+            await trainer.feed(batch)
+        await trainer.shutdown()
+
+    await asyncio.gather(*map(work, trainers, [[], range(3), range(3, 8)]))
+    weight = (await trainers[2].get_model()).weight
+    assert weight[0, :9].tolist() == [-0.5] * 6 + [-1, -1, 0]
 
 
-async def test_a_snapshot_of_a_sync_step_holds_the_merged_weights():
-    result = await replicated(scalar_recipe()).fit(
-        values(1, 3, 1, 3), Validation(values(1), every=1)
-    )
-    assert [event.metrics["loss"] for event in result.history] == [-2, -4]
-
-
-@pytest.mark.parametrize("skip_nonfinite", [True, False])
-async def test_one_replicas_nan_is_left_out_of_the_round(skip_nonfinite, logs):
-    recipe, ends = scalar_recipe(skip_nonfinite=skip_nonfinite), {}
-    data = values(1, 1, 4, math.nan, math.nan, math.nan, 1, 1)
-    result = await replicated(recipe, at_the_end(ends)).fit(data)
-    assert result.model.w.item() == -6 and ends[0] == ends[1]
-    assert "not finite" in messages(logs)[0]
-
-
-async def test_buffers_are_averaged_and_counters_stay_integers():
-    def make():
-        model = nn.BatchNorm1d(1, momentum=1.0)
-        model.register_buffer("mask", torch.tensor([-math.inf, 0.1]))
-        return model
-
-    data = [torch.tensor([[-1.0], [1.0]]), torch.tensor([[2.0], [6.0]])]
-    model = (await replicated(scalar_recipe(model=make)).fit(data)).model
-    assert (model.running_mean.item(), model.running_var.item()) == (2, 5)
-    assert model.num_batches_tracked.dtype == torch.int64 and model.num_batches_tracked == 1
-    assert torch.equal(model.mask, make().mask)
-
-
-async def test_a_sparse_embedding_equals_its_dense_twin():
-    data = [torch.tensor(rows) for rows in ([0, 0, 1], [1, 2], [3], [0, 3, 3], [2, 2])]
-
-    async def train(sparse):
-        recipe = scalar_recipe(
-            model=lambda: nn.Embedding(5, 2, sparse=sparse).double(),
-            loss=lambda model, batch: model(batch).square().mean(),
-            clip_norm=0.1,
-        )
-        return (await replicated(recipe, seed=0).fit(data, accumulate=2, epochs=3)).model
-
-    assert_same(await train(True), await train(False), 1e-12)
-
-
-async def test_a_layer_that_is_unfrozen_on_the_way_is_synced_from_then_on():
-    ends, model = {}, nn.Sequential(Scalar().requires_grad_(False), Scalar())
-    unfreeze = hook(PreUpdate, every=2)(lambda event, ctx: ctx.model.requires_grad_(True))
-    recipe = scalar_recipe(model=model, loss=lambda m, x: (m[0](x) + m[1](x)).mean())
-    await replicated(recipe, unfreeze, at_the_end(ends)).fit(values(1, 3) * 3)
-    assert (model[0].w.item(), model[1].w.item()) == (-4, -6) and ends[0] == ends[1]
-
-
+@pytest.mark.parametrize("staleness", [0, 1])
 @pytest.mark.parametrize("control", ["pause", "stop"])
-async def test_pause_and_stop_bring_all_replicas_to_the_highest_step_begun(control):
-    slow, fast, ends = Gate(PreUpdate, replica=0, step=1), Gate(PreUpdate, replica=1, step=4), {}
-    orchestrator = replicated(scalar_recipe(), slow, fast, at_the_end(ends), every=5)
-    async with orchestrator.open_run(values(*[1, 3] * 50)) as run:
-        await asyncio.gather(slow.reached(), fast.reached())
-        asked = asyncio.create_task(run.pause() if control == "pause" else asyncio.sleep(0))
-        if control == "stop":
-            run.stop()
-        await asyncio.sleep(0)
-        slow.open()
-        fast.open()
-        await asked
-    assert ends[0] == ends[1] == (4, {"w": -8})
+async def test_a_run_that_waits_for_an_idle_one_can_still_pause_and_stop(staleness, control):
+    shared, updates = ParameterServer(staleness), Recorder(PreUpdate)
+    plugins = [ParameterServerHook(shared), updates]
+    orchestrator = Orchestrator(tally_recipe(), replicas=2, plugins=plugins)
+    async with worker(shared, tally_recipe()), orchestrator.open_run(tallies(*range(64))) as run:
+        await updates.wait_for(PreUpdate)
+        if control == "pause":
+            await run.pause()
+        run.stop()
+        result = await run.wait()
+    assert counted(result.model) == list(range(result.samples)) and 0 < result.samples <= 4
 
 
-async def test_one_replica_alone_can_stop_them_all():
-    ends, stop = {}, hook(PreUpdate, replica=1, every=3)(lambda event, ctx: ctx.stop())
-    result = await replicated(scalar_recipe(), stop, at_the_end(ends)).fit(values(*[1] * 99))
-    assert result.steps == 3 and ends[0] == ends[1]
+@pytest.mark.parametrize("limit", [{"epochs": 2}, {"max_steps": 30}])
+async def test_independent_replicas_share_one_schedule(limit):
+    recipe = scalar_recipe(scheduler=lambda o: OneCycleLR(o, 0.1, total_steps=30))
+    start, slow = Gate(PreUpdate, replica=0, step=1), Gate(PreUpdate, replica=1, step=1)
+    updates = Recorder(PostUpdate)
+    plugins = [start, slow, server(staleness=None), updates]
+    orchestrator = Orchestrator(recipe, replicas=2, plugins=plugins)
+    async with orchestrator.open_run(values(*[1] * 30), **limit) as run:
+        with slow:
+            with start:
+                await slow.reached()
+            await run.wait_for_step(28)
+        await run.wait()
+    assert min(event.lr for event in updates.events[-3:]) < 0.003
 
 
-async def test_step_ended_finds_every_replica_parked_at_that_step():
-    steps, seen = {}, []
-    note = hook(PostUpdate)(lambda event, ctx: steps.update({event.replica: event.step}))
-    look = hook(StepEnded, every=3)(lambda event, ctx: seen.append(dict(steps)))
-    await replicated(scalar_recipe(), note, look, every=100).fit(values(*[1] * 14))
-    assert seen == [{0: 3, 1: 3}, {0: 6, 1: 6}]
+async def test_a_rate_that_is_set_reaches_every_independent_replica():
+    updates = Recorder(PostUpdate)
+    lower = hook(PostUpdate, replica=0)(lambda e, ctx: e.step == 1 and ctx.set_learning_rate(0.25))
+    plugins = [lower, server(staleness=1), updates]
+    await Orchestrator(scalar_recipe(), replicas=2, plugins=plugins).fit(values(*[1] * 20))
+    assert [updates.of(PostUpdate, replica=replica)[-1].lr for replica in (0, 1)] == [0.25, 0.25]
 
 
-@pytest.mark.parametrize("meet", [[], [hook(GradientsReady)(lambda e, ctx: ctx.all_gather(0))]])
-async def test_a_failure_in_one_replica_wakes_those_that_wait_for_it(meet):
-    orchestrator = replicated(scalar_recipe(), Fail(PreUpdate, Boom(), replica=1, step=3), *meet)
-    with pytest.raises(Boom) as caught:
-        await orchestrator.fit(values(1, 1), max_steps=99)
-    assert "replica 1, step 3" in notes(caught)
-
-
-async def test_a_second_live_run_on_a_server_is_refused_and_the_first_goes_on():
-    first = server()
-    second = Orchestrator(scalar_recipe(), plugins=[type(first)(first.server)])
-    orchestrator = Orchestrator(scalar_recipe(), plugins=[first])
-    async with orchestrator.open_run(values(1, 1), paused=True) as run:
-        await run.pause()
-        with pytest.raises(StateError, match="another live run"):
-            await second.fit(values(5))
-        await run.resume()
-        assert (await run.wait()).model.w.item() == -2
-
-
-async def test_a_server_keeps_its_weights_for_a_later_run_and_refuses_another_model():
-    plugins = [server()]
+async def test_a_server_keeps_its_weights_for_a_later_run():
+    plugins = [server(compression=TopK(0.5))]
     for expected in (-1, -2):
         result = await Orchestrator(scalar_recipe(), plugins=plugins).fit(values(1))
         assert result.model.w.item() == expected
-    other = scalar_recipe(model=lambda: nn.Linear(1, 1), loss=mean_loss)
-    with pytest.raises(ValueError, match="another model: w is only on the server"):
-        await Orchestrator(other, plugins=plugins).fit(values(1))
+
+
+def with_frozen(value):
+    model = Scalar()
+    model.base = nn.Parameter(torch.tensor(value), requires_grad=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("other", "fault"),
+    [
+        (Scalar, "another model: base is only on the server"),
+        (lambda: with_frozen(1.0).double(), r"w is float64\[\], not float32\[\]"),
+        (lambda: with_frozen([1.0]), r"base is float32\[1\], not float32\[\]"),
+        (lambda: with_frozen(2.0), "base is frozen, so it is never sent, and it differs"),
+    ],
+)
+async def test_another_model_is_refused_and_the_server_carries_on(other, fault):
+    shared = ParameterServer()
+    async with worker(shared, scalar_recipe(model=with_frozen(1.0))) as first:
+        with pytest.raises(ValueError, match=fault):
+            await worker(shared, scalar_recipe(model=other)).start()
+        await first.feed(*values(1))
+    assert shared.stats.version == 1
+
+
+async def test_a_checkpoint_with_an_outer_optimizer_needs_one(tmp_path):
+    plugins = [server(optimizer=nesterov), Checkpointer(tmp_path), stop_at(1)]
+    await Orchestrator(scalar_recipe(), plugins=plugins).fit(values(1, 1))
+    with pytest.raises(ValueError, match="had an outer SGD"):
+        await Orchestrator(scalar_recipe(), plugins=[server()]).fit(values(1), resume_from=tmp_path)
+
+
+async def test_settings_that_make_no_sense():
+    with pytest.raises(ValueError, match="staleness=2; got -1"):
+        ParameterServer(staleness=-1)
+    with pytest.raises(TypeError, match=r"lambda parameters.*got a SGD"):
+        ParameterServer(optimizer=nesterov(Scalar().parameters()))
+    with pytest.raises(TypeError, match="must return an optimizer"):
+        await worker(ParameterServer(optimizer=lambda parameters: None)).start()

@@ -25,7 +25,9 @@ from asynctrain.testing import Fail, Recorder, check_plugin
 from asynctrain_plugins import (
     Checkpointer,
     EarlyStopping,
+    GradientAveraging,
     MetricsLog,
+    ParameterAveraging,
     Progress,
     ReduceOnPlateau,
     StopOnSignal,
@@ -36,7 +38,9 @@ from asynctrain_plugins import (
 BUNDLED = {
     "Checkpointer": lambda folder: Checkpointer(folder, every=3, best="loss"),
     "EarlyStopping": lambda folder: EarlyStopping("loss", mode="max", patience=4),
+    "GradientAveraging": lambda folder: GradientAveraging(),
     "MetricsLog": lambda folder: MetricsLog(folder / "log.jsonl"),
+    "ParameterAveraging": lambda folder: ParameterAveraging(every=3),
     "ParameterServerHook": lambda folder: server(every=3),
     "Progress": lambda folder: Progress(),
     "ReduceOnPlateau": lambda folder: ReduceOnPlateau("loss", mode="max", patience=1, factor=0.5),
@@ -48,7 +52,7 @@ BUNDLED = {
 
 @pytest.mark.parametrize("name", BUNDLED)
 async def test_every_bundled_plugin_keeps_the_contract(name):
-    replicas = 2 if name == "ParameterServerHook" else 1
+    replicas = 2 if name.startswith(("Parameter", "Gradient")) else 1
     await check_plugin(BUNDLED[name], replicas=replicas, compare_state=name != "MetricsLog")
 
 

@@ -1,4 +1,4 @@
-"""Dealing one pass over a source to lock-step replicas, in whole rounds."""
+"""Dealing one pass over a source to the replicas."""
 
 import math
 import threading
@@ -15,10 +15,13 @@ from .sources import Source
 
 
 class Dealer:
-    """A step has begun once its round is dealt, and every replica then takes that step.
+    """A step has begun once it is dealt.
 
-    That is the one way to park: when the dealing halts, each replica plays out its hands and
-    comes to rest at the highest step begun. The loop only sets flags here; it takes no lock.
+    In lock-step a whole round is dealt at once, and every replica takes that step. Otherwise each
+    is dealt a hand when it comes free, and the rounds are replica 0's hands.
+
+    There is one way to park: when the dealing halts, each replica plays out its hands and comes
+    to rest. The loop only sets flags here; it takes no lock.
     """
 
     def __init__(
@@ -32,6 +35,7 @@ class Dealer:
         accumulate: int = 1,
         prefetch: int,
         max_rounds: float = math.inf,
+        in_lockstep: bool = True,
         where: Callable[[], str],
     ) -> None:
         self.rounds = 0
@@ -40,9 +44,11 @@ class Dealer:
         self._source = source
         self._start = start or Bookmark()
         self._state = self._start.state
-        self._size = len(devices) * accumulate
+        self._devices = devices
+        self._in_lockstep = in_lockstep
+        self._size = accumulate * (len(devices) if in_lockstep else 1)
         self._ahead = prefetch
-        self._max_batches = max_rounds * self._size
+        self._max_batches = max_rounds * self._size if in_lockstep else math.inf
         self._limit = 0.0
         self._mutex = threading.Lock()
         self._hands: list[deque[list[Staged]]] = [deque() for _ in devices]
@@ -79,16 +85,23 @@ class Dealer:
         for bell in self._bells:
             bell.ring()
 
-    def take(self, replica: int, before_idling: Callable[[], object]) -> list[Staged] | None:
+    def take(
+        self,
+        replica: int,
+        before_idling: Callable[[], object],
+        is_held: Callable[[], bool] = lambda: False,
+    ) -> list[Staged] | None:
         """The batches of a replica's next update, or None when it should park. On its thread."""
         supervisor, hands = self._supervisor, self._hands[replica]
         while not supervisor.aborted:
             with self._mutex:
-                if not hands and (supervisor.stopping or self.rounds >= self._limit):
+                # Independent replicas go on for as long as replica 0 is at work.
+                rounds = self.rounds if self._in_lockstep else self._finished[0]
+                if not hands and (supervisor.stopping or rounds >= self._limit):
                     return None
-                if hands or self._deal():
+                if not is_held() and (hands or self._deal(replica)):
                     return hands.popleft()
-                if self.exhausted:
+                if self.exhausted and not hands:
                     self.wake()
                     return None
             before_idling()
@@ -96,10 +109,13 @@ class Dealer:
         return None
 
     def finish(self, replica: int) -> bool:
-        """Count a replica's update as over, and say whether it was the last of its round."""
+        """Count a replica's update as over, and say whether that ends a round."""
         with self._mutex:
             self._finished[replica] += 1
-            return self._finished[replica] == min(self._finished)
+            if self._in_lockstep:
+                return self._finished[replica] == min(self._finished)
+        self.wake()
+        return replica == 0
 
     async def close(self) -> list[Any]:
         """End the pass, and return the batches taken from a stream that were never dealt."""
@@ -107,10 +123,10 @@ class Dealer:
         left = [self._reader.ready.popleft().original for _ in range(len(self._reader.ready))]
         return left if self._source.is_stream else []
 
-    def _deal(self) -> bool:
+    def _deal(self, replica: int) -> bool:
         reader, size = self._reader, self._size
         # What was dealt to a slower replica, and waits in its hands, counts as prefetched.
-        lead = (self.rounds - min(self._finished)) * size
+        lead = (self.rounds - min(self._finished)) * size if self._in_lockstep else 0
         if lead > self._ahead:
             return False
         needed = self.batches + size
@@ -122,10 +138,19 @@ class Dealer:
         dealt = [reader.ready.popleft() for _ in range(count)]
         if reader.states:
             self._state = [reader.states.popleft() for _ in dealt][-1]
-        for index, hands in enumerate(self._hands):
-            hands.append(dealt[index :: len(self._hands)])
-        self.rounds += 1
+        if self._in_lockstep:
+            for index, hands in enumerate(self._hands):
+                hands.append(dealt[index :: len(self._hands)])
+        else:
+            self._hands[replica].append(self._restage(dealt, self._devices[replica]))
+        self.rounds += self._in_lockstep or replica == 0
         self.batches += count
         if len(self._hands) > 1:
             self.wake()
         return True
+
+    def _restage(self, dealt: list[Staged], device: Device) -> list[Staged]:
+        """The reader sends batches to the devices in turn, which holds only in lock-step."""
+        if all(other.where == device.where for other in self._devices):
+            return dealt
+        return [device.stage(each.original) for each in dealt]

@@ -1,12 +1,13 @@
 """What a plugin's code is given to act on its run."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from structlog.typing import FilteringBoundLogger
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -25,6 +26,10 @@ class Context(Protocol):
     @property
     def log(self) -> FilteringBoundLogger:
         """A logger with the run and plugin bound, and the event's replica and step."""
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether the run has been asked to pause or stop. Any thread may read it."""
 
     @property
     def learning_rate(self) -> float:
@@ -75,6 +80,13 @@ class Context(Protocol):
         """The replica's live scheduler."""
 
     @property
+    def schedule_step(self) -> int:
+        """How far the schedule has come. Set it to a later step to catch up with other workers."""
+
+    @schedule_step.setter
+    def schedule_step(self, step: int) -> None: ...
+
+    @property
     def batches(self) -> tuple[Any, ...]:
         """The batches of the update, on the device. Empty for a replica without data."""
 
@@ -85,5 +97,25 @@ class Context(Protocol):
     def skip_update(self) -> None:
         """On PreUpdate or GradientsReady: leave the model and the optimizer as they were."""
 
+    def offload(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
+        """Call `function` on the replica's second thread, while its updates go on.
+
+        Jobs run in order. The run waits for them after the lifespans have exited.
+        """
+
+    def park_until(self, future: Future[Any]) -> None:
+        """Begin no further update until `future` is done. The replica counts as parked."""
+
+    # In plain hooks on a replica's events. A failure of the run wakes whoever waits in these.
+
+    def wait_for(self, future: Future[T]) -> T:
+        """Block the replica until `future` is done, and return its result."""
+
     def all_gather(self, value: T) -> list[T]:
-        """In a plain hook: wait for every replica's `value`, and return them in order."""
+        """In lock-step: wait for every replica's `value`, and return them in order."""
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """In lock-step: replace a contiguous tensor by its sum over the replicas."""
+
+    def skip_together(self) -> None:
+        """On GradientsReady, in every replica: if any of them skips this update, all do."""

@@ -11,13 +11,10 @@ from torch import nn
 from ..errors import StateError
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
+from .context import Context
 from .registry import Handler, Registered
 
 T = TypeVar("T")
-
-_OF_A_REPLICA = frozenset(
-    ["replica", "optimizer", "scheduler", "batches", "state", "skip_update", "all_gather"]
-)
 
 
 Folder: TypeAlias = str | PathLike[str]
@@ -73,6 +70,10 @@ class PluginContext:
         return self._model
 
     @property
+    def interrupted(self) -> bool:
+        return self._host.supervisor.stopping or self._host.supervisor.pausing
+
+    @property
     def learning_rate(self) -> float:
         return self._rate().current()
 
@@ -112,7 +113,7 @@ class PluginContext:
         return self._host.rate
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name in _OF_A_REPLICA:
+        if name in vars(Context) and not name.startswith("_"):
             raise StateError(
                 f"ctx.{name} is only for a @hook on a replica's event: PreUpdate, GradientsReady, "
                 "PostUpdate, TrainerStarted or TrainerEnded"

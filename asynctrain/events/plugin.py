@@ -21,7 +21,7 @@ class Plugin:
     An instance serves one run at a time. One that keeps replicas in agreement sets `sync`.
     """
 
-    sync: Literal["lockstep"] | None = None
+    sync: Literal["lockstep", "independent"] | None = None
 
     @property
     def name(self) -> str:

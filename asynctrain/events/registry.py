@@ -158,15 +158,18 @@ def _check_together(registered: list[Registered], replicas: int) -> None:
     for index, plugin in enumerate(plugins):
         if any(plugin is other for other in plugins[:index]):
             raise ValueError(f"the same {plugin.name} is in plugins= twice; list it once")
-        if plugin.sync not in (None, "lockstep"):
-            raise ValueError(f'{plugin.name}.sync must be None or "lockstep"; got {plugin.sync!r}')
+        if plugin.sync not in (None, "lockstep", "independent"):
+            raise ValueError(
+                f'{plugin.name}.sync must be None, "lockstep" or "independent"; got {plugin.sync!r}'
+            )
     syncs = [plugin.name for plugin in plugins if plugin.sync]
     if len(syncs) > 1:
         raise ValueError(f"{' and '.join(syncs)} would each keep the replicas in sync; keep one")
     if replicas > 1 and not syncs:
         raise ValueError(
             f"replicas={replicas} needs a sync plugin, or each would train a model of its own. "
-            "From asynctrain_plugins, add plugins=[ParameterServerHook(ParameterServer())]"
+            "From asynctrain_plugins, add one to plugins=: GradientAveraging(), "
+            "ParameterAveraging(every=10) or ParameterServerHook(ParameterServer())"
         )
     for handler in (handler for each in registered for handler in each.handlers):
         if (handler.interest.replica or 0) >= replicas:

@@ -33,6 +33,12 @@ class Roster:
                 )
         return registered
 
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether every replica takes every step."""
+        syncs = {owner.entry.sync for owner in self.members if isinstance(owner.entry, Plugin)}
+        return self._replicas == 1 or "independent" not in syncs
+
     def state_dicts(self) -> dict[str, Any]:
         states = {}
         for key, plugin in stateful(self.members):

@@ -79,7 +79,7 @@ class EpochStarted(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class StepEnded(Event):
-    """Every replica has finished `step`, hooks included."""
+    """Every replica has finished `step`, hooks included. Of independent ones, replica 0 has."""
 
     step: int
     epoch: int

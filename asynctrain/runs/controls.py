@@ -37,7 +37,7 @@ class Controls(Engine):
 
     @property
     def is_paused(self) -> bool:
-        return self.pause_wanted and (self._parked or not self._begun) and not self.ending
+        return self.supervisor.pausing and (self._parked or not self._begun) and not self.ending
 
     def interrupt(self) -> None:
         """Bring the replicas to rest, and have the loop look at what is asked of it."""
@@ -53,7 +53,7 @@ class Controls(Engine):
         supervisor = self.supervisor
 
         def may_go_on() -> bool:
-            paused = self.pause_wanted and not (ending or self.ending)
+            paused = supervisor.pausing and not (ending or self.ending)
             return supervisor.stopping or (until() and not paused)
 
         while (self.requests or not may_go_on()) and not supervisor.aborted:
@@ -70,14 +70,14 @@ class Controls(Engine):
         return not supervisor.stopping
 
     async def pause(self) -> None:
-        self.pause_wanted = True
+        self.supervisor.pausing = True
         self.interrupt()
         await self.supervisor.until(
-            lambda: (self._parked and not self.ending) or not self.pause_wanted
+            lambda: (self._parked and not self.ending) or not self.supervisor.pausing
         )
 
     def resume(self) -> None:
-        self.pause_wanted = False
+        self.supervisor.pausing = False
         self.supervisor.changed.ring()
 
     async def set_learning_rate(self, lr: float) -> None:

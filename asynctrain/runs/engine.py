@@ -27,7 +27,7 @@ class Engine(ABC):
         self.plan = plan
         self.supervisor = Supervisor(setup.grace)
         self.bus = Bus(self.supervisor, len(setup.devices))
-        self.pause_wanted = paused
+        self.supervisor.pausing = paused
         self.ready = False
         self.released = False
         self.finished = False

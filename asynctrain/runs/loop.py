@@ -36,7 +36,7 @@ from .validation import Job, Validator
 
 
 class RunLoop(Controls):
-    """Between calls of `_advance`, every replica is parked at the same step."""
+    """Between calls of `_advance`, every replica is parked."""
 
     _place: Place
 
@@ -106,6 +106,8 @@ class RunLoop(Controls):
         state.replicas = await build_replicas(
             setup.recipe, bus, setup.devices, setup.threads, setup.seed
         )
+        for replica in [] if bus.plugins.in_lockstep else state.replicas:
+            replica.schedule.pace = partial(self._pace, replica)
         thread, model = state.replicas[0].thread, state.replicas[0].model
         save = self.saver.from_a_hook
         self._place = Place(thread, lambda owner: PluginContext(bus, owner, thread, model, save))
@@ -174,6 +176,7 @@ class RunLoop(Controls):
             accumulate=plan.accumulate,
             prefetch=plan.prefetch,
             max_rounds=plan.max_steps - self.step,
+            in_lockstep=self.bus.plugins.in_lockstep,
             where=lambda: f"epoch {state.epoch}, with replica 0 at step {self.step}",
         )
         return state.dealer
@@ -201,13 +204,21 @@ class RunLoop(Controls):
             replica.reports.settle()
             bus.flush_soon()
 
-        while (batches := dealer.take(replica.index, hand_over)) is not None:
+        replica.wake = dealer.wake
+        while (batches := dealer.take(replica.index, hand_over, replica.is_held)) is not None:
             yield from replica.update(batches, epoch)
             del batches
             if dealer.finish(replica.index) and StepEnded in bus.observed:
                 replica.reports.settle()
                 bus.post(StepEnded(step=replica.step, epoch=epoch))
         hand_over()
+
+    def _pace(self, updating: Replica) -> int:
+        """Where independent replicas are in the schedule: it follows whatever ends the run."""
+        steps = [each.step + (each is updating) for each in self.state.replicas]
+        if self.plan.epochs == math.inf or (self.plan.goes_on and self.plan.max_steps < math.inf):
+            return steps[0]
+        return int(min(sum(steps) // len(steps), self.plan.max_steps))
 
     async def _end_epoch(self) -> None:
         plan, state, means = self.plan, self.state, Means()
@@ -271,7 +282,7 @@ class RunLoop(Controls):
 
     def _describe(self) -> RunStarted:
         plan, state, total = self.plan, self.state, self.plan.max_steps
-        if state.length is not None:
+        if state.length is not None and self.bus.plugins.in_lockstep:
             per_epoch = math.ceil(state.length / (len(state.replicas) * plan.accumulate))
             total = min(total, per_epoch * self._epochs)
         return RunStarted(

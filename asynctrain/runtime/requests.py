@@ -2,11 +2,17 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..signals import Election
 
 T = TypeVar("T")
+
+
+class _Request(NamedTuple):
+    work: Callable[[], Awaitable[Any]]
+    is_ready: Callable[[], bool]
+    answer: Election[Any]
 
 
 class Requests:
@@ -14,37 +20,46 @@ class Requests:
 
     def __init__(self, wake: Callable[[], object]) -> None:
         self._wake = wake
-        self._waiting: deque[tuple[Callable[[], Awaitable[Any]], Election[Any]]] = deque()
+        self._waiting: deque[_Request] = deque()
         self._refusal: BaseException | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._waiting)
+        """Whether one can be served now."""
+        return bool(self._waiting) and self._waiting[0].is_ready()
 
-    async def ask(self, work: Callable[[], Awaitable[T]]) -> T:
+    @property
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    async def ask(
+        self, work: Callable[[], Awaitable[T]], is_ready: Callable[[], bool] = lambda: True
+    ) -> T:
         if self._refusal is not None:
             raise self._refusal
         answer: Election[T] = Election()
-        self._waiting.append((work, answer))
+        request = _Request(work, is_ready, answer)
+        self._waiting.append(request)
         self._wake()
         try:
             return await answer.wait()
         finally:
-            if not answer.is_decided and (work, answer) in self._waiting:
-                self._waiting.remove((work, answer))
+            if not answer.is_decided and request in self._waiting:
+                self._waiting.remove(request)
+                self._wake()
 
     async def serve_one(self) -> None:
         """Serve the oldest request. Its error goes to its caller alone."""
-        work, answer = self._waiting.popleft()
+        work, _, answer = request = self._waiting.popleft()
         try:
             answer.nominate(await work())
         except Exception as error:
             answer.fail(error)
         except BaseException:
-            self._waiting.appendleft((work, answer))  # Torn down: `close` will answer it.
+            self._waiting.appendleft(request)  # Torn down: `close` will answer it.
             raise
 
     def close(self, refusal: BaseException) -> None:
         """Answer every request, waiting or yet to come, with `refusal`."""
         self._refusal = refusal
         while self._waiting:
-            self._waiting.popleft()[1].fail(refusal)
+            self._waiting.popleft().answer.fail(refusal)

@@ -38,6 +38,7 @@ class Supervisor:
         self.name = secrets.token_hex(4)
         self.grace = grace
         self.changed = Bell()
+        self.pausing = False
         self.aborted = False
         self.ended = False
         self.reported = False
@@ -111,10 +112,10 @@ class Supervisor:
         """Have `cleanup`, plain or async, called on every ending."""
         self._cleanups.append(cleanup)
 
-    def executor(self, name: str) -> Executor:
-        """A thread that is waited for on every ending."""
+    def executor(self, name: str, *, last: bool = False) -> Executor:
+        """A thread that is waited for on every ending: with `last`, after all other clean-ups."""
         executor = Executor(f"asynctrain-{self.name}-{name}")
-        self.defer(executor.close)
+        self._cleanups.insert(0 if last else len(self._cleanups), executor.close)
         return executor
 
     def start_worker(self, work: Work) -> None:

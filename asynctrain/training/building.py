@@ -27,6 +27,7 @@ async def build_replicas(
         await thread.run(set_thread_count, threads, len(devices))
         device = await thread.run(open_device, name, index)
         thread.around = device.working
+        gather.devices.append(device)
         own_seed = derive_seed(seed, "replica", index) if index else seed
         random = await thread.run(RandomStream, own_seed, supervisor.out_of_patience, device.where)
         make = partial(
@@ -35,6 +36,7 @@ async def build_replicas(
             recipe=recipe,
             device=device,
             thread=thread,
+            second_thread=supervisor.executor(f"replica-{index}-offload", last=True),
             random=random,
             bus=bus,
             gather=gather,
@@ -42,7 +44,7 @@ async def build_replicas(
         first = replicas[0].model if replicas else None
         replicas.append(await thread.run(_build, make, recipe, first, device, random, bus, index))
         supervisor.defer(partial(thread.submit, replicas[-1].gradients.clear))
-    bus.rate = rate = Rate([replica.optimizer for replica in replicas])
+    bus.rate = rate = Rate([each.optimizer for each in replicas], bus.plugins.in_lockstep)
     for replica in replicas:
         replica.rate = rate
     if seed is not None and len(replicas) > 1:

@@ -1,12 +1,18 @@
 """The `Context` of hooks on a replica's events."""
 
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..errors import StateError
+import torch
+from torch import Tensor
+
+from ..errors import Aborted, StateError, check_count
 from ..events.bus import Bus
 from ..events.place import PluginContext
 from ..events.registry import Registered
 from ..events.types import GradientsReady, PreUpdate
+from ..runtime.devices import set_thread_count
 
 if TYPE_CHECKING:
     from .replica import Replica
@@ -18,9 +24,10 @@ class ReplicaContext(PluginContext):
     def __init__(self, bus: Bus, owner: Registered, replica: "Replica") -> None:
         super().__init__(bus, owner, replica.thread, replica.model)
         self._replica = replica
+        self._in_lockstep = bus.plugins.in_lockstep
         self.replica = replica.index
         self.optimizer = replica.optimizer
-        self.scheduler = replica.scheduler
+        self.scheduler = replica.schedule.scheduler
 
     @property
     def state(self) -> dict[str, Any]:
@@ -29,6 +36,14 @@ class ReplicaContext(PluginContext):
     @property
     def learning_rate(self) -> float:
         return self._replica.rate.current(self.replica)
+
+    @property
+    def schedule_step(self) -> int:
+        return self._replica.schedule.step
+
+    @schedule_step.setter
+    def schedule_step(self, step: int) -> None:
+        self._replica.schedule.jump_to(check_count("schedule_step", step, least=0))
 
     @property
     def batches(self) -> tuple[Any, ...]:
@@ -45,10 +60,54 @@ class ReplicaContext(PluginContext):
             )
         self._replica.skip_requested = True
 
+    def offload(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def job() -> None:
+            set_thread_count(self._replica.torch_threads, 1)
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._replica.second_thread.submit(job)
+        return future
+
+    def park_until(self, future: Future[Any]) -> None:
+        self._replica.hold(future)
+
+    def wait_for(self, future: Future[T]) -> T:
+        self._check_plain("wait_for")
+        while not wait([future], timeout=0.05).done:
+            if self._host.supervisor.out_of_patience():
+                raise Aborted
+        return future.result()
+
     def all_gather(self, value: T) -> list[T]:
-        if self.handler is None or self.handler.is_async:
-            raise StateError("ctx.all_gather blocks its thread; make the hook a plain `def`")
-        if self.replicas == 1:
-            return [value]
-        self._replica.device.synchronize()
+        self._check_collective("all_gather")
         return self._replica.gather.exchange(self.replica, value)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._check_collective("all_reduce")
+        if tensor.layout is not torch.strided or not tensor.is_contiguous():
+            raise ValueError("ctx.all_reduce takes a dense tensor that is contiguous")
+        self._replica.gather.add_up(self.replica, tensor.detach().view(-1))
+
+    def skip_together(self) -> None:
+        self._check_collective("skip_together")
+        if not isinstance(self.event, GradientsReady):
+            raise StateError("call ctx.skip_together() in a hook on GradientsReady")
+        self._replica.skips_together = True
+
+    def _check_plain(self, call: str) -> None:
+        if self.handler is None or self.handler.is_async:
+            raise StateError(f"ctx.{call} blocks its thread; make the hook a plain `def`")
+
+    def _check_collective(self, call: str) -> None:
+        self._check_plain(call)
+        if not self._in_lockstep:
+            raise StateError(
+                f"ctx.{call} needs replicas that take every step together, and these are "
+                "independent. Use a lock-step sync plugin, such as a server with staleness=0"
+            )

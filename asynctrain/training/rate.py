@@ -22,9 +22,13 @@ class Change(NamedTuple):
 
 
 class Rate:
-    """Every replica takes up a change at the same update, and no scheduler ever sees it."""
+    """No scheduler ever sees a change.
 
-    def __init__(self, optimizers: list[Optimizer]) -> None:
+    Replicas in lock-step take it up at the same update, and others each at their next.
+    """
+
+    def __init__(self, optimizers: list[Optimizer], in_lockstep: bool) -> None:
+        self._in_lockstep = in_lockstep
         self._optimizers = optimizers
         self._mutex = threading.Lock()
         self._next = [0] * len(optimizers)
@@ -63,7 +67,7 @@ class Rate:
         """Call once in each update, before `step`. Returns the first group's rate in it."""
         with self._mutex:
             update = self._next[replica]
-            if self._asked and update == max(self._next):
+            if self._asked and (update == max(self._next) or not self._in_lockstep):
                 self._schedule(self._asked.pop(None)._replace(update=update))
             self._next[replica] += 1
             change = self._due[replica].pop(update, self._in_force[replica])
@@ -88,7 +92,9 @@ class Rate:
 
     def _schedule(self, change: Change) -> None:
         for replica, in_force in enumerate(self._in_force):
-            if change.update >= self._next[replica]:
+            if not self._in_lockstep:
+                self._due[replica][self._next[replica]] = change
+            elif change.update >= self._next[replica]:
                 self._due[replica][change.update] = change
             elif in_force is None or change.update > in_force.update:  # It has gone past.
                 self._in_force[replica] = change

@@ -1,7 +1,8 @@
 """One copy of the model with its optimizer and thread, and the one update function."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,6 +26,7 @@ from .models import BufferBackup
 from .rate import Rate
 from .recipe import Recipe, make_optimizer
 from .reports import Part, Report, Reports, read_parts
+from .schedule import Schedule
 from .stepping import Backward, Stepper
 
 MAX_NONFINITE_SERIES = 50
@@ -48,6 +50,7 @@ class Replica:
         model: nn.Module,
         device: Device,
         thread: Executor,
+        second_thread: Executor,
         random: RandomStream,
         bus: Bus,
         gather: Gather,
@@ -57,9 +60,12 @@ class Replica:
         self.model = model
         self.device = device
         self.thread = thread
+        self.second_thread = second_thread
+        self.torch_threads = torch.get_num_threads()
         self.random = random
         self.gather = gather
-        self.optimizer, self.scheduler = make_optimizer(recipe, model)
+        self.optimizer, scheduler = make_optimizer(recipe, model)
+        self.schedule = Schedule(scheduler)
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
         self.gradients = Gradients(model, self.optimizer)
         self.reports = Reports(bus, device, index)
@@ -69,10 +75,13 @@ class Replica:
         self.samples = 0
         self.nonfinite_series = 0
         self.batches: tuple[Any, ...] = ()
-        self.skip_requested = False
+        self.skip_requested = self.skips_together = False
+        self.wake: Callable[[], None] = lambda: None
+        """Called when a hold ends."""
         self.committed = False
         """Whether an update is in progress, and has gone too far to be undone."""
         self._bus = bus
+        self._holds: set[Future[Any]] = set()
         self._buffers, self._batch_buffers = BufferBackup(model), BufferBackup(model)
         self._forward = torch.compile(model) if recipe.compile else model
         self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
@@ -91,7 +100,7 @@ class Replica:
         self.gradients.clear()
         self._buffers.save()
         self.batches = tuple([self.device.receive(each) for each in staged])
-        self.skip_requested = False
+        self.skip_requested = self.skips_together = False
         if PreUpdate in bus.wanted:
             yield from self._emit(PreUpdate(replica=self.index, step=step, epoch=epoch))
             self._buffers.save()
@@ -107,13 +116,12 @@ class Replica:
         # Beside others, a replica with nothing to learn from keeps its place in the schedule.
         skipped = self.skip_requested or (bus.replicas == 1 and not parts and not gradients)
         checked = recipe.skip_nonfinite and not skipped
-        if checked:
-            finite = self.device.all_finite(gradients)
-            if self.device.is_async:
-                (finite,) = read_parts(self.device, parts, finite)
-            skipped = not (finite and math.isfinite(sum([p.scalars["loss"] for p in parts])))
-            if gradients or skipped:
-                self._count_nonfinite(skipped, step)
+        nonfinite = checked and not self._is_finite(gradients, parts)
+        if self.skips_together:
+            skipped, nonfinite = self.gather.any_of(self.index, skipped, nonfinite)
+        if recipe.skip_nonfinite and not skipped and (gradients or nonfinite):
+            self._count_nonfinite(nonfinite, step)
+        skipped |= nonfinite
 
         lr = self.rate.advance(self.index)
         self.committed = True
@@ -125,8 +133,7 @@ class Replica:
                     self.gradients.clip(recipe.clip_norm)
                 with self._optimizer_turn:
                     self.rate.step(self.index, self._step_optimizer)
-                if self.scheduler is not None:
-                    self.scheduler.step()
+                self.schedule.advance()
             except Exception as error:
                 raise blame(error, self._name("the optimizer or scheduler", step))  # noqa: B904
 
@@ -140,6 +147,15 @@ class Replica:
             yield from self._call_hooks(self.reports.last)
         self.batches, self.committed = (), False
 
+    def hold(self, until: Future[Any]) -> None:
+        """Whoever gives this replica its batches is to give it none `until` that is done."""
+        self._holds.add(until)
+        until.add_done_callback(self._holds.discard)
+        until.add_done_callback(lambda future: self.wake())
+
+    def is_held(self) -> bool:
+        return bool(self._holds)
+
     def undo(self) -> None:
         """Forget an update that failed before it reached the optimizer."""
         self.gradients.clear()
@@ -150,22 +166,21 @@ class Replica:
     def form(self) -> dict[str, str]:
         """What has to be the same for another replica's state to fit this one."""
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        scheduler = self.schedule.scheduler
         return {
             "optimizer": f"{type(self.optimizer).__name__} with groups of {sizes} parameters",
-            "scheduler": type(self.scheduler).__name__ if self.scheduler else "absent",
+            "scheduler": type(scheduler).__name__ if scheduler else "absent",
         }
 
     def state_dict(self) -> dict[str, Any]:
         """All but the weights. It holds live tensors."""
-        scheduler = {} if self.scheduler is None else self.scheduler.state_dict()
         return {
             "form": self.form(),
             "step": self.step,
             "samples": self.samples,
             "nonfinite_series": self.nonfinite_series,
             "optimizer": self.optimizer.state_dict(),
-            # The recipe makes a scheduler's functions again.
-            "scheduler": {name: value for name, value in scheduler.items() if not callable(value)},
+            **self.schedule.state_dict(),
             "loss_scale": self.loss_scale and vars(self.loss_scale),
             "random": self.random.states,
             "means": self.reports.means.entries,
@@ -174,8 +189,7 @@ class Replica:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state["optimizer"])
-        if self.scheduler is not None:
-            self.scheduler.load_state_dict(state["scheduler"])
+        self.schedule.load_state_dict(state)
         if self.loss_scale is not None and state["loss_scale"] is not None:
             self.loss_scale = LossScale(**state["loss_scale"])
         if self.random.states is not None and state["random"] is not None:
@@ -217,6 +231,12 @@ class Replica:
         if total:
             self.gradients.scale(guess / total / scale)
         return parts
+
+    def _is_finite(self, gradients: list[torch.Tensor], parts: list[Part]) -> bool:
+        finite = self.device.all_finite(gradients)
+        if self.device.is_async:
+            (finite,) = read_parts(self.device, parts, finite)
+        return bool(finite) and math.isfinite(sum([part.scalars["loss"] for part in parts]))
 
     def _turn(self) -> AbstractContextManager[object]:
         if self.recipe.compile and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:

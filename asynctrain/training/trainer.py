@@ -102,7 +102,9 @@ class Trainer:
         """
         if not batches:
             raise TypeError("feed takes at least one batch, as in `await trainer.feed((x, y))`")
-        return await self._ask("feed", partial(self._update, batches))
+        return await self._ask(
+            "feed", partial(self._update, batches), lambda: not self._replica.is_held()
+        )
 
     async def drain(self) -> None:
         """Wait for the feeds that were made before this call."""
@@ -140,20 +142,22 @@ class Trainer:
         self._handler = handler
 
     async def _serve(self) -> None:
-        bus, supervisor = self._bus, self._bus.supervisor
+        bus, supervisor, requests = self._bus, self._bus.supervisor, self._requests
         await bus.start(await bus.plugins.resolve(self._plugins))
         (self._replica,) = await build_replicas(
             self._recipe, bus, self._devices, self._threads, self._seed
         )
+        self._replica.wake = supervisor.changed.ring
         await self._replica.emit(TrainerStarted)
         self._running.count_down()
         while True:
             await supervisor.changed.until(
-                lambda: self._requests or self._closing or supervisor.stopping
+                lambda: requests or (self._closing and requests.is_empty) or supervisor.stopping
             )
-            if supervisor.stopping or not self._requests:
+            if supervisor.stopping or not requests:
                 break
-            await self._requests.serve_one()
+            await requests.serve_one()
+        supervisor.stop("shut down")
         if not supervisor.aborted:
             await self._replica.emit(TrainerEnded)
             await bus.catch_up()
@@ -206,7 +210,9 @@ class Trainer:
             return await on_thread()
         return await self._ask(call, on_thread)
 
-    async def _ask(self, call: str, work: Callable[[], Awaitable[T]]) -> T:
+    async def _ask(
+        self, call: str, work: Callable[[], Awaitable[T]], ready: Callable[[], bool] = lambda: True
+    ) -> T:
         supervisor = self._supervisor
         if supervisor is None:
             raise StateError(
@@ -217,7 +223,7 @@ class Trainer:
         try:
             if self._closing or supervisor.stopping:
                 raise self._refusal()
-            return await self._requests.ask(work)
+            return await self._requests.ask(work, ready)
         except Exception as error:
             supervisor.reported |= error is supervisor.failure
             raise

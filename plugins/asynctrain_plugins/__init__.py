@@ -1,6 +1,9 @@
 """The plugins that come with asynctrain. They use only its public names, as yours would."""
 
+from .averaging.gradients import GradientAveraging
+from .averaging.parameters import ParameterAveraging
 from .checkpointer import Checkpointer
+from .compression import Compression, Quantize, Threshold, TopK
 from .early_stopping import EarlyStopping
 from .metrics_log import MetricsLog
 from .parameter_server.hook import ParameterServerHook
@@ -13,13 +16,19 @@ from .weight_average import WeightAverage
 
 __all__ = [
     "Checkpointer",
+    "Compression",
     "EarlyStopping",
+    "GradientAveraging",
     "MetricsLog",
+    "ParameterAveraging",
     "ParameterServer",
     "ParameterServerHook",
     "Progress",
+    "Quantize",
     "ReduceOnPlateau",
     "StopOnSignal",
     "TensorBoard",
+    "Threshold",
+    "TopK",
     "WeightAverage",
 ]

@@ -82,16 +82,16 @@ class IsolatedRun(Engine):
         return self._result
 
     async def pause(self) -> None:
-        self.pause_wanted = True
+        self.supervisor.pausing = True
         try:
             await self._control("pause")
         except Over:
             await self.supervisor.until(lambda: self.is_final)
         else:
-            self._paused = self.pause_wanted
+            self._paused = self.supervisor.pausing
 
     def resume(self) -> None:
-        self.pause_wanted = self._paused = False
+        self.supervisor.pausing = self._paused = False
         self._peer.tell("resume")
 
     async def set_learning_rate(self, lr: float) -> None:
@@ -128,7 +128,7 @@ class IsolatedRun(Engine):
             await self._thread.run(claim_model, self.bus.claims, setup.recipe.model)
         has_state = any(stateful(self.bus.plugins.members))
         job = await self._thread.run(
-            pack_job, setup, plan, self._copied, self._outlets, self.pause_wanted, has_state
+            pack_job, setup, plan, self._copied, self._outlets, self.supervisor.pausing, has_state
         )
         self._starting = self._thread.submit(ChildProcess)
         supervisor.defer(self._end_the_child)

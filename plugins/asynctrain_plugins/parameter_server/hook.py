@@ -1,66 +1,60 @@
 """The plugin that syncs a run's replicas through a parameter server."""
 
-import itertools
+import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
-from asynctrain import (
-    Context,
-    Election,
-    Plugin,
-    PostUpdate,
-    RunStarted,
-    TrainerEnded,
-    TrainerStarted,
-    hook,
-)
+from asynctrain import Context, Plugin, PostUpdate, PreUpdate, TrainerEnded, TrainerStarted, hook
 
 from ..checks import check_count
-from .server import Member, ParameterServer
-from .weights import Push, Weights, differences, load_weights, read_push, read_weights
-
-_run_numbers = itertools.count()
-_every = attrgetter("every")
-
-
-@dataclass
-class _Link:
-    """One replica's side of the exchange."""
-
-    member: Member
-    base: Weights
-    round: Election[Weights] | None = None
+from ..compression import Compression
+from .ledger import Ledger
+from .link import Link
+from .server import ParameterServer
 
 
 class ParameterServerHook(Plugin):
     """Every `every` updates, and at the end, each replica pushes the change in its weights.
 
-    It waits for the round within that update, so a snapshot of the step holds merged weights.
+    In lock-step it waits for the round within that update, so a snapshot of the step holds merged
+    weights. Otherwise it goes on, and takes up the answer before a later update.
     """
 
-    sync = "lockstep"
-
-    def __init__(self, server: ParameterServer, *, every: int = 1) -> None:
+    def __init__(
+        self, server: ParameterServer, *, every: int = 1, compression: Compression | None = None
+    ) -> None:
         if not isinstance(server, ParameterServer):
             raise TypeError(f"write ParameterServerHook(ParameterServer()); got {server!r}")
+        if isinstance(compression, type) or not isinstance(compression, Compression | None):
+            raise TypeError(
+                "compression takes TopK(0.01), Quantize(8), Threshold(), or an object of your own "
+                f"with encode and decode; got {compression!r}"
+            )
         self.server = server
         self.every = check_count("every", every, 10)
-        self._run = 0
-        self._links: dict[int, _Link] = {}
+        self.compression = compression
+        self.sync = "lockstep" if server.staleness == 0 else "independent"
+        self._run = ""
+        self._links: dict[int, Link] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
-        self._run = next(_run_numbers)
+        # A round is merged in the order of these names, which is that in which the runs began.
+        self._run = f"{time.time_ns():x}-{secrets.token_hex(4)}"
         try:
             yield
         finally:
-            self._links.clear()
-            await ctx.run_sync(self.server.leave, self._run)
+            links, self._links = self._links, {}
+            for link in links.values():
+                link.is_closed = True
+            for link in links.values():
+                await ctx.run_sync(link.session.leave)
 
     def state_dict(self) -> dict[str, Any]:
+        for link in list(self._links.values()):
+            link.wait_until_pushed()
         return self.server.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -68,50 +62,24 @@ class ParameterServerHook(Plugin):
 
     @hook(TrainerStarted)
     def join(self, event: TrainerStarted, ctx: Context) -> None:
-        member, own = Member(self._run, ctx.replica), read_weights(ctx.model)
-        weights = self.server.join(member, own)
-        if faults := differences(ctx.model, weights):
-            raise ValueError(
-                f"the server holds the weights of another model: {'; '.join(faults[:5])}. "
-                "Give this run a ParameterServer() of its own"
-            )
-        # A resumed replica keeps what it had learned since its last push.
-        if "weight" not in ctx.state and weights is not own:
-            load_weights(ctx.model, weights)
-        ctx.state.setdefault("weight", 0.0)
-        self._links[ctx.replica] = _Link(member, weights)
+        ledger = Ledger(ctx, self.name, self.compression)
+        session = self.server._connect(self.compression)
+        self._links[ctx.replica] = link = Link(ctx, ledger, session, self.sync == "lockstep")
+        link.join(self._run)
 
-    @hook(RunStarted)
-    def reserve(self, event: RunStarted, ctx: Context) -> None:
-        self.server.reserve(self._run)
+    @hook(PreUpdate)
+    def pull(self, event: PreUpdate, ctx: Context) -> None:
+        self._links[ctx.replica].catch_up()
 
     @hook(PostUpdate)
-    def count(self, event: PostUpdate, ctx: Context) -> None:
+    def push(self, event: PostUpdate, ctx: Context) -> None:
+        link = self._links[ctx.replica]
         if not event.skipped:
+            link.ledger.model.follow()
             ctx.state["weight"] += event.weight
+        if event.step % self.every == 0:
+            link.sync()
 
-    # An exchange is three hooks, so that the tensor work is on the replica's thread and only
-    # the wait is on the loop.
-
-    @hook(PostUpdate, TrainerEnded, every=_every)
-    def push(self, event: PostUpdate | TrainerEnded, ctx: Context) -> None:
-        link = self._links[ctx.replica]
-        push = read_push(ctx.model, link.base, ctx.state["weight"])
-        if not push.is_finite():
-            ctx.log.warning("left a replica out of this round: its weights are not finite")
-            link.base = Weights({}, {})  # So that it takes up the server's, new or not.
-            push = Push(0, {}, link.base)
-        ctx.state["weight"] = 0.0
-        link.round = self.server.push(link.member, push, last=isinstance(event, TrainerEnded))
-
-    @hook(PostUpdate, TrainerEnded, every=_every)
-    async def wait(self, event: PostUpdate | TrainerEnded, ctx: Context) -> None:
-        if (result := self._links[ctx.replica].round) is not None:
-            await result.wait()
-
-    @hook(PostUpdate, TrainerEnded, every=_every)
-    def pull(self, event: PostUpdate | TrainerEnded, ctx: Context) -> None:
-        link = self._links[ctx.replica]
-        if link.round is not None and link.round.winner is not link.base:
-            link.base = link.round.winner
-            load_weights(ctx.model, link.base)
+    @hook(TrainerEnded)
+    def finish(self, event: TrainerEnded, ctx: Context) -> None:
+        self._links[ctx.replica].finish()

@@ -1,0 +1,1 @@
+"""Lock-step replicas that average among themselves, with no server."""

@@ -1,0 +1,153 @@
+"""A replica's account with the server: what it has yet to push, and what a pull does to it."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+from asynctrain import Context
+
+from ..compression import Compression
+from ..tensors import Layout, ModelTensors, all_finite, real
+from .messages import Hello, Parcel, Push, Welcome, decode, encode
+
+
+class Ledger:
+    """All that has to outlast a resume is in `state`:
+
+    `anchor` is the flat weights as of the last push or pull, so the rest is progress. With
+    compression, `residual` is what the pushes left out, and `view` what the pulls add up to.
+    """
+
+    def __init__(self, ctx: Context, plugin: str, compression: Compression | None) -> None:
+        self.state, self.is_resumed = ctx.state, "weight" in ctx.state
+        self.model = ModelTensors(ctx, plugin)
+        self._ctx, self._compression = ctx, compression
+        self._layout = Layout.of(self.model.trained())
+        self._sent = {name: _copy(buffer) for name, buffer in self.model.buffers().items()}
+        self._has_warned = False
+        self.state.setdefault("weight", 0.0)
+
+    def hello(self, run: str) -> Hello:
+        model = self.model
+        tensors = model.parameters | model.buffers()
+        frozen = [] if self.is_resumed else model.frozen
+        return Hello(
+            run=run,
+            replica=self._ctx.replica,
+            forms={n: f"{t.dtype}{list(t.shape)}".partition(".")[2] for n, t in tensors.items()},
+            frozen={name: _digest(model.parameters[name]) for name in frozen},
+            shapes=self._layout.shapes,
+        )
+
+    def initial(self) -> Parcel:
+        """The weights, for a server that has none."""
+        flat = self._layout.flatten(self.model.parameters, self.model.dtype)
+        return Parcel(dense=flat, values=dict(self._sent))
+
+    def open(self, welcome: Welcome) -> None:
+        layout = self._layout = Layout(welcome.shapes)
+        state, model = self.state, self.model
+        if "anchor" not in state:
+            state["anchor"] = layout.flatten(model.parameters, model.dtype)
+        self._change = torch.empty_like(state["anchor"])
+        self._anchors, self._changes = layout.views(state["anchor"]), layout.views(self._change)
+        if self._compression is None:
+            state.pop("view", None)
+        elif "view" not in state:
+            state["view"] = state["anchor"].clone()
+        if self._compression is not None and "residual" not in state:
+            state["residual"] = torch.zeros_like(self._change)
+        self._sent = state.setdefault("sent", self._sent)
+
+    def measure(self, is_last: bool) -> Push:
+        """Close the account of what was learned since the last push. On the replica's thread."""
+        ctx, state, model = self._ctx, self.state, self.model
+        push = Push(weight=state["weight"], schedule_step=ctx.schedule_step, is_last=is_last)
+        state["weight"] = 0.0
+        if not push.weight and not is_last:
+            return push
+        now = {name: real(model.parameters[name]).cpu() for name in self._anchors}
+        for name, anchor in self._anchors.items():
+            torch.sub(now[name], anchor, out=self._changes[name])
+        late = self._late()
+        if not all_finite([self._change, *late.values()]) or model.has_nan_buffer():
+            ctx.log.warning("left a replica out of this sync: its weights are not finite")
+            self._roll_back()
+            push.weight, now = 0.0, self._anchors
+        if not push.weight:
+            owed = (self._change, state.get("residual", self._change))
+            if not (is_last and any(flat.any() for flat in owed)):
+                return push
+            push.weight = state.get("last_weight", 1.0)
+        for name, anchor in self._anchors.items():
+            anchor.copy_(now[name])
+        for name, tensor in (model.buffers() | late).items():
+            if name not in self._sent or not torch.equal(tensor.cpu(), self._sent[name]):
+                push.values[name] = self._sent[name] = _copy(tensor)
+        push.dense, state["last_weight"] = self._change, push.weight
+        return push
+
+    def compress(self, push: Push) -> Push:
+        """On any thread. The last push is dense, so that nothing is left behind."""
+        if push.dense is not None and (residual := self.state.get("residual")) is not None:
+            if push.is_last or self._compression is None:
+                push.dense += residual
+                residual.zero_()
+            else:
+                residual += push.dense
+                state = self.state.setdefault("up", {})
+                push.encoded, received = encode(self._compression, residual, state)
+                push.dense = None
+                residual -= received
+        return push
+
+    @torch.no_grad()
+    def take_up(self, reply: Parcel, keep_progress: bool) -> None:
+        """Move the model to the server's weights. On the replica's thread."""
+        flat, view, model = reply.dense, self.state.get("view"), self.model
+        if view is not None and flat is not None:
+            view.copy_(flat)
+        elif view is not None and self._compression is not None and reply.encoded is not None:
+            flat = view.add_(decode(self._compression, reply.encoded, view))
+        for name, theirs in self._layout.views(flat).items() if flat is not None else ():
+            own, anchor = real(model.parameters[name]), self._anchors[name]
+            rounded = theirs.to(own.dtype)
+            own.copy_((own.cpu() - anchor).add_(rounded) if keep_progress else rounded)
+            anchor.copy_(rounded)
+        for name, value in reply.values.items():
+            if keep_progress and name in model.parameters and name in self._sent:
+                model.parameters[name].add_((value - self._sent[name]).to(model.device))
+            else:
+                model.load(name, value)
+            self._sent[name] = value
+
+    def _late(self) -> dict[str, Tensor]:
+        """The parameters that have no place in the server's layout."""
+        late = {n: p for n, p in self.model.trained().items() if n not in self._anchors}
+        if late and self._compression is not None and not self._has_warned:
+            self._has_warned = True
+            self._ctx.log.warning(
+                f"{next(iter(late))} was frozen when the server got its weights, so it is sent "
+                "uncompressed; to avoid that, begin a new run and server when you unfreeze"
+            )
+        return late
+
+    def _roll_back(self) -> None:
+        self._ctx.optimizer.state.clear()
+        self._change.zero_()
+        for name, anchor in self._anchors.items():
+            real(self.model.parameters[name]).copy_(anchor)
+        for name, value in self._sent.items():
+            self.model.load(name, value)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _digest(tensor: Tensor) -> str:
+    """Of a sample, since a frozen model may be huge."""
+    flat = tensor.detach().to_dense().flatten()
+    sample = flat[:: max(1, len(flat) // 256)].tolist()
+    return hashlib.blake2b(repr(sample).encode(), digest_size=8).hexdigest()

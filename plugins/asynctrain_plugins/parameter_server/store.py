@@ -1,0 +1,97 @@
+"""The server's weights, and the arithmetic that changes them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..tensors import Layout, can_average, working_dtype
+from .messages import Push
+
+OuterOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Optimizer]
+
+
+class Store:
+    """`flat` changes in place. Each of `values` is replaced, so it can be lent out."""
+
+    def __init__(
+        self, layout: Layout, flat: Tensor, values: dict[str, Tensor], outer: OuterOptimizer | None
+    ) -> None:
+        self.layout, self.flat, self.values = layout, flat, dict(values)
+        self._parameters = [nn.Parameter(view) for view in layout.views(flat).values()]
+        self._optimizer = outer and outer(self._parameters)
+        if outer is not None and not isinstance(self._optimizer, Optimizer):
+            raise TypeError(
+                "the server's optimizer= must return an optimizer, as `lambda parameters: "
+                f"torch.optim.SGD(parameters, lr=0.7)` does; got {self._optimizer!r}"
+            )
+
+    @classmethod
+    def restored(cls, state: dict[str, Any], outer: OuterOptimizer | None) -> "Store":
+        parameters, values = state["weights"]["parameters"], state["weights"]["buffers"]
+        layout = Layout.of(parameters)
+        flat = layout.flatten(parameters, working_dtype(parameters.values()))
+        store = cls(layout, flat, {name: value.clone() for name, value in values.items()}, outer)
+        if (saved := state.get("optimizer")) is not None:
+            own = store._optimizer
+            if own is None or saved["type"] != type(own).__name__:
+                raise ValueError(
+                    f"the server that was saved had an outer {saved['type']}; give this one the "
+                    "same optimizer="
+                )
+            own.load_state_dict(copy.deepcopy(saved["state"]))
+        return store
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy, since another run may push while it is being saved."""
+        parameters = {name: view.clone() for name, view in self.layout.views(self.flat).items()}
+        own = self._optimizer
+        return {
+            "weights": {"parameters": parameters, "buffers": dict(self.values)},
+            "optimizer": own and {"type": type(own).__name__, "state": _copied_state(own)},
+        }
+
+    def apply(self, pushes: list[Push], share: float = 1.0) -> None:
+        """Apply `share` of the weighted mean of dense pushes. The first one is overwritten."""
+        merged = {name: self._merge(name, pushes, share) for push in pushes for name in push.values}
+        (change, weight), *others = [(p.dense, p.weight) for p in pushes if p.dense is not None]
+        if others:
+            change.mul_(weight)
+            for other, its_weight in others:
+                change.add_(other, alpha=its_weight)
+            change.div_(sum(push.weight for push in pushes))
+        if self._optimizer is None:
+            self.flat.add_(change, alpha=share)
+        else:
+            gradients = self.layout.views(change.mul_(-share)).values()
+            for parameter, gradient in zip(self._parameters, gradients, strict=True):
+                parameter.grad = gradient
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+        self.values |= merged
+
+    def _merge(self, name: str, pushes: list[Push], share: float) -> Tensor:
+        """A plain mean, which no outer momentum can carry to a negative variance."""
+        old = self.values.get(name)
+        mean, total = next(push.values[name] for push in pushes if name in push.values), 0.0
+        if not can_average(mean):
+            return mean
+        for push in pushes:
+            value = push.values.get(name, old)
+            if value is not None and value.shape == mean.shape:
+                total += push.weight
+                mean = _between(mean, value, push.weight / total)
+        return mean if old is None or old.shape != mean.shape else _between(old, mean, share)
+
+
+def _between(start: Tensor, end: Tensor, fraction: float) -> Tensor:
+    if fraction == 1:
+        return end
+    return start.where(start == end, torch.lerp(start, end, fraction))  # Infinities stay.
+
+
+def _copied_state(optimizer: Optimizer) -> dict[str, Any]:
+    return copy.deepcopy(optimizer.state_dict())
