@@ -3,9 +3,8 @@
 import asyncio
 import resource
 import sys
-from pathlib import Path
 
-from common import small_batches, small_recipe
+from common import resident_mb, small_batches, small_recipe
 
 from asynctrain import Orchestrator, PostUpdate, StepEnded, Validation, hook, observer
 
@@ -14,8 +13,7 @@ resident = {}
 
 @hook(StepEnded, every=20_000)
 def measure(event, ctx):
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    resident[event.step] = pages * resource.getpagesize() / 1e6
+    resident[event.step] = resident_mb()
 
 
 @observer(PostUpdate)

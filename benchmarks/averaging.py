@@ -1,0 +1,83 @@
+"""GradientAveraging on a small CNN, against one core and against DDP over gloo."""
+
+import asyncio
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from common import cnn_batches, cnn_recipe, report
+from torch.nn.parallel import DistributedDataParallel
+
+from asynctrain import Orchestrator
+from asynctrain_plugins import GradientAveraging
+
+ROUNDS, STEPS = 15, 60
+
+
+def plain(wrap=lambda model: model):
+    """Batches per second in this process, start-up included."""
+    recipe, batches, started = cnn_recipe(), cnn_batches(STEPS), time.perf_counter()
+    model = wrap(recipe.model())
+    optimizer = recipe.optimizer(model)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return STEPS / (time.perf_counter() - started)
+
+
+def ours(**options):
+    plugins, batches = [GradientAveraging()], cnn_batches(STEPS * options.get("replicas", 1))
+    orchestrator = Orchestrator(cnn_recipe(), device="cpu", threads=1, plugins=plugins, **options)
+    started = time.perf_counter()
+    result = asyncio.run(orchestrator.fit(batches))
+    assert result.steps == STEPS
+    return 2 * STEPS / (time.perf_counter() - started)
+
+
+def rank(number, store, line):
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=2)
+    while contender := line.recv():
+        dist.barrier()
+        line.send(2 * plain(DistributedDataParallel) if contender == "ddp" else ours(distributed=True))
+    dist.destroy_process_group()
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    spawn = multiprocessing.get_context("spawn")
+    lines, theirs = zip(spawn.Pipe(), spawn.Pipe(), strict=True)
+    for number in range(2):
+        spawn.Process(target=rank, args=(number, f"{folder}/store", theirs[number])).start()
+
+    def in_processes(contender):
+        for line in lines:
+            line.send(contender)
+        return contender and min([line.recv() for line in lines])
+
+    try:
+        rounds = [
+            (plain(), ours(replicas=2), in_processes("ddp"), in_processes("ddp"))
+            for _ in range(ROUNDS + 1)
+        ][1:]
+    finally:
+        in_processes(None)
+    print(f"a plain step takes {1000 / rounds[0][0]:.1f} ms")
+    return [
+        report("two threads against one core", [r[1] / r[0] for r in rounds], at_least=1.7),
+        report("DDP against one core", [r[2] / r[0] for r in rounds]),
+        report("two threads against DDP", [r[1] / r[2] for r in rounds], at_least=1),
+        report("distributed=True against DDP", [r[3] / r[2] for r in rounds], at_least=0.95),
+    ]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(not all(main(folder)))
