@@ -50,6 +50,15 @@ def map_tensors(
     return _replace(batch, changed) if changed else batch
 
 
+def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Rebuild `batch` with `change` applied to each of its leaves that is not None, in order."""
+    if type(batch) is tuple and batch and _ONLY_TENSORS.issuperset(map(type, batch)):
+        return tuple(map(change, batch))  # The usual case, on every batch's path.
+    if changed := {key: map_leaves(part, change) for key, part in _parts(batch)}:
+        return _replace(batch, changed)
+    return None if batch is None else change(batch)
+
+
 def leaves_of(batch: Any) -> Iterator[Any]:
     """Whatever in `batch` is not a container with something in it, in order."""
     parts = [part for _, part in _parts(batch)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import describe, leaves_of, map_tensors, tensors_in
+from ..batch import describe, leaves_of, map_leaves, map_tensors, tensors_in
 from ..errors import check_count
 
 
@@ -38,16 +38,23 @@ class Arrays:
         return -(-self._rows // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        # The one draw from the global generator is made now, while a run holds its turn for it.
-        return self._batches(int(torch.randint(2**62, ())) if self.shuffle else None)
+        return self._batches(draw_seed(self.shuffle))
 
     def _batches(self, seed: int | None) -> Iterator[Any]:
-        if seed is None:
-            order = torch.arange(self._rows)
-        else:
-            order = torch.randperm(self._rows, generator=torch.Generator().manual_seed(seed))
+        order = permutation(self._rows, seed)
         for start in range(0, self._rows, self.batch_size):
-            yield map_tensors(self._data, partial(_take, order[start : start + self.batch_size]))
+            yield map_leaves(self._data, partial(_take, order[start : start + self.batch_size]))
+
+
+def draw_seed(shuffle: bool) -> int | None:
+    """A pass's one draw from the global generator. Make it in `__iter__`, on the run's turn."""
+    return int(torch.randint(2**62, ())) if shuffle else None
+
+
+def permutation(count: int, seed: int | None) -> Tensor:
+    if seed is None:
+        return torch.arange(count)
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
 def _can_be_cut(part: object) -> bool:
