@@ -10,10 +10,12 @@ from helpers import (
     Boom,
     forever,
     join_feeders,
+    mean_loss,
     messages,
     notes,
     scalar_recipe,
     server,
+    stop_at,
     stream,
     turns,
     values,
@@ -22,7 +24,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset
 
-from asynctrain import Arrays, Batch, EpochEnded, Latch, Orchestrator, PostUpdate, PreUpdate, hook
+from asynctrain import (
+    Arrays,
+    Batch,
+    EpochEnded,
+    Latch,
+    Orchestrator,
+    Partitions,
+    PostUpdate,
+    PreUpdate,
+    SharedState,
+    hook,
+)
 from asynctrain.testing import Gate, Recorder, failing
 
 
@@ -42,17 +55,55 @@ class AsyncAgain:
         return stream(self.batches)
 
 
+class OwnWorkers:
+    """A source of a user's own, whose workers meet in a SharedState."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    async def __aiter__(self):
+        shared = SharedState(len(self.batches))
+
+        async def work(index, batch):
+            await asyncio.to_thread(shared.add, index, (batch, None))
+            await shared.build(index)
+
+        await asyncio.gather(*map(work, range(len(self.batches)), self.batches))
+        for batch in await asyncio.to_thread(list, shared.dataset.batches(1)):
+            yield batch
+
+
+def partitions(**options):
+    return lambda batches: Partitions(
+        batches, load=lambda batch: (batch, None), batch_size=1, shuffle=True, **options
+    )
+
+
 SOURCES = {
     "list": list,
     "iterable": Again,
     "async iterable": AsyncAgain,
     "Arrays": lambda batches: Arrays(torch.cat(batches), batch_size=1, shuffle=True),
     "DataLoader": lambda batches: DataLoader(torch.cat(batches), shuffle=True),
+    "Partitions": partitions(),
+    "Partitions with a window": partitions(window=3),
+    "own workers": OwnWorkers,
 }
 
 
+def features(batch):
+    return batch[0] if isinstance(batch, tuple) else batch
+
+
+def any_form(loss=mean_loss):
+    """`scalar_recipe` for all of the sources, some of which give `(features, None)`."""
+    return scalar_recipe(loss=lambda model, batch: loss(model, features(batch)))
+
+
 def collect(into):
-    return hook(PreUpdate)(lambda e, ctx: into.extend((e.epoch, b.item()) for b in ctx.batches))
+    return hook(PreUpdate)(
+        lambda e, ctx: into.extend((e.epoch, features(b).item()) for b in ctx.batches)
+    )
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -60,12 +111,40 @@ def collect(into):
 async def test_an_epoch_trains_each_batch_once(kind, count, replicas, accumulate, prefetch):
     seen = []
     plugins = [server(every=3), collect(seen)]
-    result = await Orchestrator(scalar_recipe(), replicas=replicas, plugins=plugins).fit(
+    result = await Orchestrator(any_form(), replicas=replicas, plugins=plugins).fit(
         SOURCES[kind](values(*range(count))), epochs=2, accumulate=accumulate, prefetch=prefetch
     )
     assert sorted(seen) == [(epoch, n) for epoch in (1, 2) for n in range(count)]
     assert result.steps == 2 * -(-count // (replicas * accumulate))
     assert (result.samples, result.unconsumed) == (2 * count, [])
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+async def test_any_source_can_be_scored_again_and_again(kind):
+    source = SOURCES[kind](values(0, 0, 0, 0, 10))
+    orchestrator = Orchestrator(any_form(lambda model, batch: (batch + 0 * model.w).mean()))
+    result = await orchestrator.fit(values(1), source, epochs=2)
+    assert [event.metrics for event in result.history] == [{"loss": 2.0}] * 2
+    assert await orchestrator.evaluate(source) == {"loss": 2.0}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+async def test_any_source_can_be_left_in_mid_epoch_and_read_again(kind):
+    source, seen = SOURCES[kind](values(*range(8))), []
+    stopped = await Orchestrator(any_form(), plugins=[stop_at(2)]).fit(source)
+    assert (stopped.steps, stopped.reason) == (2, "stopped")
+    with pytest.raises(Boom):
+        await Orchestrator(any_form(failing(mean_loss, Boom(), call=2))).fit(source)
+    await Orchestrator(any_form(), plugins=[collect(seen)]).fit(source, max_steps=16)
+    assert sorted(seen) == [(epoch, n) for epoch in (1, 2) for n in range(8)]
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+async def test_a_seed_repeats_the_order_of_any_source_and_leaves_the_generator_alone(kind):
+    source, orders, before = SOURCES[kind](values(*range(8))), ([], []), torch.get_rng_state()
+    for seen in orders:
+        await Orchestrator(any_form(), seed=1, plugins=[collect(seen)]).fit(source, epochs=2)
+    assert orders[0] == orders[1] and torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize("fails_at", [2, 1000])

@@ -16,6 +16,7 @@ from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch, ThreadBell
 from .bookmark import Bookmark, state_of
+from .feed import Pass
 from .sources import Source, close_pass, end_workers
 
 _END: Any = object()
@@ -47,8 +48,10 @@ class Prefetch:
         self._source = source
         self._devices = devices
         self._seed = seed
-        self._skip = start.batches if start is not None and source.replays else 0
-        self._keeps_states = start is not None and source.has_state
+        place = None if start is None or source.feed is None else start.state
+        self._pass = None if source.feed is None else Pass(source.feed, place)
+        self._skip = start.batches if start is not None and source.replays and not place else 0
+        self._keeps_states = start is not None and (source.has_state or self._pass is not None)
         self._wake = wake
         self._where = where
         self._allowed = 0
@@ -84,6 +87,10 @@ class Prefetch:
         self._closed = True
         self._thread_bell.ring()
         self._task_bell.ring()
+        if self._pass is not None:
+            self._pass.cancel()
+            if self._on_demand:
+                self._iterator = iter(())  # The run's last pass must not keep its rows alive.
         if self._waiting_task is not None and not self.exhausted:
             # Once, and not by a scope, which would cut the source's own clean-up short too.
             self._waiting_task.cancel()
@@ -128,7 +135,7 @@ class Prefetch:
                     self._random.states = [self.opening]
                 with self._random if source.draws_to_open else nullcontext():
                     self.opening = torch.get_rng_state() if source.draws_to_open else None
-                    self._iterator = iter(cast(Iterable[Any], source.batches))
+                    self._iterator = iter(self._pass or cast(Iterable[Any], source.batches))
             while True:
                 with self._random if source.draws_to_read else nullcontext():
                     batch = next(self._iterator, _END)
@@ -179,7 +186,7 @@ class Prefetch:
             self.exhausted = True
         else:
             if self._keeps_states:
-                self.states.append(state_of(self._source))
+                self.states.append(self._pass.place if self._pass else state_of(self._source))
             self.ready.append(staged)
             self.count += 1
         if not self._on_demand:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..batch import Batch, describe
 from .arrays import Arrays
+from .feed import Feed
 
 Batches: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 
@@ -29,32 +30,44 @@ class Source:
         self.name = f"the {role} source"
         self.is_async = isinstance(batches, AsyncIterable)
         self.is_one_shot = isinstance(batches, Iterator | AsyncIterator)
-        self.in_memory = type(batches) in (list, tuple, Arrays)
+        feed = self.feed = batches if isinstance(batches, Feed) else None
+        whole = feed is not None and feed.partitions.window is None
+        self.in_memory = whole or type(batches) in (list, tuple, Arrays)
         loader = batches if isinstance(batches, DataLoader) else None
         self.is_indexed = loader is not None and not isinstance(loader.dataset, IterableDataset)
         # Only these get a turn at the random generator: any other iterator might sit idle in it.
-        self.draws_to_open = loader is not None or (isinstance(batches, Arrays) and batches.shuffle)
+        shuffles = (
+            feed.partitions.shuffle if feed else isinstance(batches, Arrays) and batches.shuffle
+        )
+        self.draws_to_open = loader is not None or shuffles
         self.draws_to_read = loader is not None and self.is_indexed and not loader.num_workers
         methods = all(hasattr(batches, name) for name in ("state_dict", "load_state_dict"))
         self.has_state = methods and self.is_stream
         # Getting back to a place in the others would throw batches away.
         self.replays = not (self.has_state or self.is_one_shot or self.is_async)
-        if self.in_memory and not self.length():
+        if self.in_memory and self.length() == 0:
             raise self.emptiness()
 
     @property
     def is_stream(self) -> bool:
         """Whether a batch that was read and not trained on would be lost."""
-        return not (self.in_memory or self.is_indexed)
+        return not (self.in_memory or self.is_indexed or self.feed)
 
     def length(self) -> int | None:
         """Batches in an epoch, where that is certain. This may run the user's code."""
+        if self.feed is not None:
+            return self.feed.length()
         try:
             return None if self.is_stream else len(self.batches)  # type: ignore[arg-type]
         except TypeError:  # A sampler need not have a length.
             return None
 
     def emptiness(self) -> ValueError:
+        if self.feed is not None:
+            return ValueError(
+                f"{self.name} is empty: there are no rows in its {len(self.feed.partitions.parts)} "
+                "parts. Check the list of parts, and what load returns for them"
+            )
         return ValueError(
             f"{self.name} is empty: it gave no batches. Check that it has data, that an earlier "
             "pass has not used it up, and that drop_last does not drop its only batch"
@@ -96,6 +109,6 @@ def _check(batches: object, role: str) -> None:
     else:
         fix = "for example Arrays(x, y, batch_size=32)"
     raise TypeError(
-        f"the {role} source must be a DataLoader, Arrays, or an iterable or async iterable of "
-        f"batches; got {describe(batches)}: {fix}"
+        f"the {role} source must be a DataLoader, Arrays, Partitions, or an iterable or async "
+        f"iterable of batches; got {describe(batches)}: {fix}"
     )

@@ -113,6 +113,33 @@ class RunEnded(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataEvent(Event):
+    """About the `parts` that a `Partitions` prepares together: all of them, or those of a window.
+
+    `window` counts from 1 in each pass, and is None for a source that has no windows.
+    """
+
+    source: Literal["training", "validation"]
+    window: int | None
+    parts: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartLoaded(DataEvent):
+    """One more part has arrived, which makes `loaded` of them."""
+
+    loaded: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataReady(DataEvent):
+    """All of their `rows` are in one dataset, `seconds` after loading began."""
+
+    rows: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class ValidationEnded(Event):
     """The weights of `step` have been scored."""
 

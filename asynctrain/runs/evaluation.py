@@ -1,13 +1,17 @@
 """Scoring a model outside any run."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from torch import nn
 
+from ..data.sources import Source
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..training.models import copy_model
 from ..training.recipe import make_model
-from .plan import Setup, Validation
+from .plan import Setup, Validation, for_one_run, load_partitions
 from .scoring import Scorer
 
 _PREFETCH = 16
@@ -17,6 +21,7 @@ async def evaluate(
     setup: Setup, validation: Validation, given: nn.Module | None
 ) -> dict[str, float]:
     supervisor, scores = Supervisor(setup.grace), dict[str, float]()
+    validation = replace(validation, source=for_one_run(validation.source, "validation"))
     scorer = Scorer(supervisor, setup, validation, _PREFETCH)
 
     def prepare() -> nn.Module:
@@ -28,9 +33,15 @@ async def evaluate(
         in_place = all(parameter.device == where for parameter in model.parameters())
         return copy_model(model, share_frozen=in_place).to(where)
 
+    async def wait(is_ready: Callable[[], bool]) -> None:
+        await supervisor.changed.until(lambda: is_ready() or supervisor.stopping)
+
     async def work() -> None:
         await scorer.open()
-        scores.update(await scorer.score(await scorer.thread.run(prepare), step=0) or {})
+        model = await scorer.thread.run(prepare)
+        await load_partitions([Source(validation.source, "validation")], supervisor, wait)
+        if not supervisor.stopping:
+            scores.update(await scorer.score(model, step=0) or {})
 
     async with supervisor.owning(work):
         await supervisor.until(lambda: supervisor.ended and supervisor.failure is None)

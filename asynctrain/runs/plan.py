@@ -1,17 +1,23 @@
 """What a run was asked to do, checked before anything starts."""
 
+import asyncio
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..data.feed import Feed, prepare
+from ..data.partitions import Partitions
+from ..data.preparation import Role, Site
 from ..data.sources import Batches, Source
 from ..errors import check_count
 from ..events.plugin import is_async
 from ..events.registry import PluginEntry, accepts
+from ..runtime.supervisor import Supervisor
 from ..training.recipe import Recipe
 from .checkpoints.manifest import PathName
+from .isolation.process import Caller
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Plan:
     ) -> None:
         self.counts = (epochs, max_steps, accumulate, prefetch)
         self.resume_from = None if resume_from is None else Path(resume_from).absolute()
-        self.source = Source(train, "training")
+        self.source = Source(for_one_run(train, "training"), "training")
         self.accumulate = check_count("accumulate", accumulate)
         self.prefetch = check_count("prefetch", prefetch, least=0)
         self.max_steps = math.inf if max_steps is None else check_count("max_steps", max_steps)
@@ -89,11 +95,32 @@ class Plan:
         """Whether this is a stream that a resumed run takes up, even if it had ended before."""
         if validation is not None and not isinstance(validation, Validation):
             validation = Validation(validation)
-        self.validation = validation
-        once = validation is not None and Source(validation.source, "validation").is_one_shot
-        if validation is not None and once and (self.epochs > 1 or validation.every):
+        self.validation, self.sources = validation, [self.source]
+        if validation is None:
+            return
+        self.validation = replace(validation, source=for_one_run(validation.source, "validation"))
+        self.sources.append(Source(self.validation.source, "validation"))
+        if self.sources[1].is_one_shot and (self.epochs > 1 or validation.every):
             raise ValueError(
                 f"the validation source is read again for each score, and a "
                 f"{type(validation.source).__name__} is used up after one pass. Pass a list, a "
                 "DataLoader or an object with __iter__ or __aiter__"
             )
+
+
+def for_one_run(batches: Batches, role: Role) -> Batches:
+    return Feed(batches, role) if isinstance(batches, Partitions) else batches
+
+
+async def load_partitions(
+    sources: list[Source],
+    supervisor: Supervisor,
+    wait: Callable[[Callable[[], bool]], Awaitable[object]],
+    announce: Callable[[object], None] = lambda event: None,
+) -> None:
+    """Get those of `sources` that are Partitions ready to be read, unless `wait` gives up."""
+    site = Site(supervisor, asyncio.get_running_loop(), announce, Caller)
+    await prepare([source.feed for source in sources if source.feed], site, wait)
+    for source in sources:
+        if source.feed and source.feed.is_loaded and source.feed.rows is None:
+            raise source.emptiness()

@@ -50,11 +50,13 @@ def pack_job(
                 f'{source.name} is a {type(source.batches).__name__}, which isolation="process" '
                 "cannot copy. Pass an iterable that can be read again, or an async stream"
             )
+        if source.feed is not None:
+            return source.feed.partitions
         return outlets[role].handle(role) if role in outlets else source.batches
 
     validation = plan.validation
     train = stand_in("training", plan.source)
-    held_out = validation and stand_in("validation", Source(validation.source, "validation"))
+    held_out = validation and stand_in("validation", plan.sources[1])
     options = validation and {k: v for k, v in vars(validation).items() if k != "source"}
     copied = dataclasses.replace(setup, plugins=tuple(owner.entry for owner in plugins))
     try:

@@ -1,0 +1,226 @@
+"""The workers that load parts, and one round of their work."""
+
+import asyncio
+import inspect
+import reprlib
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import anyio
+
+from ..errors import Aborted, StateError, blame
+from ..events.plugin import is_async
+from ..events.types import DataReady, PartLoaded
+from ..runtime.executor import Executor
+from ..runtime.guard import is_being_cancelled
+from ..runtime.supervisor import Supervisor
+from ..signals import Election, ThreadBell
+from .part import Part
+from .rows import Rows
+from .shared import SharedState, Window
+
+if TYPE_CHECKING:
+    from .feed import Feed
+
+Role: TypeAlias = Literal["training", "validation"]
+
+
+class Process(Protocol):
+    """Calls a function in a child process. Its methods block, but for `kill`."""
+
+    def start(self) -> None: ...
+    def __call__(self, argument: Any) -> Any: ...
+    def kill(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Site(NamedTuple):
+    """What a run lends to its data-prep workers."""
+
+    supervisor: Supervisor
+    loop: asyncio.AbstractEventLoop
+    announce: Callable[[object], None] = lambda event: None
+    make_process: Callable[[Callable[[Any], Any]], Process] | None = None
+
+
+class Crew:
+    """The workers of one `Partitions` in one run. Threads and processes start when first used."""
+
+    def __init__(self, feed: "Feed", site: Site) -> None:
+        partitions = self.partitions = feed.partitions
+        self.role, self.form, self.site = feed.role, feed.form, site
+        self.tasks: dict[asyncio.Task[None], tuple[Preparation, int]] = {}
+        name, size = f"asynctrain-{site.supervisor.name}-load", range(partitions.workers)
+        self._threads = [Executor(name) for _ in size]
+        self._busy: dict[int, int] = {}
+        self._processes: list[Process] = []
+        if partitions.processes and site.make_process is not None:
+            load = partitions.load
+            self._processes = [site.make_process(lambda part: Part(load(part))) for _ in size]
+        self.closed = False
+        site.supervisor.defer(self.close)
+
+    def name(self, number: int) -> str:
+        part = self.partitions.parts[number]
+        shown = str(part) if isinstance(part, str | PathLike) else reprlib.repr(part)
+        return f"part {number} ({shown}) of the {self.role} source"
+
+    async def load(self, worker: int, number: int, index: int, into: "Preparation") -> None:
+        """Add the part `number` of the Partitions to the shared state, as its part `index`."""
+        thread, shared, limit = self._threads[worker], into.shared, self.partitions.timeout
+        load, part = self.partitions.load, self.partitions.parts[number]
+
+        def add(loaded: Any) -> None:
+            shared.add(index, loaded, name=self.name(number))
+
+        def load_and_add() -> Awaitable[Any] | None:
+            try:
+                loaded = load(part)
+            except Exception as error:
+                raise blame(error, self.name(number))  # noqa: B904
+            if inspect.isawaitable(loaded):  # As from `lambda part: fetch(client, part)`.
+                return loaded
+            add(loaded)
+            return None
+
+        def expire() -> None:
+            name = self.name(number)
+            into.fail(blame(TimeoutError(f"{name} was not loaded within timeout={limit} s"), name))
+
+        self._busy[worker], timer = number, None
+        try:
+            if self._processes:
+                load = self._processes[worker]
+                await thread.run(load.start)
+            timer = None if limit is None else self.site.loop.call_later(limit, expire)
+            pending = load(part) if is_async(load) else await thread.run(load_and_add)
+            if pending is not None:
+                await thread.run(add, await pending)
+        except asyncio.CancelledError:
+            if is_being_cancelled():
+                raise
+            raise blame(StateError("the loader was cancelled"), self.name(number)) from None
+        except Exception as error:
+            raise blame(error, self.name(number))  # noqa: B904
+        finally:
+            if timer is not None:
+                timer.cancel()
+
+    async def close(self) -> None:
+        """End the work, and every thread and process, but for a loader that does not return."""
+        if self.closed:
+            return
+        self.closed, supervisor = True, self.site.supervisor
+        deadline = anyio.current_time() + supervisor.grace
+        for preparation, _ in self.tasks.values():
+            preparation.cancel()
+        for process, thread in zip(self._processes, self._threads, strict=False):
+            process.kill()
+            thread.submit(process.close)
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=supervisor.grace)
+        stuck = {worker for task, (_, worker) in self.tasks.items() if task.cancel()}
+        for worker, thread in enumerate(self._threads):
+            if not await thread.close(max(0.05, deadline - anyio.current_time())):
+                stuck.add(worker)
+        if names := [self.name(self._busy[worker]) for worker in stuck & set(self._busy)]:
+            supervisor.log().warning(
+                f"the loader of {', '.join(sorted(names))} did not return within "
+                f"{supervisor.grace} s, and was abandoned; give its reads a timeout, make it async "
+                "so that it can be cancelled, or use processes=True"
+            )
+
+
+class Preparation:
+    """Fills one SharedState with each crew's share of parts. Any thread may use it."""
+
+    def __init__(self, shares: dict[Crew, Sequence[int]], window: int | None = None) -> None:
+        first = next(iter(shares))
+        sizes = {crew.role: len(numbers) for crew, numbers in shares.items()}
+        if window is None:
+            self.shared = SharedState(sizes.get("training", 0), sizes.get("validation", 0))
+        else:
+            self.shared = Window(len(shares[first]), first.form)
+        self.is_ready = False
+        self._shares, self._window, self._site = shares, window, first.site
+        self._loaded = dict.fromkeys(shares, 0)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._working = 0
+        self._cancelled: Election[None] = Election()
+        self._bell = ThreadBell()
+        self._began = time.monotonic()
+        self._soon(self._start)
+
+    def rows(self, crew: Crew) -> Rows | None:
+        """Block until a crew's rows are in. None if it has none."""
+        while not self.is_ready:
+            if self._cancelled.is_decided:
+                raise Aborted
+            self._bell.wait()
+        held_out = crew.role == "validation" and self._window is None
+        return self.shared.validation_dataset if held_out else self.shared.dataset
+
+    def fail(self, error: BaseException) -> None:
+        if not self._cancelled.is_decided:  # What a cancelled loader raises is of no interest.
+            self.shared.fail(error)
+            self._site.supervisor.fail(error)
+            self.cancel()
+
+    def cancel(self) -> None:
+        if self._cancelled.nominate(None):
+            self.shared.fail(Aborted())
+            self._bell.ring()
+            # Once, and not by a scope, which would cut a loader's own clean-up short too.
+            self._soon(lambda: [task.cancel() for task in self._tasks])
+
+    def _soon(self, function: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._site.loop.call_soon_threadsafe(function)
+
+    def _start(self) -> None:
+        first = 0
+        for crew, numbers in self._shares.items():
+            if crew.closed:
+                self.cancel()
+                return
+            queue, first = enumerate(numbers, first), first + len(numbers)
+            for worker in range(max(1, min(crew.partitions.workers, len(numbers)))):
+                task = asyncio.create_task(self._work(crew, worker, queue), name="asynctrain-load")
+                crew.tasks[task] = self, worker
+                self._tasks.add(task)
+                self._working += 1
+                task.add_done_callback(crew.tasks.pop)
+                task.add_done_callback(self._tasks.discard)
+
+    async def _work(self, crew: Crew, worker: int, queue: "enumerate[int]") -> None:
+        own: list[int] = []
+        try:
+            for index, number in queue:
+                if self._cancelled.is_decided:
+                    return
+                await crew.load(worker, number, index, self)
+                own.append(index)
+                self._loaded[crew] += 1
+                loaded, parts = self._loaded[crew], len(self._shares[crew])
+                self._tell(PartLoaded, crew, loaded=loaded, parts=parts)
+            await self.shared.build(*own)
+            self._working -= 1
+            if not self._working:
+                self._finish()
+        except BaseException as error:
+            self.fail(blame(error, f"the preparation of the {crew.role} source"))
+
+    def _finish(self) -> None:
+        self.is_ready, seconds = True, time.monotonic() - self._began
+        for crew, numbers in self._shares.items():
+            rows = len(self.rows(crew) or ())
+            self._tell(DataReady, crew, parts=len(numbers), rows=rows, seconds=seconds)
+        self._bell.ring()
+        self._site.supervisor.changed.ring()
+
+    def _tell(self, kind: type, crew: Crew, **fields: Any) -> None:
+        if not self._cancelled.is_decided:
+            self._site.announce(kind(source=crew.role, window=self._window, **fields))
