@@ -4,9 +4,9 @@ import re
 import pytest
 from helpers import Boom, scalar_recipe, stream, values
 
-from asynctrain import Orchestrator, PostUpdate
-from asynctrain.testing import Fail
-from asynctrain_plugins import Progress
+from asynctrain import Orchestrator, Partitions, PostUpdate
+from asynctrain.testing import Fail, tiny_data, tiny_recipe
+from asynctrain_plugins import Progress, progress
 
 
 class Terminal(io.StringIO):
@@ -48,3 +48,23 @@ async def test_on_a_terminal_it_draws_a_bar_and_gives_the_cursor_back_after_a_fa
     assert all(part in shown for part in ("━", "step 3/4", "loss", "steps/s", "left"))
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
     assert "failed at step 3" in shown and "[red]as typed" in shown
+
+
+@pytest.mark.parametrize("screen", [io.StringIO, Terminal])
+async def test_it_shows_the_parts_being_loaded(screen, monkeypatch):
+    monkeypatch.setattr(progress, "_BAR_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    file, parts = screen(), Partitions(tiny_data(3), load=tuple, batch_size=8)
+    await Orchestrator(tiny_recipe(), plugins=[Progress(file=file)]).fit(parts)
+    assert re.search(
+        r"loading training data  part 2/3.*training data ready after [\d.]+ s  parts 3  rows 24\n"
+        r".*step 3/3",
+        file.getvalue(),
+        re.DOTALL,
+    )
+
+
+async def test_only_the_first_window_is_announced():
+    file, parts = io.StringIO(), Partitions(tiny_data(4), load=tuple, batch_size=8, window=2)
+    await Orchestrator(tiny_recipe(), plugins=[Progress(file=file)]).fit(parts, epochs=2)
+    assert re.findall(r"(.*) ready after", file.getvalue()) == ["training window 1"]

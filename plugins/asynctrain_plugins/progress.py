@@ -15,7 +15,9 @@ from rich.text import Text
 
 from asynctrain import (
     Context,
+    DataReady,
     EpochEnded,
+    PartLoaded,
     Plugin,
     PostUpdate,
     RunEnded,
@@ -41,12 +43,30 @@ class Progress(Plugin):
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
         self._screen = await ctx.run_sync(_Screen, self._file or sys.stderr)
         self._meter = _Meter()
+        self._windowed: set[str] = set()
         try:
             yield
         finally:
             await ctx.run_sync(self._screen.close)
 
     # Plain observers run on a worker thread, so a slow terminal holds up neither loop nor training.
+
+    @observer(PartLoaded)
+    def loading(self, event: PartLoaded, ctx: Context) -> None:
+        # A later window is loaded behind training, whose own bar matters more.
+        if (event.window is None or not self._meter.has_begun) and self._screen.is_due():
+            text = f"loading {event.source} data  part {event.loaded}/{event.parts}"
+            self._screen.show(text, event.loaded, event.parts)
+
+    @observer(DataReady)
+    def ready(self, event: DataReady, ctx: Context) -> None:
+        if event.window is None or (event.window == 1 and event.source not in self._windowed):
+            self._windowed.add(event.source)
+            what = "data" if event.window is None else "window 1"
+            self._screen.say(
+                f"{event.source} {what} ready after {event.seconds:.1f} s  "
+                f"parts {event.parts}  rows {event.rows}"
+            )
 
     @observer(RunStarted)
     def start(self, event: RunStarted, ctx: Context) -> None:
@@ -56,7 +76,7 @@ class Progress(Plugin):
     def update(self, event: PostUpdate, ctx: Context) -> None:
         self._meter.add(event)
         if event.replica == 0 and self._screen.is_due():
-            self._screen.show(self._meter)
+            self._show_training()
 
     @observer(EpochEnded)
     def epoch(self, event: EpochEnded, ctx: Context) -> None:
@@ -70,10 +90,13 @@ class Progress(Plugin):
     @observer(RunEnded)
     def end(self, event: RunEnded, ctx: Context) -> None:
         if self._screen.is_terminal:
-            self._screen.show(self._meter)
+            self._show_training()
         self._screen.close()
         took = time.monotonic() - self._meter.started
         self._screen.say(f"{event.reason} at step {event.step} after {took:.1f} s: {event.message}")
+
+    def _show_training(self) -> None:
+        self._screen.show(self._meter.describe(), self._meter.step, self._meter.total)
 
 
 class _Meter:
@@ -81,6 +104,7 @@ class _Meter:
         self.started = time.monotonic()
         self.step = step
         self.total = total
+        self.has_begun = False
         self._epoch = 1
         self._epochs = epochs
         # Sums that fade, so that the loss and the rate are those of late.
@@ -88,6 +112,7 @@ class _Meter:
         self._mark = (step, self.started)
 
     def add(self, event: PostUpdate) -> None:
+        self.has_begun = True
         if event.replica == 0:
             self.step, self._epoch = event.step, event.epoch
         if not event.skipped:
@@ -125,14 +150,14 @@ class _Screen:
         interval = _BAR_SECONDS if self.is_terminal else _LINE_SECONDS
         return time.monotonic() - self._shown >= interval
 
-    def show(self, meter: _Meter) -> None:
+    def show(self, line: str, done: int, total: int | None) -> None:
         if not self.is_terminal:
-            self.say(meter.describe())
+            self.say(line)
             return
-        text = Text(meter.describe(), no_wrap=True)
+        text = Text(line, no_wrap=True)
         width = max(5, min(40, self._console.width - len(text) - 2))
         row = Table.grid(padding=(0, 1))
-        row.add_row(ProgressBar(total=meter.total, completed=meter.step, width=width), text)
+        row.add_row(ProgressBar(total=total, completed=done, width=width), text)
         self._live.start()
         self._live.update(row, refresh=True)
         self._shown = time.monotonic()
