@@ -3,16 +3,20 @@
 from .batch import Batch
 from .criteria import supervised
 from .data.arrays import Arrays
+from .data.partitions import Partitions
+from .data.shared import SharedState
 from .errors import CheckpointError, NonFiniteError, StateError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, hook, observer
 from .events.registry import load_plugin
 from .events.types import (
     CheckpointSaved,
+    DataReady,
     EpochEnded,
     EpochStarted,
     Event,
     GradientsReady,
+    PartLoaded,
     PostUpdate,
     PreUpdate,
     RunEnded,
@@ -41,6 +45,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointSaved",
     "Context",
+    "DataReady",
     "Election",
     "EpochEnded",
     "EpochStarted",
@@ -50,6 +55,8 @@ __all__ = [
     "Loss",
     "NonFiniteError",
     "Orchestrator",
+    "PartLoaded",
+    "Partitions",
     "Plugin",
     "PostUpdate",
     "PreUpdate",
@@ -60,6 +67,7 @@ __all__ = [
     "RunEnded",
     "RunEnding",
     "RunStarted",
+    "SharedState",
     "Snapshot",
     "StateError",
     "StepEnded",

@@ -5,7 +5,9 @@ import gc
 import os
 import threading
 from collections import Counter
+from contextlib import suppress
 
+import pandas as pd
 import pytest
 import torch
 from helpers import Boom, assert_same, forever, messages, notes, scalar_recipe, server, stop_at
@@ -30,7 +32,7 @@ from asynctrain import (
 )
 from asynctrain.data.rows import Rows
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
-from asynctrain_plugins import Checkpointer
+from asynctrain_plugins import Checkpointer, EarlyStopping, WeightAverage
 
 
 def numbered(sizes):
@@ -159,6 +161,58 @@ async def test_training_and_validation_number_their_groups_together():
 
     result = await orchestrator().fit(source("a", "b"), Validation(source("b", "c"), score=score))
     assert result.metrics == {"0": 1, "1": 2}
+
+
+@pytest.mark.parametrize("window", [None, 1])
+async def test_validation_may_differ_from_training_but_not_in_the_order_of_its_columns(window):
+    def load(columns):
+        return pd.DataFrame(1.0, range(2), list(columns)), None
+
+    def fit(columns):
+        train = Partitions(["ab"], load=load, batch_size=2, window=window)
+        return orchestrator().fit(train, Partitions([columns], load=load, batch_size=2))
+
+    assert (await fit("abc")).reason == "finished"
+    with pytest.raises(ValueError, match=r"\(ba\) of the validation source.* in another order"):
+        await fit("ba")
+
+
+@pytest.mark.parametrize("paused", [False, True])
+async def test_a_run_can_be_steered_and_saved_before_its_data_is_ready(paused, tmp_path):
+    release = Latch()
+
+    async def load(part):
+        await release.wait()
+        return part
+
+    def steered():
+        plugins = [WeightAverage(0.5), EarlyStopping("loss"), server()]
+        return Orchestrator(tiny_recipe(), replicas=2, seed=0, plugins=plugins)
+
+    async with steered().open_run(tiny_parts(load=load), tiny_data(1), paused=paused) as run:
+        await run.set_learning_rate(0.5)
+        path = await run.save(tmp_path)
+        release.count_down()
+        await run.resume()
+        whole = await run.wait()
+    resumed = await steered().fit(tiny_parts(), tiny_data(1), resume_from=path)
+    assert_same(resumed.model, whole.model)
+
+
+async def test_an_async_loader_that_will_not_be_cancelled_is_abandoned_too(logs):
+    waiting, gone = Latch(), Latch()
+
+    async def load(part):
+        asyncio.current_task().add_done_callback(lambda task: gone.count_down())
+        waiting.count_down()
+        with suppress(asyncio.CancelledError):
+            await forever()
+        await forever()
+
+    async with orchestrator(grace=0.05).open_run(Partitions(["x"], load=load, batch_size=1)):
+        await waiting.wait()
+    assert "part 0 (x) of the training source did not return" in messages(logs)[0]
+    await gone.wait()
 
 
 async def test_no_tensor_work_is_done_on_the_loop():

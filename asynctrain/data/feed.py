@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from ..runtime.randomness import derive_seed
 from ..signals import Election
 from .arrays import draw_seed, permutation
-from .part import Form
 from .preparation import Crew, Preparation, Role, Site
 from .rows import Rows
+from .shared import Forms
 
 if TYPE_CHECKING:
     from .partitions import Partitions
@@ -21,7 +21,7 @@ class Feed:
 
     def __init__(self, partitions: "Partitions", role: Role) -> None:
         self.partitions, self.role = partitions, role
-        self.form: Election[tuple[str, Form]] = Election()
+        self.forms: Forms = (Election(), Election())
         self.rows: Rows | None = None
         self.is_loaded = False
 
@@ -42,6 +42,7 @@ async def prepare(
 ) -> None:
     """Load, in one SharedState, the feeds that have no window. `wait` may give up on a stop."""
     for feed in feeds:
+        feed.forms = feeds[0].forms
         feed.crew = Crew(feed, site)
         site.supervisor.defer(feed.release)  # A Run may be kept long after it has ended.
     if whole := [feed for feed in feeds if feed.partitions.window is None]:

@@ -1,5 +1,6 @@
 """What a loader returned, checked and turned into tensors."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ class Form(NamedTuple):
 
     arrays: str
     columns: list[Hashable]
+
+    def reorders(self, other: "Form") -> bool:
+        return self.columns != other.columns and Counter(self.columns) == Counter(other.columns)
 
     def misfit(self, other: "Form") -> str:
         ours, theirs = dict.fromkeys(self.columns), dict.fromkeys(other.columns)

@@ -20,7 +20,7 @@ from ..runtime.supervisor import Supervisor
 from ..signals import Election, ThreadBell
 from .part import Part
 from .rows import Rows
-from .shared import SharedState, Window
+from .shared import StateInRun
 
 if TYPE_CHECKING:
     from .feed import Feed
@@ -51,7 +51,7 @@ class Crew:
 
     def __init__(self, feed: "Feed", site: Site) -> None:
         partitions = self.partitions = feed.partitions
-        self.role, self.form, self.site = feed.role, feed.form, site
+        self.role, self.forms, self.site = feed.role, feed.forms, site
         self.tasks: dict[asyncio.Task[None], tuple[Preparation, int]] = {}
         name, size = f"asynctrain-{site.supervisor.name}-load", range(partitions.workers)
         self._threads = [Executor(name) for _ in size]
@@ -121,7 +121,8 @@ class Crew:
             process.kill()
             thread.submit(process.close)
         if self.tasks:
-            await asyncio.wait(self.tasks, timeout=supervisor.grace)
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait(self.tasks, timeout=supervisor.grace)
         stuck = {worker for task, (_, worker) in self.tasks.items() if task.cancel()}
         for worker, thread in enumerate(self._threads):
             if not await thread.close(max(0.05, deadline - anyio.current_time())):
@@ -140,10 +141,8 @@ class Preparation:
     def __init__(self, shares: dict[Crew, Sequence[int]], window: int | None = None) -> None:
         first = next(iter(shares))
         sizes = {crew.role: len(numbers) for crew, numbers in shares.items()}
-        if window is None:
-            self.shared = SharedState(sizes.get("training", 0), sizes.get("validation", 0))
-        else:
-            self.shared = Window(len(shares[first]), first.form)
+        parts, held_out = sizes.get("training", 0), sizes.get("validation", 0)
+        self.shared = StateInRun(parts, held_out, first.forms, is_window=window is not None)
         self.is_ready = False
         self._shares, self._window, self._site = shares, window, first.site
         self._loaded = dict.fromkeys(shares, 0)
@@ -160,8 +159,7 @@ class Preparation:
             if self._cancelled.is_decided:
                 raise Aborted
             self._bell.wait()
-        held_out = crew.role == "validation" and self._window is None
-        return self.shared.validation_dataset if held_out else self.shared.dataset
+        return self.shared.dataset if crew.role == "training" else self.shared.validation_dataset
 
     def fail(self, error: BaseException) -> None:
         if not self._cancelled.is_decided:  # What a cancelled loader raises is of no interest.

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from ..runtime.executor import run_once
 from ..signals import Election, Latch
 from .part import Form, Part
 from .rows import Rows
+
+# For the training and the validation parts: the first to arrive, which the others must fit.
+Forms: TypeAlias = tuple[Election[tuple[str, Form]], Election[tuple[str, Form]]]
 
 
 class SharedState:
@@ -35,7 +38,7 @@ class SharedState:
         self.group_ids: dict[Hashable, int] = {}
         self._names: dict[int, tuple[str]] = {}
         self._parts: dict[int, Part] = {}
-        self._forms: list[Election[tuple[str, Form]]] = [Election(), Election()]
+        self._forms: Forms = (Election(), Election())
         self._failed = False
         # One part is moved at a time, or all of them would be in memory twice.
         self._turn = threading.Lock()
@@ -86,14 +89,16 @@ class SharedState:
         self._failed = True
 
     def _check(self, index: int, part: Part) -> None:
-        (name,), forms = self._names[index], self._forms[index >= self._split]
-        forms.nominate((name, part.form))
-        first, form = forms.winner
-        if part.form != form:
-            raise ValueError(
-                f"{name} does not fit {first}: {part.form.misfit(form)}. Have load give every "
-                "part the same columns and dtypes"
-            )
+        (name,), own = self._names[index], self._forms[index >= self._split]
+        own.nominate((name, part.form))
+        for forms in self._forms:
+            first, form = forms.winner if forms.is_decided else (name, part.form)
+            # Validation may have a form of its own, but columns in another order are a mistake.
+            if (forms is own and part.form != form) or part.form.reorders(form):
+                raise ValueError(
+                    f"{name} does not fit {first}: {part.form.misfit(form)}. Have load give every "
+                    "part the same columns and dtypes"
+                )
 
     def _make_room(self, validation: bool) -> None:
         with self._turn:
@@ -120,17 +125,17 @@ class SharedState:
             self.data_prepared.count_down()
 
 
-class Window(SharedState):
-    """One of a series, whose parts must all fit `form`, and keep their groups to themselves."""
+class StateInRun(SharedState):
+    """One of several in a run, whose parts must all fit the same `forms`."""
 
-    def __init__(self, parts: int, form: Election[tuple[str, Form]]) -> None:
-        super().__init__(parts)
-        self._forms[0] = form
+    def __init__(self, parts: int, validation_parts: int, forms: Forms, is_window: bool) -> None:
+        super().__init__(parts, validation_parts)
+        self._forms, self._is_window = forms, is_window
         self._owners: dict[Hashable, int] = {}
 
     def _check(self, index: int, part: Part) -> None:
         super()._check(index, part)
-        for key in part.keys:
+        for key in part.keys if self._is_window else ():
             if (owner := self._owners.setdefault(key, index)) != index:
                 raise ValueError(
                     f"the group {key!r} is in {self._names[index][0]} and {self._names[owner][0]}, "

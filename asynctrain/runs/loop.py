@@ -28,7 +28,7 @@ from ..training.replica import Replica
 from .checkpoints.files import read_newest
 from .controls import Controls
 from .engine import Over
-from .plan import Plan, Setup
+from .plan import Plan, Setup, load_partitions
 from .result import Result
 from .scoring import Scorer
 from .serving import take_snapshot
@@ -52,6 +52,9 @@ class RunLoop(Controls):
             await self._open()
             await self.hand_over()
             await self._emit_on_replicas(TrainerStarted)
+            await load_partitions(self.plan.sources, supervisor, self.rest, self.bus.announce)
+            if self.plan.source.feed:
+                state.length = await self._place.thread.run(self.plan.source.length)
             await self._emit(self._describe())
             trained = await self._train()
             trained = await self.rest(ending=True) and trained

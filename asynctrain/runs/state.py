@@ -102,7 +102,7 @@ class RunState:
         rewind(source, bookmark)
         self.resumed_at = bookmark if self.in_epoch else None
         why = why_inexact(source)
-        if self.in_epoch and length != self.length:
+        if self.in_epoch and length != self.length and not source.feed:
             why = f"it had {length} batches, and has {self.length} now"
         if why is not None:
             self._bus.supervisor.log().warning(f"{source.name} may not resume exactly: {why}")

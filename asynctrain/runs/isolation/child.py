@@ -1,11 +1,7 @@
 """The child process: an ordinary run, steered over the line."""
 
 import asyncio
-import os
-import signal
 import socket
-import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,26 +19,15 @@ from ..serving import Prediction, Snapshot
 from .job import Job, Outcome, pack_result, unpack_job
 from .packing import pack_error
 from .peer import Peer
+from .process import die, watch_the_host
 from .streams import Inlet
 
 
 def main(descriptor: int, host: int) -> None:
-    threading.Thread(target=_watch_the_host, args=(host,), daemon=True).start()
+    watch_the_host(host)
     line = socket.socket(fileno=descriptor)
     line.set_inheritable(False)
     asyncio.run(Child(line).live())
-
-
-def _watch_the_host(host: int) -> None:
-    """The line does not end with a host whose own forks still hold it."""
-    while os.getppid() == host:
-        time.sleep(0.2)
-    _die()
-
-
-def _die() -> NoReturn:
-    os.killpg(0, signal.SIGKILL)  # The group is this process and its DataLoaders' workers.
-    raise SystemExit
 
 
 class Child:
@@ -133,7 +118,7 @@ class Child:
 
     def _lose_the_host(self) -> None:
         if not self._told:
-            _die()
+            die()
 
     # What the host calls. All but the first come only once it has been told that all is ready.
 
