@@ -1,5 +1,6 @@
 """One run's use of a `Partitions`, and its passes over the windows."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +24,14 @@ class Feed:
         self.partitions, self.role = partitions, role
         self.forms: Forms = (Election(), Election())
         self.rows: Rows | None = None
-        self.is_loaded = False
+        self.is_empty = False
 
     def __iter__(self) -> Iterator[Any]:
         return iter(Pass(self))
 
     def length(self) -> int | None:
         if self.rows is None:
-            return 0 if self.is_loaded else None
+            return 0 if self.is_empty else None
         return self.rows.count(self.partitions.batch_size, self.partitions.shuffle)
 
     def release(self) -> None:
@@ -45,6 +46,8 @@ async def prepare(
         feed.forms = feeds[0].forms
         feed.crew = Crew(feed, site)
         site.supervisor.defer(feed.release)  # A Run may be kept long after it has ended.
+    # Together, so that loaders that are stuck in both sources use up one grace period, not two.
+    site.supervisor.defer(lambda: asyncio.gather(*(feed.crew.close() for feed in feeds)))
     if whole := [feed for feed in feeds if feed.partitions.window is None]:
         preparation = Preparation({feed.crew: range(len(feed.partitions.parts)) for feed in whole})
         await wait(lambda: preparation.is_ready)
@@ -52,7 +55,8 @@ async def prepare(
             preparation.cancel()
             return
         for feed in whole:
-            feed.rows, feed.is_loaded = preparation.rows(feed.crew), True
+            feed.rows = preparation.rows(feed.crew)
+            feed.is_empty = feed.rows is None
             await feed.crew.close()
 
 

@@ -71,6 +71,7 @@ class _LonePass(Pass):
     async def _load(self, numbers: list[int], index: int) -> Rows | None:
         feed, supervisor = self._feed, Supervisor(GRACE)
         crew = Crew(feed, Site(supervisor, asyncio.get_running_loop()))
+        supervisor.defer(crew.close)
         preparation = Preparation({crew: numbers}, feed.partitions.window and index)
         async with supervisor.owning(
             lambda: supervisor.changed.until(lambda: preparation.is_ready)

@@ -61,7 +61,6 @@ class Crew:
             load = partitions.load
             self._processes = [site.make_process(lambda part: Part(load(part))) for _ in size]
         self.closed = False
-        site.supervisor.defer(self.close)
 
     def name(self, number: int) -> str:
         part = self.partitions.parts[number]

@@ -11,7 +11,8 @@ from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..training.models import copy_model
 from ..training.recipe import make_model
-from .plan import Setup, Validation, for_one_run, load_partitions
+from .loading import for_one_run, load_partitions
+from .plan import Setup, Validation
 from .scoring import Scorer
 
 _PREFETCH = 16

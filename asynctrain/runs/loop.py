@@ -28,7 +28,8 @@ from ..training.replica import Replica
 from .checkpoints.files import read_newest
 from .controls import Controls
 from .engine import Over
-from .plan import Plan, Setup, load_partitions
+from .loading import load_partitions
+from .plan import Plan, Setup
 from .result import Result
 from .scoring import Scorer
 from .serving import take_snapshot

@@ -1,23 +1,18 @@
 """What a run was asked to do, checked before anything starts."""
 
-import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..data.feed import Feed, prepare
-from ..data.partitions import Partitions
-from ..data.preparation import Role, Site
 from ..data.sources import Batches, Source
 from ..errors import check_count
 from ..events.plugin import is_async
 from ..events.registry import PluginEntry, accepts
-from ..runtime.supervisor import Supervisor
 from ..training.recipe import Recipe
 from .checkpoints.manifest import PathName
-from .isolation.process import Caller
+from .loading import for_one_run
 
 
 @dataclass(frozen=True)
@@ -106,21 +101,3 @@ class Plan:
                 f"{type(validation.source).__name__} is used up after one pass. Pass a list, a "
                 "DataLoader or an object with __iter__ or __aiter__"
             )
-
-
-def for_one_run(batches: Batches, role: Role) -> Batches:
-    return Feed(batches, role) if isinstance(batches, Partitions) else batches
-
-
-async def load_partitions(
-    sources: list[Source],
-    supervisor: Supervisor,
-    wait: Callable[[Callable[[], bool]], Awaitable[object]],
-    announce: Callable[[object], None] = lambda event: None,
-) -> None:
-    """Get those of `sources` that are Partitions ready to be read, unless `wait` gives up."""
-    site = Site(supervisor, asyncio.get_running_loop(), announce, Caller)
-    await prepare([source.feed for source in sources if source.feed], site, wait)
-    for source in sources:
-        if source.feed and source.feed.is_loaded and source.feed.rows is None:
-            raise source.emptiness()
