@@ -53,7 +53,7 @@ def note_rows(into):
 
 
 def tiny_parts(count=4, **options):
-    return Partitions(tiny_data(count), **{"load": tuple, "batch_size": 6} | options)
+    return Partitions(**{"parts": tiny_data(count), "load": tuple, "batch_size": 6} | options)
 
 
 @given(
@@ -497,6 +497,17 @@ async def test_an_isolated_run_loads_in_its_own_process():
     there, here = await fit(load, isolation="process", plugins=[recorder]), await fit(tuple)
     assert_same(there.model, here.model)
     assert there.metrics == here.metrics and len(recorder.events) == 5
+
+
+async def test_an_isolated_run_stops_while_it_prepares(logs):
+    async def load(number):
+        return tiny_data(1)[0] if number == 0 else await asyncio.Event().wait()
+
+    recorder, source = Recorder(PartLoaded, DataReady), tiny_parts(parts=range(2), load=load)
+    isolated = Orchestrator(tiny_recipe(), isolation="process", plugins=[recorder], grace=1000)
+    async with isolated.open_run(source) as run:
+        await recorder.wait_for(PartLoaded)
+    assert (run.state, run.step, len(recorder.events)) == ("stopped", 0, 1) and not messages(logs)
 
 
 async def test_loader_processes_serve_every_window_and_are_killed_on_a_stop(logs):

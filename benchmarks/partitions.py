@@ -1,0 +1,115 @@
+"""How soon Partitions is ready, the memory that it peaks at, and how fast it cuts. Linux only."""
+
+import asyncio
+import multiprocessing
+import re
+import resource
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import report, small_recipe
+from torch.utils.data import DataLoader, TensorDataset
+
+from asynctrain import Arrays, DataReady, Orchestrator, Partitions
+
+ROW_BYTES = 64 * 4 + 8
+
+
+def make_part(rows):
+    return np.full((rows, 64), 0.5, dtype="float32"), np.arange(rows) % 10
+
+
+def orchestrator():
+    return Orchestrator(small_recipe(), device="cpu", threads=1)
+
+
+def sleep_then_load(rows):
+    time.sleep(0.5)
+    return make_part(rows)
+
+
+async def wait_then_load(rows):
+    await asyncio.sleep(0.5)
+    return make_part(rows)
+
+
+async def seconds_until_ready(load):
+    source = Partitions([1000] * 8, load=load, batch_size=32, workers=8)
+    began = time.perf_counter()
+    async with orchestrator().open_run(source) as run:
+        await anext(run.events(DataReady))
+        return time.perf_counter() - began
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak(parts, part_bytes, window):
+    """How far resident memory rises in a run. For a new process, which has no peak yet."""
+    resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
+
+    def fit(sizes, **options):
+        source = Partitions(
+            sizes, load=make_part, batch_size=4096, shuffle=True, workers=8, window=window
+        )
+        asyncio.run(orchestrator().fit(source, **options))
+
+    fit([4096])
+    before = memory("VmRSS")
+    fit([part_bytes // ROW_BYTES] * parts, max_steps=None if window else 1)
+    return memory("VmHWM") - before
+
+
+def peaks(*job):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["asynctrain", "torch._dynamo"])  # Seconds saved on each.
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        return [pool.submit(peak, *job).result() for _ in range(3)]
+
+
+def seconds_for_a_pass(source):
+    """From the first batch on, which leaves out the loading that a run does only once."""
+    batches = iter(source)
+    next(batches)
+    began = time.perf_counter()
+    rows = sum(labels.shape[0] for _, labels in batches)
+    assert rows == 64_000 - 32
+    return time.perf_counter() - began
+
+
+def speedups():
+    x, y = map(torch.from_numpy, make_part(64_000))
+    parts, options = zip(x.chunk(8), y.chunk(8), strict=True), {"batch_size": 32, "shuffle": True}
+    loader = DataLoader(TensorDataset(x, y), **options)
+    ours = Arrays(x, y, **options), Partitions(parts, load=tuple, **options)
+    rounds = [[seconds_for_a_pass(source) for source in (loader, *ours)] for _ in range(11)]
+    return [[times[0] / times[n] for times in rounds] for n in (1, 2)]
+
+
+def main():
+    met = []
+    asyncio.run(orchestrator().fit([make_part(32)]))  # torch's first optimizer imports for long.
+    for name, load in [("plain", sleep_then_load), ("async", wait_then_load)]:
+        seconds = [asyncio.run(seconds_until_ready(load)) for _ in range(5)]
+        met.append(report(f"seconds until 8 parts are ready, {name}", seconds, at_most=1))
+    for parts in (8, 200):
+        ratios = [each / 1e9 for each in peaks(parts, 10**9 // parts, None)]
+        met.append(report(f"peak for 1 GB in {parts} parts, by its size", ratios, at_most=1.5))
+    few, many = (peaks(parts, 10**7, 4) for parts in (20, 200))
+    report("peak with a window over 20 parts, MB", [each / 1e6 for each in few])
+    report("peak with a window over 200 parts, MB", [each / 1e6 for each in many])
+    growth = [more / less for less, more in zip(few, many, strict=True)]
+    met.append(report("the second by the first", growth, at_most=1.25))
+    torch.set_num_threads(1)
+    for name, ratios in zip(("Arrays", "Partitions"), speedups(), strict=True):
+        met.append(report(f"{name} against a DataLoader's speed", ratios, at_least=5))
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
