@@ -24,6 +24,7 @@ from .events.types import (
     ValidationEnded,
 )
 from .loss import Loss, accuracy
+from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
 from .runs.orchestrator import Orchestrator
 from .runs.plan import Validation
@@ -41,6 +42,8 @@ __all__ = [
     "CheckpointError",
     "CheckpointSaved",
     "Context",
+    "DeltaGroup",
+    "DeltaOptimizer",
     "Election",
     "EpochEnded",
     "EpochStarted",
@@ -61,6 +64,7 @@ __all__ = [
     "RunEnding",
     "RunStarted",
     "Snapshot",
+    "Stage",
     "StateError",
     "StepEnded",
     "Trainer",
