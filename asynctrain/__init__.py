@@ -28,6 +28,7 @@ from .events.types import (
     ValidationEnded,
 )
 from .loss import Loss, accuracy
+from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
 from .runs.orchestrator import Orchestrator
 from .runs.plan import Validation
@@ -46,6 +47,8 @@ __all__ = [
     "CheckpointSaved",
     "Context",
     "DataReady",
+    "DeltaGroup",
+    "DeltaOptimizer",
     "Election",
     "EpochEnded",
     "EpochStarted",
@@ -69,6 +72,7 @@ __all__ = [
     "RunStarted",
     "SharedState",
     "Snapshot",
+    "Stage",
     "StateError",
     "StepEnded",
     "Trainer",
