@@ -23,7 +23,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	status=0; for name in overhead memory isolation responsiveness; do \
+	status=0; for name in overhead memory isolation responsiveness stages partitions; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 chromium:

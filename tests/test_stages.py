@@ -14,7 +14,16 @@ from helpers import ROOT, Boom, assert_same, plain_loop, scalar_recipe, server, 
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from asynctrain import Arrays, DeltaOptimizer, Orchestrator, PostUpdate, Stage, hook
+from asynctrain import (
+    Arrays,
+    CheckpointError,
+    DeltaOptimizer,
+    Orchestrator,
+    PostUpdate,
+    Stage,
+    StateError,
+    hook,
+)
 from asynctrain.testing import tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer
 from asynctrain_plugins import stages as bundled
@@ -474,7 +483,7 @@ async def test_replicas_that_share_stages_resume_exactly(tmp_path):
     whole = await fit(chained_recipe())
     assert 3 <= (await fit(chained_recipe(), Checkpointer(tmp_path), stop_at(3))).steps < 8
     assert_same((await fit(chained_recipe(), resume_from=tmp_path)).model, whole.model)
-    with pytest.raises(ValueError, match=r"this optimizer has \(Adam, LearningRate\)"):
+    with pytest.raises(CheckpointError, match=r"not DeltaOptimizer\(Adam, LearningRate\)"):
         await fit(chained_recipe([Adam(), LearningRate()]), resume_from=tmp_path)
 
 
@@ -497,6 +506,14 @@ async def test_a_chain_without_a_rate_trains_but_takes_no_scheduler():
     assert result.model.w.item() == -3
     with pytest.raises(ValueError, match="Add a LearningRate stage"):
         await Orchestrator(rateless_recipe(scheduler=SCHEDULERS["step"])).fit(values(1))
+
+
+async def test_a_chain_without_a_rate_refuses_one_from_outside_and_trains_on():
+    async with Orchestrator(rateless_recipe()).open_run(values(1, 2), paused=True) as run:
+        with pytest.raises(StateError, match=r"no learning rate to set.* add a LearningRate stage"):
+            await run.set_learning_rate(0.1)
+        await run.resume()
+        assert (await run.wait()).model.w.item() == -3
 
 
 async def test_the_example_learns(capsys):

@@ -44,6 +44,11 @@ class Rate:
     def set(self, lr: float, replica: int | None = None) -> None:
         """From the next update of `replica`, or else the first that no replica has reached."""
         wanted, scheduled = check_rate(lr), self._scheduled(replica or 0)
+        if math.isnan(scheduled):
+            raise StateError(
+                "the optimizer has no learning rate to set. In a DeltaOptimizer, add a "
+                "LearningRate stage"
+            )
         if not scheduled > 0:
             raise StateError(
                 f"the rate is set as a multiple of the scheduled one, which is {scheduled} now, "

@@ -149,9 +149,11 @@ class Replica:
 
     def form(self) -> dict[str, str]:
         """What has to be the same for another replica's state to fit this one."""
+        stages = getattr(self.optimizer, "defaults", {}).get("stages")
+        kind = type(self.optimizer).__name__ + (f"({stages})" if stages else "")
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         return {
-            "optimizer": f"{type(self.optimizer).__name__} with groups of {sizes} parameters",
+            "optimizer": f"{kind} with groups of {sizes} parameters",
             "scheduler": type(self.scheduler).__name__ if self.scheduler else "absent",
         }
 
