@@ -23,6 +23,10 @@ def make_part(rows):
     return np.full((rows, 64), 0.5, dtype="float32"), np.arange(rows) % 10
 
 
+def make_tensors(rows):
+    return torch.full((rows, 64), 0.5), torch.arange(rows) % 10
+
+
 def orchestrator():
     return Orchestrator(small_recipe(), device="cpu", threads=1)
 
@@ -49,13 +53,13 @@ def memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def peak(parts, part_bytes, window):
+def peak(parts, part_bytes, window, load=make_part):
     """How far resident memory rises in a run. For a new process, which has no peak yet."""
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
 
     def fit(sizes, **options):
         source = Partitions(
-            sizes, load=make_part, batch_size=4096, shuffle=True, workers=8, window=window
+            sizes, load=load, batch_size=4096, shuffle=True, workers=8, window=window
         )
         asyncio.run(orchestrator().fit(source, **options))
 
@@ -97,14 +101,16 @@ def main():
     for name, load in [("plain", sleep_then_load), ("async", wait_then_load)]:
         seconds = [asyncio.run(seconds_until_ready(load)) for _ in range(5)]
         met.append(report(f"seconds until 8 parts are ready, {name}", seconds, at_most=1))
-    for parts in (8, 200):
-        ratios = [each / 1e9 for each in peaks(parts, 10**9 // parts, None)]
-        met.append(report(f"peak for 1 GB in {parts} parts, by its size", ratios, at_most=1.5))
+    # Small parts, and torch's aligned ones, are those that malloc is slow to give back.
+    for parts, load in [(8, make_part), (1000, make_part), (100, make_tensors)]:
+        ratios = [each / 1e9 for each in peaks(parts, 10**9 // parts, None, load)]
+        name = f"peak for 1 GB in {parts} parts from {load.__name__}, by its size"
+        met.append(report(name, ratios, at_most=1.5))
     few, many = (peaks(parts, 10**7, 4) for parts in (20, 200))
     report("peak with a window over 20 parts, MB", [each / 1e6 for each in few])
     report("peak with a window over 200 parts, MB", [each / 1e6 for each in many])
     growth = [more / less for less, more in zip(few, many, strict=True)]
-    met.append(report("the second by the first", growth, at_most=1.25))
+    met.append(report("the second by the first", growth, at_most=1.15))
     torch.set_num_threads(1)
     for name, ratios in zip(("Arrays", "Partitions"), speedups(), strict=True):
         met.append(report(f"{name} against a DataLoader's speed", ratios, at_least=5))

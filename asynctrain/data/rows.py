@@ -69,11 +69,11 @@ class Rows:
             return -(-self._length // batch_size)
         return None if shuffle else len(self.arrange(batch_size, None)[1]) - 1
 
-    def put(self, index: int) -> None:
-        """Move a part to its place, and let go of it."""
+    def put(self, index: int) -> int:
+        """Move a part to its place, let go of it, and return how many bytes it had."""
         if index not in self._waiting:
-            return
-        start = self._starts[index]
+            return 0
+        start, nbytes = self._starts[index], sum(array.nbytes for array in self._waiting[index])
         for room, array in zip(self._arrays, self._waiting.pop(index), strict=True):
             if room is array:
                 continue
@@ -83,6 +83,7 @@ class Rows:
                 if isinstance(array, Sparse):
                     array = array.index_select(0, torch.arange(array.shape[0]))
                 room[start : start + len(array)] = array
+        return nbytes
 
     def _make_room(self, n: int, is_sparse: bool) -> Tensor | Sparse:
         """For the nth array of each part. One that no part gave as sparse stays dense."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import StateError, blame, check_count
 from ..runtime.executor import run_once
 from ..signals import Election, Latch
+from .heap import Freed
 from .part import Form, Part
 from .rows import Rows
 
@@ -42,6 +43,7 @@ class SharedState:
         self._failed = False
         # One part is moved at a time, or all of them would be in memory twice.
         self._turn = threading.Lock()
+        self._freed = Freed()
 
     def add(self, index: int, loaded: Any, *, name: str | None = None) -> None:
         """Count in `(features, labels)` or `(features, labels, groups)`, on a worker thread."""
@@ -117,11 +119,11 @@ class SharedState:
         return torch.tensor([self.group_ids[key] for key in part.keys])[codes]
 
     def _fill(self, indices: tuple[int, ...]) -> None:
-        for index in reversed(indices):  # malloc gives memory back only from the newest end.
+        for index in indices:
             rows = self.validation_dataset if index >= self._split else self.dataset
             with self._turn:
                 if rows is not None and not self._failed:
-                    rows.put(index)
+                    self._freed.add(rows.put(index))
             self.data_prepared.count_down()
 
 

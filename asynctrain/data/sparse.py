@@ -18,6 +18,7 @@ class Sparse:
     def __init__(self, shape: tuple[int, ...], bounds: Tensor, places: Tensor, values: Tensor):
         self.shape, self.dtype = shape, values.dtype
         self.bounds, self.places, self.values = bounds, places, values
+        self.nbytes = bounds.nbytes + places.nbytes + values.nbytes
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> Self:
