@@ -133,6 +133,16 @@ async def forever():
     await asyncio.Event().wait()
 
 
+async def idle_until_cancelled(waiting, cleaned):
+    """Its clean-up awaits, so a second cancellation would cut it short."""
+    try:
+        waiting.count_down()
+        await forever()
+    finally:
+        await asyncio.sleep(0)
+        cleaned.count_down()
+
+
 async def turns(count=50):
     """Let everything that is ready on the loop run."""
     for _ in range(count):

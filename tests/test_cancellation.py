@@ -5,7 +5,16 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-from helpers import Scalar, forever, mean_loss, scalar_recipe, server, turns, values
+from helpers import (
+    Scalar,
+    forever,
+    idle_until_cancelled,
+    mean_loss,
+    scalar_recipe,
+    server,
+    turns,
+    values,
+)
 
 from asynctrain import (
     GradientsReady,
@@ -103,12 +112,7 @@ async def test_the_bodys_error_comes_out_past_a_hook_that_waits_for_the_body():
 
     @hook(PostUpdate)
     async def needs_the_body(event, ctx):
-        try:
-            waiting.count_down()
-            await forever()
-        finally:
-            await asyncio.sleep(0)
-            cleaned.count_down()
+        await idle_until_cancelled(waiting, cleaned)
 
     orchestrator = Orchestrator(scalar_recipe(), plugins=[needs_the_body], grace=0.2)
     with pytest.raises(KeyError):

@@ -10,7 +10,17 @@ from contextlib import suppress
 import pandas as pd
 import pytest
 import torch
-from helpers import Boom, assert_same, forever, messages, notes, scalar_recipe, server, stop_at
+from helpers import (
+    Boom,
+    assert_same,
+    forever,
+    idle_until_cancelled,
+    messages,
+    notes,
+    scalar_recipe,
+    server,
+    stop_at,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
@@ -352,12 +362,7 @@ async def test_a_failure_names_the_part_and_cancels_the_other_loads(role, window
         if name == "b.csv":
             await waiting.wait()
             raise error
-        try:
-            waiting.count_down()
-            await forever()
-        finally:
-            await asyncio.sleep(0)
-            cleaned.count_down()
+        await idle_until_cancelled(waiting, cleaned)
 
     source = Partitions(["a.csv", "b.csv"], load=load, batch_size=1, window=window)
     with pytest.raises(Boom) as caught:
@@ -423,12 +428,7 @@ async def test_cancelling_a_preparation_returns_at_once(window, call, cancels, l
     waiting, cleaned = Latch(), Latch()
 
     async def load(part):
-        try:
-            waiting.count_down()
-            await forever()
-        finally:
-            await asyncio.sleep(0)
-            cleaned.count_down()
+        await idle_until_cancelled(waiting, cleaned)
 
     source = Partitions([0], load=load, batch_size=1, window=window)
     task = asyncio.create_task(getattr(orchestrator(grace=1000), call)(source))
@@ -499,6 +499,7 @@ async def test_an_isolated_run_loads_in_its_own_process():
     assert there.metrics == here.metrics and len(recorder.events) == 5
 
 
+@pytest.mark.slow
 async def test_an_isolated_run_stops_while_it_prepares(logs):
     async def load(number):
         return tiny_data(1)[0] if number == 0 else await asyncio.Event().wait()
