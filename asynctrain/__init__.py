@@ -3,16 +3,20 @@
 from .batch import Batch
 from .criteria import supervised
 from .data.arrays import Arrays
+from .data.partitions import Partitions
+from .data.shared import SharedState
 from .errors import CheckpointError, NonFiniteError, StateError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, hook, observer
 from .events.registry import load_plugin
 from .events.types import (
     CheckpointSaved,
+    DataReady,
     EpochEnded,
     EpochStarted,
     Event,
     GradientsReady,
+    PartLoaded,
     PostUpdate,
     PreUpdate,
     RunEnded,
@@ -24,6 +28,7 @@ from .events.types import (
     ValidationEnded,
 )
 from .loss import Loss, accuracy
+from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
 from .runs.orchestrator import Orchestrator
 from .runs.plan import Validation
@@ -41,6 +46,9 @@ __all__ = [
     "CheckpointError",
     "CheckpointSaved",
     "Context",
+    "DataReady",
+    "DeltaGroup",
+    "DeltaOptimizer",
     "Election",
     "EpochEnded",
     "EpochStarted",
@@ -50,6 +58,8 @@ __all__ = [
     "Loss",
     "NonFiniteError",
     "Orchestrator",
+    "PartLoaded",
+    "Partitions",
     "Plugin",
     "PostUpdate",
     "PreUpdate",
@@ -60,7 +70,9 @@ __all__ = [
     "RunEnded",
     "RunEnding",
     "RunStarted",
+    "SharedState",
     "Snapshot",
+    "Stage",
     "StateError",
     "StepEnded",
     "Trainer",

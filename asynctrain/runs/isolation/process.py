@@ -1,28 +1,32 @@
-"""Starting the child process, and making sure of its end."""
+"""Starting a child process, and making sure of its end."""
 
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import suppress
+from typing import NoReturn
 
 # Not multiprocessing: a fork of a threaded host can hang, and a spawn runs the main script again.
 _START = (
     "import sys; _, line, host, *sys.path[:] = sys.argv; del sys.argv[1:]; "
-    "from asynctrain.runs.isolation.child import main; main(int(line), int(host))"
+    "from asynctrain.runs.isolation.{} import main; main(int(line), int(host))"
 )
 
 
 class ChildProcess:
-    """Its methods block, but for `kill`."""
+    """Runs the `main` of a module of this package. Its methods block, but for `kill`."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: str = "child") -> None:
+        command = [sys.executable, "-c", _START.format(module)]
         self.line, theirs = socket.socketpair()
         self.line.settimeout(None)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *sys.path],
+                [*command, str(theirs.fileno()), str(os.getpid()), *sys.path],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the host, which says how the run ends.
@@ -43,3 +47,19 @@ class ChildProcess:
         if not self._gone:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def watch_the_host(host: int) -> None:
+    """Die with the host. The line does not end with one whose own forks still hold it."""
+
+    def watch() -> None:
+        while os.getppid() == host:
+            time.sleep(0.2)
+        die()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def die() -> NoReturn:
+    os.killpg(0, signal.SIGKILL)  # The group is this process and its DataLoaders' workers.
+    raise SystemExit
