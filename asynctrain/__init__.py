@@ -35,6 +35,7 @@ from .runs.plan import Validation
 from .runs.result import Result
 from .runs.run import Run
 from .runs.serving import Prediction, Snapshot
+from .runtime.logs import get_logger
 from .signals import Election, Latch
 from .training.recipe import Recipe
 from .training.trainer import Trainer
@@ -82,6 +83,7 @@ __all__ = [
     "ValidationEnded",
     "WorkerError",
     "accuracy",
+    "get_logger",
     "hook",
     "list_checkpoints",
     "load_plugin",

@@ -17,7 +17,7 @@ class CheckpointError(RuntimeError):
 
 
 class WorkerError(RuntimeError):
-    """The child process of an isolated run died, or raised an error that cannot cross over."""
+    """Another process of the run is gone, or raised an error that cannot cross over."""
 
 
 class Aborted(BaseException):

@@ -77,9 +77,10 @@ class Means:
             total, count = self.entries.get(name, (0.0, 0.0))
             self.entries[name] = (total + value * weight, count + weight)
 
-    def merge(self, other: "Means") -> None:
-        for name, (total, count) in other.entries.items():
-            self.add({name: total / count}, count)
+    def merge(self, entries: Mapping[str, tuple[float, float]]) -> None:
+        for name, (more, weight) in entries.items():
+            total, count = self.entries.get(name, (0.0, 0.0))
+            self.entries[name] = (total + more, count + weight)
 
     def result(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.entries.items()}

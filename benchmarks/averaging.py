@@ -46,7 +46,9 @@ def rank(number, store, line):
     dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=2)
     while contender := line.recv():
         dist.barrier()
-        line.send(2 * plain(DistributedDataParallel) if contender == "ddp" else ours(distributed=True))
+        line.send(
+            2 * plain(DistributedDataParallel) if contender == "ddp" else ours(distributed=True)
+        )
     dist.destroy_process_group()
 
 
@@ -64,7 +66,7 @@ def main(folder):
 
     try:
         rounds = [
-            (plain(), ours(replicas=2), in_processes("ddp"), in_processes("ddp"))
+            (plain(), ours(replicas=2), in_processes("ddp"), in_processes("ours"))
             for _ in range(ROUNDS + 1)
         ][1:]
     finally:

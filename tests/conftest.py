@@ -5,6 +5,7 @@ import structlog
 import torch
 import uvloop
 from blockbuster import blockbuster_ctx
+from children import Children
 from helpers import scalar_recipe
 from hypothesis import settings
 
@@ -54,6 +55,17 @@ def orchestrate(isolation):
         return Orchestrator(recipe or scalar_recipe(), device="cpu", isolation=isolation, **options)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def _fork_server():
+    Children.warm_up()
+
+
+@pytest.fixture
+def children(_fork_server, _neither_blocks_nor_leaks):
+    with Children() as made:
+        yield made
 
 
 @pytest.fixture

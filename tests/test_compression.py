@@ -2,12 +2,13 @@ import math
 
 import pytest
 import torch
-from helpers import assert_same, messages, scalar_recipe, server, stop_at
+from helpers import assert_same, messages, plain_loop, scalar_recipe, server, stop_at
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from asynctrain import Loss, Orchestrator, PostUpdate, hook
+from asynctrain import Loss, Orchestrator
+from asynctrain.testing import tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, Quantize, Threshold, TopK
 
 CODECS = [TopK(0.01), TopK(0.9), Threshold(), Quantize(16), Quantize(8), Quantize(4)]
@@ -79,7 +80,7 @@ def gradients(count):
 
 @pytest.mark.parametrize("codec", CODECS)
 async def test_residuals_lose_nothing_and_bytes_are_those_of_the_payloads(codec):
-    sizes, moved = [], []
+    sizes = []
 
     class Measured:
         decode = codec.decode
@@ -90,13 +91,18 @@ async def test_residuals_lose_nothing_and_bytes_are_those_of_the_payloads(codec)
             return payload
 
     sync, data = server(compression=Measured()), gradients(12)
-    look = hook(PostUpdate)(lambda e, ctx: e.step == 1 and moved.append(ctx.model[0].clone()))
-    result = await Orchestrator(linear(), replicas=2, plugins=[sync, look]).fit(data)
+    result = await Orchestrator(linear(), replicas=2, plugins=[sync]).fit(data)
     assert_same(result.model[0], -sum(data) / 2, 1e-12)
-    assert torch.equal(*moved) and not torch.equal(moved[0], -sum(data[:2]) / 2)
     stats, dense = sync.server.stats, 4 * 8000  # For each replica, the first weights and the last.
     assert len(sizes) == 2 * 12
     assert stats.bytes_pushed + stats.bytes_pulled == sum(sizes) + dense + 2 * 8000
+
+
+async def test_a_replica_keeps_what_it_has_yet_to_send_and_so_does_not_learn_it_twice():
+    recipe = tiny_recipe(model=lambda: nn.Linear(4, 3).double())
+    data = [(x.double(), y) for x, y in tiny_data(30)]
+    result = await Orchestrator(recipe, plugins=[server(2, TopK(0.1))], seed=0).fit(data)
+    assert_same(result.model, plain_loop(recipe, data), 1e-12)
 
 
 @pytest.mark.parametrize("codec", [TopK(0.01), Threshold()])

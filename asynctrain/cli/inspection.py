@@ -43,7 +43,11 @@ def _describe(path: Path) -> Iterator[str]:
     }
     if (state := contents.state) is not None:
         first = state["replicas"][0]
-        fields |= {"replicas": str(len(state["replicas"])), **first["form"]}
+        processes = 1 + len(state.get("ranks", ()))
+        replicas = f"{len(state['replicas'])}" + f" in each of {processes} processes" * (
+            processes > 1
+        )
+        fields |= {"replicas": replicas, **first["form"]}
         fields["plugins"] = ", ".join(sorted({*state["plugins"], *first["plugins"]}))
     yield f"{path}: whole, {kind}, format version {checkpoint.version}, {size:,} bytes"
     yield from (f"  {name:<10} {text or 'none'}" for name, text in fields.items())

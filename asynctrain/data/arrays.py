@@ -1,5 +1,6 @@
 """Batches cut from arrays that are in memory."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -33,17 +34,28 @@ class Arrays:
         if len(set(lengths)) > 1:
             raise ValueError(f"the arrays must have the same number of rows; they have {lengths}")
         self._rows = lengths[0]
+        self._share = slice(None)
 
     def __len__(self) -> int:
-        return -(-self._rows // self.batch_size)
+        return len(self._starts())
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches(draw_seed(self.shuffle))
 
     def _batches(self, seed: int | None) -> Iterator[Any]:
         order = permutation(self._rows, seed)
-        for start in range(0, self._rows, self.batch_size):
+        for start in self._starts():
             yield map_leaves(self._data, partial(_take, order[start : start + self.batch_size]))
+
+    def _starts(self) -> range:
+        return range(0, self._rows, self.batch_size)[self._share]
+
+
+def share_of(arrays: Arrays, share: slice, may_shuffle: bool) -> Arrays:
+    """That slice of each pass's batches. Those who share a pass must open it with one seed."""
+    own = copy.copy(arrays)
+    own._share, own.shuffle = share, arrays.shuffle and may_shuffle
+    return own
 
 
 def draw_seed(shuffle: bool) -> int | None:

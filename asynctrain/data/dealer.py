@@ -59,7 +59,7 @@ class Dealer:
     @property
     def exhausted(self) -> bool:
         """Whether the source has ended, and all of it was dealt."""
-        return self._reader.exhausted and not self._reader.ready
+        return self._is_dry()
 
     def bookmark(self) -> Bookmark:
         """The place after the last batch that was dealt."""
@@ -71,7 +71,7 @@ class Dealer:
         self._reader.allow(self.batches + 1, 0)
         while not (self._reader.ready or self._reader.exhausted or self._supervisor.stopping):
             self._bells[0].wait()
-        return self.exhausted
+        return self._is_dry()
 
     def allow(self, rounds: float) -> None:
         """Deal up to `rounds` more. Only while every replica is parked."""
@@ -99,8 +99,11 @@ class Dealer:
                 rounds = self.rounds if self._in_lockstep else self._finished[0]
                 if not hands and (supervisor.stopping or rounds >= self._limit):
                     return None
-                if not is_held() and (hands or self._deal(replica)):
-                    return hands.popleft()
+                if not is_held():
+                    if not hands and (count := self._count_ready()):
+                        self._hand_out(replica, count)
+                    if hands:
+                        return hands.popleft()
                 if self.exhausted and not hands:
                     self.wake()
                     return None
@@ -123,20 +126,26 @@ class Dealer:
         left = [self._reader.ready.popleft().original for _ in range(len(self._reader.ready))]
         return left if self._source.is_stream else []
 
-    def _deal(self, replica: int) -> bool:
+    def _is_dry(self) -> bool:
+        return self._reader.exhausted and not self._reader.ready
+
+    def _count_ready(self) -> int | None:
+        """How many batches the next deal has, or None if it has to wait for them."""
         reader, size = self._reader, self._size
         # What was dealt to a slower replica, and waits in its hands, counts as prefetched.
         lead = (self.rounds - min(self._finished)) * size if self._in_lockstep else 0
         if lead > self._ahead:
-            return False
+            return None
         needed = self.batches + size
         reader.allow(needed, int(min(self._ahead - lead, self._max_batches - needed)))
         ended = reader.exhausted  # Read first: the reader adds its last batch before it says so.
         count = min(len(reader.ready), size)
-        if not count or (count < size and not ended):
-            return False
+        return count if count == size or ended else None
+
+    def _hand_out(self, replica: int, count: int) -> None:
+        reader = self._reader
         dealt = [reader.ready.popleft() for _ in range(count)]
-        if reader.states:
+        if reader.states and dealt:
             self._state = [reader.states.popleft() for _ in dealt][-1]
         if self._in_lockstep:
             for index, hands in enumerate(self._hands):
@@ -147,7 +156,6 @@ class Dealer:
         self.batches += count
         if len(self._hands) > 1:
             self.wake()
-        return True
 
     def _restage(self, dealt: list[Staged], device: Device) -> list[Staged]:
         """The reader sends batches to the devices in turn, which holds only in lock-step."""

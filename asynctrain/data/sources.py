@@ -45,8 +45,6 @@ class Source:
         self.has_state = methods and self.is_stream
         # Getting back to a place in the others would throw batches away.
         self.replays = not (self.has_state or self.is_one_shot or self.is_async)
-        if self.in_memory and self.length() == 0:
-            raise self.emptiness()
 
     @property
     def is_stream(self) -> bool:

@@ -11,7 +11,9 @@ import anyio
 from ..errors import Aborted, StateError
 from ..runtime.claims import Claims
 from ..runtime.executor import Executor
+from ..runtime.rendezvous import Seat
 from ..runtime.supervisor import Supervisor
+from ..runtime.team import Team
 from ..signals import Bell
 from .hooks import Hooks, drive
 from .lifespans import enter_lifespan
@@ -31,12 +33,13 @@ _LAST_ROUNDS = 8
 
 
 class Bus:
-    def __init__(self, supervisor: Supervisor, replicas: int) -> None:
+    def __init__(self, supervisor: Supervisor, replicas: int, seat: Seat | None = None) -> None:
         self.supervisor = supervisor
-        self.replicas = replicas
+        self.team = Team(supervisor, seat)
+        self.replicas = replicas * self.team.size
         self.hooks = Hooks(supervisor)
         self.claims = Claims()
-        self.plugins = Roster(self.claims, replicas)
+        self.plugins = Roster(self.claims, self.replicas, self.team.rank)
         self.rate: RateControl | None = None
         self.lock_folder: Callable[[Folder], Awaitable[None]] | None = None
         # For a run whose hooks are in another process.

@@ -21,7 +21,15 @@ class Context(Protocol):
 
     @property
     def replicas(self) -> int:
-        """How many replicas the run has."""
+        """How many replicas the run has, in all of its processes."""
+
+    @property
+    def rank(self) -> int:
+        """This process's number in a distributed job, and otherwise 0."""
+
+    @property
+    def world_size(self) -> int:
+        """How many processes the job has, and otherwise 1."""
 
     @property
     def log(self) -> FilteringBoundLogger:

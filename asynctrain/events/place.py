@@ -11,6 +11,7 @@ from torch import nn
 from ..errors import StateError
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
+from ..runtime.team import Team
 from .context import Context
 from .registry import Handler, Registered
 
@@ -30,6 +31,7 @@ class Host(Protocol):
     """What a context needs of the bus."""
 
     supervisor: Supervisor
+    team: Team
     replicas: int
     rate: RateControl | None
     lock_folder: Callable[[Folder], Awaitable[None]] | None
@@ -52,6 +54,7 @@ class PluginContext:
         self._model = model
         self._save = save
         self.replicas = host.replicas
+        self.rank, self.world_size = host.team.rank, host.team.size
         self.event: object = None
         self.handler: Handler | None = None
 

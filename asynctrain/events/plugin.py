@@ -18,10 +18,12 @@ Every: TypeAlias = int | Callable[[Any], int | None]
 class Plugin:
     """Subclass this, and decorate methods with `hook` and `observer`.
 
-    An instance serves one run at a time. One that keeps replicas in agreement sets `sync`.
+    An instance serves one run at a time. One that keeps replicas in agreement sets `sync`. One
+    that writes what a distributed job needs only once sets `first_rank_only`.
     """
 
     sync: Literal["lockstep", "independent"] | None = None
+    first_rank_only = False
 
     @property
     def name(self) -> str:

@@ -12,10 +12,11 @@ from .registry import PluginEntry, Registered, load_plugin, register
 
 
 class Roster:
-    def __init__(self, claims: Claims, replicas: int) -> None:
+    def __init__(self, claims: Claims, replicas: int, rank: int) -> None:
         self.members: list[Registered] = []
         self._claims = claims
         self._replicas = replicas
+        self._rank = rank
 
     async def resolve(self, entries: Sequence[PluginEntry]) -> list[Registered]:
         """Load the names, call the factories, and claim the instances for this run."""
@@ -31,7 +32,11 @@ class Roster:
                     f"this {owner.name} is in a live run; give each run an instance of its own, "
                     "or a factory, as in plugins=[lambda: MyPlugin(...)]",
                 )
-        return registered
+        return [
+            owner
+            for owner in registered
+            if not (self._rank and getattr(owner.entry, "first_rank_only", False))
+        ]
 
     @property
     def in_lockstep(self) -> bool:

@@ -4,15 +4,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import anyio
+
 from ..errors import Aborted
 from ..runtime.executor import Executor
 from ..runtime.requests import Requests
 from ..signals import Election
 from .engine import Engine, Over
 from .plan import Plan, Setup
-from .saving import Saver
+from .saving import JobSaver, Outcome, Saver
 from .serving import Prediction, Serving, Snapshot, take_snapshot
 from .state import RunState
+
+# A process that waits keeps meeting the others of its job, who may have news.
+_PULSE = 0.05
 
 
 class Controls(Engine):
@@ -20,7 +25,7 @@ class Controls(Engine):
         super().__init__(setup, plan, paused)
         supervisor = self.supervisor
         self.state = RunState(self.bus, plan)
-        self.saver = Saver(self.bus, self.state)
+        self.saver = (JobSaver if self.team.size > 1 else Saver)(self.bus, self.state)
         self.requests = Requests(self.interrupt)
         self.serving = Serving(
             setup, self._ask_for_snapshot, self._compute, supervisor.out_of_patience
@@ -48,26 +53,40 @@ class Controls(Engine):
     async def rest(self, until: Callable[[], bool] = lambda: True, ending: bool = False) -> bool:
         """Stay parked, serving requests, until there is reason to go on. False on a stop.
 
-        With `ending`, these are the last requests that may change or save the run.
+        With `ending`, these are the last requests that may change or save the run. The processes
+        of a job rest together, and get the same answer.
         """
-        supervisor = self.supervisor
+        supervisor, team = self.supervisor, self.team
 
         def may_go_on() -> bool:
             paused = supervisor.pausing and not (ending or self.ending)
             return supervisor.stopping or (until() and not paused)
 
-        while (self.requests or not may_go_on()) and not supervisor.aborted:
+        stopping = False
+        while not supervisor.aborted:
+            is_waiting, is_saving, stopping = await team.any_of(
+                self.requests or not may_go_on(), self.saver.put_off, supervisor.stopping
+            )
+            if not (is_saving or is_waiting):
+                break
+            if stopping:
+                await self._stop_together()
+            if is_saving:
+                await self.saver.catch_up()
             self._parked = not ending
             self.bus.flush()
             supervisor.changed.ring()
-            await supervisor.changed.until(lambda: self.requests or may_go_on())
+            with anyio.move_on_after(_PULSE if team.size > 1 else None):
+                await supervisor.changed.until(lambda: self.requests or may_go_on())
             if self.requests:
                 await self.requests.serve_one()
         self._parked, self._begun = False, True
         self.ending |= ending
         if supervisor.aborted:
             raise Aborted
-        return not supervisor.stopping
+        if stopping:
+            await self._stop_together()
+        return not stopping
 
     async def pause(self) -> None:
         self.supervisor.pausing = True
@@ -89,12 +108,17 @@ class Controls(Engine):
         await self.requests.ask(set_it)
 
     async def save(self, folder: Path) -> Path:
-        async def copy() -> tuple[Path, Election[Exception | None]]:
+        outcome: Outcome = Election()
+
+        async def copy() -> None:
             if self.ending:
                 raise Over
-            return await self.saver.from_outside(folder)
+            await self.saver.from_outside(folder, outcome)
 
-        path, written = await self.requests.ask(copy)
+        await self.requests.ask(copy)
+        if not await self.supervisor.until(lambda: outcome.is_decided):
+            raise Over
+        path, written = outcome.winner
         if (error := await written.wait()) is not None:
             raise error
         return path
@@ -104,6 +128,12 @@ class Controls(Engine):
 
     async def predict(self, inputs: Any, max_lag: int) -> Prediction:
         return await self.serving.predict(inputs, self.step - max_lag)
+
+    async def _stop_together(self) -> None:
+        supervisor = self.supervisor
+        messages = await self.team.gather(supervisor.stop_message if supervisor.stopping else None)
+        if not supervisor.stopping:
+            supervisor.stop(next(message for message in messages if message is not None))
 
     async def _ask_for_snapshot(self) -> Snapshot:
         async def take() -> Snapshot:

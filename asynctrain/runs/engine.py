@@ -26,7 +26,8 @@ class Engine(ABC):
         self.setup = setup
         self.plan = plan
         self.supervisor = Supervisor(setup.grace)
-        self.bus = Bus(self.supervisor, len(setup.devices))
+        self.bus = Bus(self.supervisor, len(setup.devices), setup.seat)
+        self.team = self.bus.team
         self.supervisor.pausing = paused
         self.ready = False
         self.released = False

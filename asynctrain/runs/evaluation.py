@@ -1,7 +1,6 @@
 """Scoring a model outside any run."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from torch import nn
 
@@ -9,10 +8,11 @@ from ..data.sources import Source
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
+from ..runtime.team import Team
 from ..training.models import copy_model
 from ..training.recipe import make_model
-from .loading import for_one_run, load_partitions
-from .plan import Setup, Validation
+from .loading import load_partitions
+from .plan import Setup, Validation, share_out
 from .scoring import Scorer
 
 _PREFETCH = 16
@@ -22,8 +22,8 @@ async def evaluate(
     setup: Setup, validation: Validation, given: nn.Module | None
 ) -> dict[str, float]:
     supervisor, scores = Supervisor(setup.grace), dict[str, float]()
-    validation = replace(validation, source=for_one_run(validation.source, "validation"))
-    scorer = Scorer(supervisor, setup, validation, _PREFETCH)
+    validation, team = share_out(validation, setup.seat), Team(supervisor, setup.seat)
+    scorer = Scorer(supervisor, team, setup, validation, _PREFETCH)
 
     def prepare() -> nn.Module:
         where = scorer.device.where
@@ -38,9 +38,10 @@ async def evaluate(
         await supervisor.changed.until(lambda: is_ready() or supervisor.stopping)
 
     async def work() -> None:
+        await team.join()
         await scorer.open()
         model = await scorer.thread.run(prepare)
-        await load_partitions([Source(validation.source, "validation")], supervisor, wait)
+        await load_partitions([Source(validation.source, "validation")], supervisor, team, wait)
         if not supervisor.stopping:
             scores.update(await scorer.score(model, step=0) or {})
 

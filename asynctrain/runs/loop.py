@@ -1,11 +1,14 @@
 """The one run loop: the order of everything that happens in a run."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
+from ..data.arrays import Arrays
 from ..data.bookmark import mark
 from ..data.dealer import Dealer
+from ..data.job_dealer import JobDealer
 from ..errors import StateError, blame
 from ..events.hooks import Steps, drive
 from ..events.place import Place, PluginContext
@@ -25,7 +28,8 @@ from ..runtime.randomness import derive_seed
 from ..training.building import build_replicas
 from ..training.models import fingerprint
 from ..training.replica import Replica
-from .checkpoints.files import read_newest
+from .agreement import agree_on_a_seed, agree_on_the_plan, longest, vote
+from .checkpoints.ranks import read_own
 from .controls import Controls
 from .engine import Over
 from .loading import load_partitions
@@ -45,17 +49,19 @@ class RunLoop(Controls):
         super().__init__(setup, plan, paused)
         self.resumed_plugins: dict[str, Any] = {}
         self._epochs = plan.epochs
+        self._longest: int | None = None
+        self._samples_elsewhere = 0
         self._unconsumed: list[Any] = []
 
     async def run(self) -> None:
-        supervisor, state = self.supervisor, self.state
+        supervisor, state, team = self.supervisor, self.state, self.team
         try:
             await self._open()
             await self.hand_over()
             await self._emit_on_replicas(TrainerStarted)
-            await load_partitions(self.plan.sources, supervisor, self.rest, self.bus.announce)
+            await load_partitions(self.plan.sources, supervisor, team, self.rest, self.bus.announce)
             if self.plan.source.feed:
-                state.length = await self._place.thread.run(self.plan.source.length)
+                await self._measure_the_source()
             await self._emit(self._describe())
             trained = await self._train()
             trained = await self.rest(ending=True) and trained
@@ -66,6 +72,8 @@ class RunLoop(Controls):
             await self._emit_on_replicas(TrainerEnded)
             self.finished = trained and await self._validate_final_weights()
             await self.saver.writer.drain()
+            own = sum(replica.samples for replica in state.replicas)
+            self._samples_elsewhere = sum(await team.gather(own)) - own
             await self.bus.catch_up()
         except BaseException as error:
             supervisor.fail(error)
@@ -73,7 +81,7 @@ class RunLoop(Controls):
                 self.bus.post(self._outcome())
             raise
         else:
-            supervisor.log(step=self.step).info("run ended", message=self._outcome().message)
+            supervisor.tell("run ended", step=self.step, message=self._outcome().message)
             self.bus.post(self._outcome())
             thread, model = self._place.thread, state.replicas[0].model
             last = Place(thread, lambda owner: PluginContext(self.bus, owner, thread, model))
@@ -95,7 +103,7 @@ class RunLoop(Controls):
             reason="finished" if self.finished else "stopped",
             message=self._outcome().message,
             steps=self.step,
-            samples=sum(replica.samples for replica in replicas),
+            samples=sum(replica.samples for replica in replicas) + self._samples_elsewhere,
             metrics=dict(history[-1].metrics) if history else {},
             history=history,
             unconsumed=self._unconsumed,
@@ -103,9 +111,13 @@ class RunLoop(Controls):
 
     async def _open(self) -> None:
         setup, plan, bus, state = self.setup, self.plan, self.bus, self.state
-        supervisor, writer = self.supervisor, self.saver.writer
+        supervisor, team, writer = self.supervisor, self.team, self.saver.writer
         bus.lock_folder = writer.lock
+        await team.join()
         await bus.start(await bus.plugins.resolve(setup.plugins))
+        if team.size > 1:
+            await agree_on_the_plan(team, setup, plan, bus.plugins)
+            self._epochs = plan.epochs
         supervisor.defer(writer.close)  # Before the observers are drained: they hear of its last.
         state.replicas = await build_replicas(
             setup.recipe, bus, setup.devices, setup.threads, setup.seed
@@ -115,31 +127,35 @@ class RunLoop(Controls):
         thread, model = state.replicas[0].thread, state.replicas[0].model
         save = self.saver.from_a_hook
         self._place = Place(thread, lambda owner: PluginContext(bus, owner, thread, model, save))
-        state.length = await thread.run(plan.source.length)
-        if state.length == 0:
-            raise plan.source.emptiness()
+        await self._measure_the_source()
+        if team.size > 1:
+            state.order_seed = await thread.run(agree_on_a_seed, team, supervisor, setup.seed)
         if plan.validation is not None:
-            scorer = Scorer(supervisor, setup, plan.validation, plan.prefetch)
+            scorer = Scorer(supervisor, team, setup, plan.validation, plan.prefetch)
             await scorer.open()
             state.validator = Validator(bus, scorer, writer)
         if plan.resume_from is not None:
             await thread.run(self._resume)
-        supervisor.log(step=self.step).info("run started", devices=setup.devices)
+        supervisor.tell("run started", step=self.step, devices=setup.devices)
+
+    async def _measure_the_source(self) -> None:
+        thread = self._place.thread
+        self.state.length, self._longest = await longest(self.team, self.plan.source, thread)
 
     def _resume(self) -> None:
         assert self.plan.resume_from is not None
-        found = read_newest(self.plan.resume_from, self.supervisor.log().warning)
+        found = read_own(self.team, self.plan.resume_from, self.supervisor.log().warning)
         if found is not None and found[1].state is not None:
             self.state.restore(*found)
             self.resumed_plugins = found[1].state["plugins"]
             if self.plan.goes_on:
                 self._epochs += self.state.epoch - self.state.in_epoch
-            self.supervisor.log(step=self.step).info("resumed", path=str(found[0]))
+            self.supervisor.tell("resumed", step=self.step, path=str(found[0]))
 
     async def _train(self) -> bool:
         """Train until the plan is met, and return True, or until the run is stopped."""
         plan, state = self.plan, self.state
-        if state.validator is not None:
+        if state.validator is not None and self.team.size == 1:
             self.supervisor.start_worker(state.validator.serve)
         while state.epoch - state.in_epoch < self._epochs and self.step < plan.max_steps:
             await self._validate_if_owed()
@@ -157,13 +173,16 @@ class RunLoop(Controls):
                     ran_out = await self._place.thread.run(dealer.is_at_the_end)
             finally:
                 self._unconsumed = await dealer.close()
-            if self.supervisor.stopping:
+            stopping, had_data, has_more = await self.team.any_of(
+                self.supervisor.stopping, dealer.bookmark().batches, not ran_out
+            )
+            if stopping:
                 return False
-            if not dealer.bookmark().batches:
+            if not had_data:
                 if state.epoch > 1 and (plan.goes_on or plan.epochs == math.inf):
                     return True  # A stream that has no more to give.
                 raise blame(plan.source.emptiness(), f"the training source, in epoch {state.epoch}")
-            if ran_out:
+            if not has_more:
                 await self._end_epoch()
         return True
 
@@ -171,11 +190,17 @@ class RunLoop(Controls):
         plan, state = self.plan, self.state
         start = state.resumed_at or await self._place.thread.run(mark, plan.source)
         state.resumed_at = None
-        state.dealer = Dealer(
+        team, seed = self.team, self.setup.seed
+        make: Callable[..., Dealer] = Dealer
+        if team.size > 1:
+            make = partial(JobDealer, vote=partial(vote, team, state.replicas[0].rate))
+            is_common = isinstance(plan.source.batches, Arrays)
+            seed = state.order_seed if is_common else derive_seed(seed, "rank", team.rank)
+        state.dealer = make(
             self.supervisor,
             plan.source,
             [replica.device for replica in state.replicas],
-            seed=derive_seed(self.setup.seed, "data", state.epoch),
+            seed=derive_seed(seed, "data", state.epoch),
             start=start,
             accumulate=plan.accumulate,
             prefetch=plan.prefetch,
@@ -191,6 +216,8 @@ class RunLoop(Controls):
         every = plan.validation.every if plan.validation else None
         intervals = [every, *(handler.every for _, handler in self.bus.hooks.on(StepEnded))]
         dealer.allow(min([plan.max_steps - before, *(n - before % n for n in intervals if n)]))
+        if self.requests or self.supervisor.pausing:  # Since the processes last met.
+            dealer.halt()
         await self.supervisor.together(
             *(partial(drive, each.thread, self._updates(each, dealer)) for each in state.replicas)
         )
@@ -226,13 +253,15 @@ class RunLoop(Controls):
 
     async def _end_epoch(self) -> None:
         plan, state, means = self.plan, self.state, Means()
+        for process in await self.team.gather([r.reports.means.entries for r in state.replicas]):
+            for entries in process:
+                means.merge(entries)
         for replica in state.replicas:
-            means.merge(replica.reports.means)
             replica.reports.means = Means()
         metrics = means.result() or {"loss": math.nan}
         state.in_epoch = False
         state.validation_owed |= plan.validation is not None and plan.validation.every is None
-        self.supervisor.log(step=self.step).info("epoch ended", epoch=state.epoch, metrics=metrics)
+        self.supervisor.tell("epoch ended", step=self.step, epoch=state.epoch, metrics=metrics)
         await self._emit(EpochEnded(step=self.step, epoch=state.epoch, metrics=metrics))
 
     async def _validate_if_owed(self) -> None:
@@ -246,11 +275,14 @@ class RunLoop(Controls):
         state.validated = (self.step, await first.thread.run(fingerprint, first.model))
         model = first.model
         # No update follows the last score, so it needs no copy either.
-        if background := validation.background and not self.ending:
+        # In a job, what plugins decide on a score has to reach every process at one step.
+        if background := validation.background and not self.ending and self.team.size == 1:
             model = (await first.thread.run(take_snapshot, model, self.step)).model
         state.validation_owed = False
         validator.submit(Job(model, self.step, state.epoch))
-        if not background:
+        if self.team.size > 1:
+            await validator.validate_next()
+        elif not background:
             await self.rest(lambda: not validator.backlog)
             await self._let_validation_stop()
 
@@ -261,7 +293,7 @@ class RunLoop(Controls):
         if validator is None:
             return True
         final = (self.step, await first.thread.run(fingerprint, first.model))
-        state.validation_owed = final != state.validated
+        (state.validation_owed,) = await self.team.any_of(final != state.validated)
         await self._validate_if_owed()
         await self.rest(lambda: not validator.backlog)
         await self._let_validation_stop()
@@ -278,7 +310,7 @@ class RunLoop(Controls):
     async def _call_hooks(self, event: object) -> None:
         if await self.bus.call_hooks(event, self._place):
             self.serving.latest = None  # A hook may have changed the weights within the step.
-            await self.saver.after_hooks()
+        await self.saver.catch_up()
 
     async def _emit_on_replicas(self, kind: type[ReplicaEvent]) -> None:
         self.serving.latest = None
@@ -286,8 +318,8 @@ class RunLoop(Controls):
 
     def _describe(self) -> RunStarted:
         plan, state, total = self.plan, self.state, self.plan.max_steps
-        if state.length is not None and self.bus.plugins.in_lockstep:
-            per_epoch = math.ceil(state.length / (len(state.replicas) * plan.accumulate))
+        if self._longest is not None and self.bus.plugins.in_lockstep:
+            per_epoch = math.ceil(self._longest / (len(state.replicas) * plan.accumulate))
             total = min(total, per_epoch * self._epochs)
         return RunStarted(
             step=self.step,

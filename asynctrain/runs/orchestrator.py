@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Literal
 
 from torch import nn
@@ -10,6 +11,7 @@ from ..data.sources import Batches
 from ..errors import check_count, check_positive, check_seed
 from ..events.registry import PluginEntry, check_plugins
 from ..runtime.devices import DeviceName, check_devices
+from ..runtime.rendezvous import Seat, find_seat
 from ..runtime.supervisor import GRACE
 from ..training.recipe import Recipe, check_recipe
 from .checkpoints.manifest import PathName
@@ -32,7 +34,8 @@ class Orchestrator:
 
     `device` is one device, or a list with one per replica. `threads` is torch threads per
     replica; by default the host's count is divided among them. `grace` is how many seconds a
-    run that is ending waits for a source, an observer or a cancelled run's async hook.
+    run that is ending waits for a source, an observer or a cancelled run's async hook. With
+    `distributed`, each process that torchrun started has `replicas` replicas of one run.
     """
 
     def __init__(
@@ -45,20 +48,28 @@ class Orchestrator:
         plugins: Sequence[PluginEntry] = (),
         seed: int | None = None,
         isolation: Literal["thread", "process"] = "thread",
+        distributed: bool = False,
         grace: float = GRACE,
     ) -> None:
         if isolation not in _ENGINES:
             raise ValueError(f'isolation must be "thread" or "process"; got {isolation!r}')
+        if distributed and isolation == "process":
+            raise ValueError(
+                "distributed=True trains in the processes of torchrun; leave out isolation="
+            )
         self._engine = _ENGINES[isolation]
+        seat = find_seat() if distributed else Seat()
         replicas = check_count("replicas", replicas)
         self._setup = Setup(
             recipe=check_recipe(recipe),
-            devices=check_devices(device, replicas),
+            devices=check_devices(device, replicas, spread=seat.size > 1),
             threads=None if threads is None else check_count("threads", threads),
-            plugins=check_plugins(plugins, replicas),
+            plugins=check_plugins(plugins, replicas * seat.size),
             seed=check_seed(seed),
             grace=check_positive("grace", grace),
+            seat=seat,
         )
+        self._plan = partial(Plan, seat)
 
     async def fit(
         self,
@@ -77,7 +88,7 @@ class Orchestrator:
         `accumulate` batches, and at most `prefetch` more are read ahead. `resume_from` is a
         checkpoint or a folder of them; `epochs` and `max_steps` then include what it has done.
         """
-        plan = Plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
+        plan = self._plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
         async with self._open(plan, paused=False) as run:
             return await run.wait()
 
@@ -94,7 +105,7 @@ class Orchestrator:
         paused: bool = False,
     ) -> AbstractAsyncContextManager[Run]:
         """Train for the length of an `async with` block. Leaving it stops the run, and waits."""
-        plan = Plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
+        plan = self._plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
         return self._open(plan, paused)
 
     async def evaluate(

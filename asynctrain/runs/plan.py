@@ -10,6 +10,7 @@ from ..data.sources import Batches, Source
 from ..errors import check_count
 from ..events.plugin import is_async
 from ..events.registry import PluginEntry, accepts
+from ..runtime.rendezvous import Seat
 from ..training.recipe import Recipe
 from .checkpoints.manifest import PathName
 from .loading import for_one_run
@@ -43,6 +44,12 @@ class Validation:
             )
 
 
+def share_out(validation: Validation, seat: Seat) -> Validation:
+    """What `score` computes is no mean, so it cannot be put together from shares."""
+    source = for_one_run(validation.source, "validation", seat, validation.score is None)
+    return replace(validation, source=source)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What an Orchestrator was given."""
@@ -53,6 +60,7 @@ class Setup:
     plugins: tuple[PluginEntry, ...]
     seed: int | None
     grace: float
+    seat: Seat
 
 
 class Plan:
@@ -60,6 +68,7 @@ class Plan:
 
     def __init__(
         self,
+        seat: Seat,
         train: Batches,
         validation: Batches | Validation | None,
         epochs: int | None,
@@ -70,7 +79,7 @@ class Plan:
     ) -> None:
         self.counts = (epochs, max_steps, accumulate, prefetch)
         self.resume_from = None if resume_from is None else Path(resume_from).absolute()
-        self.source = Source(for_one_run(train, "training"), "training")
+        self.source = Source(for_one_run(train, "training", seat), "training")
         self.accumulate = check_count("accumulate", accumulate)
         self.prefetch = check_count("prefetch", prefetch, least=0)
         self.max_steps = math.inf if max_steps is None else check_count("max_steps", max_steps)
@@ -90,12 +99,13 @@ class Plan:
         """Whether this is a stream that a resumed run takes up, even if it had ended before."""
         if validation is not None and not isinstance(validation, Validation):
             validation = Validation(validation)
-        self.validation, self.sources = validation, [self.source]
-        if validation is None:
-            return
-        self.validation = replace(validation, source=for_one_run(validation.source, "validation"))
-        self.sources.append(Source(self.validation.source, "validation"))
-        if self.sources[1].is_one_shot and (self.epochs > 1 or validation.every):
+        self.validation, self.sources = validation and share_out(validation, seat), [self.source]
+        if self.validation is not None:
+            self.sources.append(Source(self.validation.source, "validation"))
+        for source in self.sources:
+            if seat.size == 1 and source.in_memory and source.length() == 0:
+                raise source.emptiness()
+        if validation and self.sources[1].is_one_shot and (self.epochs > 1 or validation.every):
             raise ValueError(
                 f"the validation source is read again for each score, and a "
                 f"{type(validation.source).__name__} is used up after one pass. Pass a list, a "

@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from ..errors import CheckpointError
 from ..events.bus import Bus
 from ..signals import Election
 from .checkpoints.manifest import PathName
@@ -17,31 +18,38 @@ async def _no_states() -> dict[str, Any]:
     return {}
 
 
+Outcome: TypeAlias = Election[tuple[Path, Election[Exception | None]]]
+"""Where a checkpoint will be, and the signal of its write's end."""
+
+
 class Saver:
     """For use while every replica is parked."""
 
     def __init__(self, bus: Bus, state: RunState) -> None:
         self.writer = Writer(bus)
         self.plugins_elsewhere: Callable[[], Awaitable[dict[str, Any]]] = _no_states
+        self.put_off: list[tuple[Path, Outcome | None]] = []
         self._bus = bus
         self._state = state
-        self._put_off: list[Path] = []
 
     async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
-        path = await self.writer.new_path(folder, "step", self._state.replicas[0].step)
+        path = await self._new_path(folder)
         if after_hooks:
-            self._put_off.append(path)
+            self.put_off.append((path, None))
         else:
             await self._save(path, fatal=True)
         return path
 
-    async def after_hooks(self) -> None:
-        while self._put_off:
-            await self._save(self._put_off.pop(0), fatal=True)
+    async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
+        path = await self._new_path(folder)
+        outcome.nominate((path, await self._save(path, fatal=False)))
 
-    async def from_outside(self, folder: PathName) -> tuple[Path, Election[Exception | None]]:
-        path = await self.writer.new_path(folder, "step", self._state.replicas[0].step)
-        return path, await self._save(path, fatal=False)
+    async def catch_up(self) -> None:
+        while self.put_off:
+            await self._save(self.put_off.pop(0)[0], fatal=True)
+
+    async def _new_path(self, folder: PathName) -> Path:
+        return await self.writer.new_path(folder, "step", self._state.replicas[0].step)
 
     async def _save(self, path: Path, *, fatal: bool) -> Election[Exception | None]:
         state = self._state
@@ -51,3 +59,31 @@ class Saver:
             await self._bus.settle()
             collect = partial(state.collect, await self.plugins_elsewhere())
             return await self.writer.save(path, state.replicas[0].thread, collect, fatal=fatal)
+
+
+class JobSaver(Saver):
+    """Every process takes part in a save that any has asked for, so each waits for `catch_up`."""
+
+    async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
+        return await super().from_a_hook(folder, after_hooks=True)
+
+    async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
+        self.put_off.append((await self._new_path(folder), outcome))
+
+    async def catch_up(self) -> None:
+        team, asked, self.put_off = self._bus.team, self.put_off, []
+        if not (await team.any_of(asked))[0]:
+            return
+        everyone = await team.gather([(str(path.parent), bool(caller)) for path, caller in asked])
+        wishes = [wish for theirs in everyone for wish in theirs]
+        for folder in dict.fromkeys(folder for folder, _ in wishes):
+            own = [(path, caller) for path, caller in asked if str(path.parent) == folder]
+            path = own[0][0] if own else await self._new_path(folder)
+            written = await self._save(path, fatal=(folder, False) in wishes)
+            if (folder, True) in wishes:
+                error = await written.wait()
+                name, why = (await team.gather((str(path), error and repr(error))))[0]
+                ended: Election[Exception | None] = Election()
+                ended.nominate(error or (CheckpointError(f"on rank 0, {why}") if why else None))
+                for outcome in filter(None, (caller for _, caller in own)):
+                    outcome.nominate((Path(name), ended))

@@ -16,8 +16,11 @@ from ..loss import Means, unpack
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
-from ..training.models import evaluating
+from ..runtime.team import Team
+from ..training.models import copy_model, evaluating
 from ..training.replica import autocast
+from .agreement import longest
+from .checkpoints.ranks import digests
 from .plan import Setup, Validation
 
 
@@ -31,10 +34,16 @@ class Scorer:
     device: Device
 
     def __init__(
-        self, supervisor: Supervisor, setup: Setup, validation: Validation, prefetch: int
+        self,
+        supervisor: Supervisor,
+        team: Team,
+        setup: Setup,
+        validation: Validation,
+        prefetch: int,
     ) -> None:
         self.thread = supervisor.executor("validation")
         self._supervisor = supervisor
+        self._team = team
         self._setup = setup
         self._source = Source(validation.source, "validation")
         self._custom = validation.score
@@ -44,13 +53,40 @@ class Scorer:
 
     async def open(self) -> None:
         await self.thread.run(set_thread_count, self._setup.threads, len(self._setup.devices))
-        self.device = await self.thread.run(open_device, self._setup.devices[0])
+        first = self._team.local_rank * len(self._setup.devices)
+        self.device = await self.thread.run(open_device, self._setup.devices[0], first)
         self.thread.around = self.device.working
-        if await self.thread.run(self._source.length) == 0:
-            raise self._source.emptiness()
+        await longest(self._team, self._source, self.thread)
 
     async def score(self, model: nn.Module, step: int) -> dict[str, float] | None:
         """The means of the loss and the metrics, or None if the run was stopped meanwhile."""
+        team = self._team
+        if team.size > 1:
+            model = await self.thread.run(self._as_on_rank_0, model)
+        own = Means() if team.rank and self._custom else await self._score_share(model, step)
+        shares, means = await team.gather(None if own is None else own.entries), Means()
+        for entries in shares:
+            if entries is None:
+                return None
+            means.merge(entries)
+        has_data = self._custom or (self._dealer is not None and self._dealer.batches)
+        if not (await team.any_of(has_data))[0]:
+            raise self._source.emptiness()
+        return means.result() or ({} if self._custom else {"loss": math.nan})
+
+    def _as_on_rank_0(self, model: nn.Module) -> nn.Module:
+        """Between two averages, another process's own weights are not those to be scored."""
+        control, weights = self._team.control, model.state_dict()
+        own = digests(weights)
+        is_other = control.from_the_first(own) != own
+        if control.any_of(is_other)[0]:
+            weights = control.from_the_first(weights)
+        if is_other:
+            model = copy_model(model)
+            model.load_state_dict(weights)
+        return model
+
+    async def _score_share(self, model: nn.Module, step: int) -> Means | None:
         where = f"replica 0's weights of step {step}"
         dealer = self._dealer = Dealer(
             self._supervisor,
@@ -70,20 +106,21 @@ class Scorer:
         finally:
             await dealer.close()
 
-    def _score(self, model: nn.Module, dealer: Dealer, step: int) -> dict[str, float]:
+    def _score(self, model: nn.Module, dealer: Dealer, step: int) -> Means:
         with evaluating(model), torch.no_grad(), closing(self._batches(dealer, step)) as batches:
             if self._custom is None:
                 return self._mean_loss(model, batches, step)
-            scores = self._custom(model, batches)
+            scores, means = self._custom(model, batches), Means()
             try:
-                return {str(name): float(value) for name, value in scores.items()}
+                means.add({str(name): float(value) for name, value in scores.items()}, 1)
             except (AttributeError, TypeError, ValueError, RuntimeError):
                 raise TypeError(
                     f'score must return a dict of numbers, such as {{"auc": 0.9}}; '
                     f"got {describe(scores)}"
                 ) from None
+            return means
 
-    def _mean_loss(self, model: nn.Module, batches: Iterator[Any], step: int) -> dict[str, float]:
+    def _mean_loss(self, model: nn.Module, batches: Iterator[Any], step: int) -> Means:
         recipe, means = self._setup.recipe, Means()
         loss = recipe.validation_loss or recipe.loss
         for batch in batches:
@@ -95,7 +132,7 @@ class Scorer:
             if weight:
                 numbers = self.device.read(list(scalars.values()))
                 means.add(dict(zip(scalars, numbers, strict=True)), weight)
-        return means.result() or {"loss": math.nan}
+        return means
 
     def _batches(self, dealer: Dealer, step: int) -> Generator[Any]:
         """Whoever takes a batch has the random stream and autocast until they take the next."""
@@ -107,5 +144,5 @@ class Scorer:
             dealer.finish(0)
         if not dealer.exhausted:
             raise _Stopped
-        if not dealer.batches:
+        if not dealer.batches and self._custom:  # Before it computes anything from no batches.
             raise self._source.emptiness()

@@ -25,6 +25,8 @@ class RunState:
         self.replicas: list[Replica] = []
         self.validator: Validator | None = None
         self.length: int | None = None
+        self.order_seed: int | None = None
+        """What the processes of a job shuffle their common Arrays by."""
         self.epoch = 0
         self.in_epoch = False
         self.dealer: Dealer | None = None
@@ -50,6 +52,7 @@ class RunState:
         state = {
             "replicas": [replica.state_dict() for replica in self.replicas],
             "module_versions": getattr(weights["model"], "_metadata", None),
+            "order_seed": self.order_seed,
             "rate": None if rate is None else [rate.wanted, rate.scheduled],
             "data": {"in_epoch": self.in_epoch, "length": self.length, **vars(bookmark)},
             "validation": {
@@ -71,6 +74,7 @@ class RunState:
                 "the recipe that made it, or load its model.safetensors and start a new run"
             )
         self._bus.plugins.load_state_dicts(state["plugins"])
+        self.order_seed = state.get("order_seed")
         self._restore_data(state["data"], contents.epoch)
         for replica, own in zip(self.replicas, state["replicas"], strict=True):
             replica.load_state_dict(own)
@@ -89,7 +93,7 @@ class RunState:
             return [f"it has {len(saved)} replica(s), not {len(self.replicas)}"]
         first = self.replicas[0]
         theirs, ours = saved[0]["form"], first.form()
-        return check_fits(first.model, weights["model"], dtypes=True) or [
+        return check_fits(first.model.state_dict(), weights["model"], dtypes=True) or [
             f"its {part} is {theirs[part]}, not {ours[part]}"
             for part in ours
             if theirs[part] != ours[part]

@@ -53,17 +53,18 @@ class Validator:
         while True:
             await supervisor.changed.until(lambda: self.backlog and not supervisor.stopping)
             self.busy = True
-            await self._validate(self.backlog[0])
+            await self.validate_next()
             self.busy = False
             supervisor.changed.ring()
 
-    async def _validate(self, job: Job) -> None:
+    async def validate_next(self) -> None:
+        job = self.backlog[0]
         metrics = await self._scorer.score(job.model, job.step)
         if metrics is None:
             return
         event = ValidationEnded(step=job.step, epoch=job.epoch, metrics=metrics)
         bus, thread, save = self._bus, self._scorer.thread, partial(self._save, job, metrics)
-        self._supervisor.log(step=job.step).info("validated", metrics=metrics)
+        self._supervisor.tell("validated", step=job.step, metrics=metrics)
         async with self.reporting:
             self.history.append(event)
             bus.post(event)

@@ -33,8 +33,13 @@ def set_thread_count(count: int | None, sharers: int) -> None:
             restorer.join()
 
 
-def check_devices(device: DeviceName | Sequence[DeviceName], replicas: int) -> list[str]:
-    """One device name per replica. Whether the machine has them is for `open_device` to find."""
+def check_devices(
+    device: DeviceName | Sequence[DeviceName], replicas: int, spread: bool = False
+) -> list[str]:
+    """One device name per replica. Whether the machine has them is for `open_device` to find.
+
+    With `spread`, as among the processes of a job, a bare "cuda" does not mean the current GPU.
+    """
     names = list(device) if isinstance(device, list | tuple) else [device] * replicas
     if len(names) != replicas:
         raise ValueError(
@@ -46,16 +51,16 @@ def check_devices(device: DeviceName | Sequence[DeviceName], replicas: int) -> l
         if name != "auto" and (kind not in ("cpu", "cuda") or (colon and not index.isdecimal())):
             raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N"; got {name!r}')
     # The current GPU is the calling thread's, which a replica's thread would not see.
-    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda"
-    return [current if name == "cuda" else name for name in map(str, names)]
+    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda:0"
+    return [current if name == "cuda" and not spread else name for name in map(str, names)]
 
 
 def open_device(name: str, replica: int = 0) -> "Device":
-    """With "auto", replicas are spread over the GPUs, if there are any."""
+    """With "auto", replicas are spread over the GPUs, if there are any. So they are by "cuda"."""
     gpus = 0 if name.startswith("cpu") else torch.cuda.device_count()
     if name.startswith("cpu") or (name == "auto" and not (gpus and torch.cuda.is_available())):
         return Device()
-    index = replica % gpus if name == "auto" else int(name.partition(":")[2] or 0)
+    index = int(name.partition(":")[2] or replica % max(gpus, 1))
     if index >= gpus:
         raise ValueError(
             f'device="{name}" is not on this machine, where torch sees {gpus} GPU(s); '

@@ -8,7 +8,7 @@ import structlog
 from structlog.typing import FilteringBoundLogger
 
 
-def logger(**bound: Any) -> FilteringBoundLogger:
+def get_logger(**bound: Any) -> FilteringBoundLogger:
     """The host's logger if it has configured structlog, else warnings and errors on stderr."""
     if structlog.is_configured():
         log = structlog.get_logger("asynctrain")

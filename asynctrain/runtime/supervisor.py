@@ -16,7 +16,7 @@ from ..errors import Aborted, StateError
 from ..signals import Bell, Election, Latch
 from .executor import Executor
 from .guard import Guard
-from .logs import logger
+from .logs import get_logger
 
 Work: TypeAlias = Callable[[], Awaitable[object]]
 
@@ -38,6 +38,7 @@ class Supervisor:
         self.name = secrets.token_hex(4)
         self.grace = grace
         self.changed = Bell()
+        self.rank: int | None = None
         self.pausing = False
         self.aborted = False
         self.ended = False
@@ -53,7 +54,13 @@ class Supervisor:
         self._cleanups: list[Callable[[], object]] = []
 
     def log(self, **bound: Any) -> FilteringBoundLogger:
-        return logger(run=self.name, **bound)
+        rank = {} if self.rank is None else {"rank": self.rank}
+        return get_logger(run=self.name, **rank, **bound)
+
+    def tell(self, news: str, **fields: Any) -> None:
+        """Log what holds for the whole run, which in a job is for rank 0 to do."""
+        if not self.rank:
+            self.log().info(news, **fields)
 
     # Any thread may use these.
 

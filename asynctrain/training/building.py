@@ -2,14 +2,18 @@
 
 from functools import partial
 
+import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from ..errors import blame
 from ..events.bus import Bus
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed
+from ..runtime.team import Team
 from .gather import Gather
-from .models import claim_model, copy_model
+from .models import check_fits, claim_model, copy_model
 from .rate import Rate
 from .recipe import Recipe, make_model
 from .replica import Replica
@@ -19,32 +23,35 @@ async def build_replicas(
     recipe: Recipe, bus: Bus, devices: list[str], threads: int | None, seed: int | None
 ) -> list[Replica]:
     """Replica 0 gets the recipe's model, and the others get copies of it."""
-    supervisor = bus.supervisor
-    gather = Gather(supervisor, len(devices))
+    supervisor, team = bus.supervisor, bus.team
+    gather = Gather(supervisor, team, len(devices))
     replicas: list[Replica] = []
     for index, name in enumerate(devices):
-        thread = supervisor.executor(f"replica-{index}")
+        number = team.rank * len(devices) + index
+        thread = supervisor.executor(f"replica-{number}")
         await thread.run(set_thread_count, threads, len(devices))
-        device = await thread.run(open_device, name, index)
+        device = await thread.run(open_device, name, team.local_rank * len(devices) + index)
         thread.around = device.working
         gather.devices.append(device)
-        own_seed = derive_seed(seed, "replica", index) if index else seed
+        own_seed = derive_seed(seed, "replica", number) if number else seed
         random = await thread.run(RandomStream, own_seed, supervisor.out_of_patience, device.where)
         make = partial(
             Replica,
             index=index,
+            number=number,
             recipe=recipe,
             device=device,
             thread=thread,
-            second_thread=supervisor.executor(f"replica-{index}-offload", last=True),
+            second_thread=supervisor.executor(f"replica-{number}-offload", last=True),
             random=random,
             bus=bus,
             gather=gather,
         )
         first = replicas[0].model if replicas else None
-        replicas.append(await thread.run(_build, make, recipe, first, device, random, bus, index))
+        replicas.append(await thread.run(_build, make, recipe, first, device, random, bus, number))
         supervisor.defer(partial(thread.submit, replicas[-1].gradients.clear))
-    bus.rate = rate = Rate([each.optimizer for each in replicas], bus.plugins.in_lockstep)
+    optimizers = [each.optimizer for each in replicas]
+    bus.rate = rate = Rate(optimizers, bus.plugins.in_lockstep, needs_a_vote=team.size > 1)
     for replica in replicas:
         replica.rate = rate
     if seed is not None and len(replicas) > 1:
@@ -62,12 +69,31 @@ def _build(
     device: Device,
     random: RandomStream,
     bus: Bus,
-    index: int,
+    number: int,
 ) -> Replica:
     try:
         with random:
             model = make_model(recipe) if first is None else copy_model(first)
             claim_model(bus.claims, model)
-            return make(model=model.to(device.where))
+            replica = make(model=model.to(device.where))
+        if first is None and bus.team.size > 1:
+            _start_together(bus.team, model, device)
+        return replica
     except Exception as error:
-        raise blame(error, f"the recipe, while replica {index} was built")  # noqa: B904
+        raise blame(error, f"the recipe, while replica {number} was built")  # noqa: B904
+
+
+def _start_together(team: Team, model: nn.Module, device: Device) -> None:
+    """Give every process rank 0's weights, and choose what carries their sums."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    own = {name: tensor.detach() for name, tensor in named if not is_lazy(tensor)}
+    first = team.control.from_the_first(own)
+    if faults := check_fits(own, first, dtypes=True):
+        raise ValueError(f"rank 0 has another model than rank {team.rank}: {'; '.join(faults)}")
+    for name, tensor in own.items() if team.rank else ():
+        tensor.copy_(first[name])
+    # NCCL refuses a GPU that two processes share.
+    is_gpu = device.where.type == "cuda" and dist.is_nccl_available()
+    gpus = team.control.gather(is_gpu and str(torch.cuda.get_device_properties(device.where).uuid))
+    if all(gpus) and len(set(gpus)) == len(gpus):
+        team.replicas.use_nccl()

@@ -25,7 +25,7 @@ class ReplicaContext(PluginContext):
         super().__init__(bus, owner, replica.thread, replica.model)
         self._replica = replica
         self._in_lockstep = bus.plugins.in_lockstep
-        self.replica = replica.index
+        self.replica, self._index = replica.number, replica.index
         self.optimizer = replica.optimizer
         self.scheduler = replica.schedule.scheduler
 
@@ -35,7 +35,7 @@ class ReplicaContext(PluginContext):
 
     @property
     def learning_rate(self) -> float:
-        return self._replica.rate.current(self.replica)
+        return self._replica.rate.current(self._index)
 
     @property
     def schedule_step(self) -> int:
@@ -50,7 +50,7 @@ class ReplicaContext(PluginContext):
         return self._replica.batches
 
     def set_learning_rate(self, lr: float) -> None:
-        self._replica.rate.set(lr, self.replica)
+        self._replica.rate.set(lr, self._index)
 
     def skip_update(self) -> None:
         if not isinstance(self.event, PreUpdate | GradientsReady):
@@ -86,13 +86,13 @@ class ReplicaContext(PluginContext):
 
     def all_gather(self, value: T) -> list[T]:
         self._check_collective("all_gather")
-        return self._replica.gather.exchange(self.replica, value)
+        return self._replica.gather.exchange(self._index, value)
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._check_collective("all_reduce")
         if tensor.layout is not torch.strided or not tensor.is_contiguous():
             raise ValueError("ctx.all_reduce takes a dense tensor that is contiguous")
-        self._replica.gather.add_up(self.replica, tensor.detach().view(-1))
+        self._replica.gather.add_up(self._index, tensor.detach().view(-1))
 
     def skip_together(self) -> None:
         self._check_collective("skip_together")

@@ -9,11 +9,15 @@ from ..batch import describe
 from ..errors import Aborted, StateError
 from ..runtime.devices import Device
 from ..runtime.supervisor import Supervisor
+from ..runtime.team import Team
 from ..signals import ThreadBell
 
 
 class Gather:
-    def __init__(self, supervisor: Supervisor, replicas: int) -> None:
+    """In a job, each process's first replica speaks for all of its replicas."""
+
+    def __init__(self, supervisor: Supervisor, team: Team, replicas: int) -> None:
+        self._team = team
         self.devices: list[Device] = []
         self._supervisor = supervisor
         self._mutex = threading.Lock()
@@ -24,6 +28,34 @@ class Gather:
         supervisor.watch(self._wake_all)
 
     def exchange(self, replica: int, value: Any) -> list[Any]:
+        values = self._meet(replica, value)
+        if self._team.size == 1:
+            return values
+        everyone = self._meet(replica, replica or self._team.replicas.gather(values))[0]
+        return [each for process in everyone for each in process]
+
+    def any_of(self, replica: int, *flags: bool) -> list[bool]:
+        """For each flag, whether any replica has raised it."""
+        here = [any(votes) for votes in zip(*self._meet(replica, flags), strict=True)]
+        if self._team.size == 1:
+            return here
+        return list(self._meet(replica, replica or self._team.replicas.any_of(*here))[0])
+
+    def add_up(self, replica: int, flat: Tensor) -> None:
+        flats: list[Tensor] = self._meet(replica, flat)
+        if any((other.shape, other.dtype) != (flat.shape, flat.dtype) for other in flats):
+            raise ValueError(f"ctx.all_reduce needs tensors of one form; got {describe(flats)}")
+        if len(flats) > 1:
+            _add_up_a_stretch(flats, replica)
+            self._meet(replica, None)
+        if self._team.size > 1:
+            if replica == 0:
+                self._team.replicas.add_up(flat)
+                for other in flats[1:]:
+                    other.copy_(flat)
+            self._meet(replica, None)
+
+    def _meet(self, replica: int, value: Any) -> list[Any]:
         everyone = range(len(self._bells))
         if len(everyone) == 1:
             return [value]
@@ -48,27 +80,18 @@ class Gather:
                 )
             self._bells[replica].wait(0.2)
 
-    def any_of(self, replica: int, *flags: bool) -> list[bool]:
-        """For each flag, whether any replica has raised it."""
-        return [any(votes) for votes in zip(*self.exchange(replica, flags), strict=True)]
-
-    def add_up(self, replica: int, flat: Tensor) -> None:
-        """Each thread sums one stretch of the tensors, and writes it to all of them."""
-        flats: list[Tensor] = self.exchange(replica, flat)
-        if len(flats) == 1:
-            return
-        if any((other.shape, other.dtype) != (flat.shape, flat.dtype) for other in flats):
-            raise ValueError(f"ctx.all_reduce needs tensors of one form; got {describe(flats)}")
-        start, end = (len(flat) * index // len(flats) for index in (replica, replica + 1))
-        total, *others = [each[start:end] for each in flats]
-        if total.device != flat.device:  # This thread's stream is on its own device.
-            total, others = total.to(flat.device), [total, *others]
-        for other in others[1 - len(flats) :]:
-            total.add_(other.to(total.device))
-        for other in others:
-            other.copy_(total)
-        self.exchange(replica, None)
-
     def _wake_all(self) -> None:
         for bell in self._bells:
             bell.ring()
+
+
+def _add_up_a_stretch(flats: list[Tensor], replica: int) -> None:
+    """Each thread sums its own stretch of the tensors, in one order, and writes it to them all."""
+    start, end = (len(flats[0]) * index // len(flats) for index in (replica, replica + 1))
+    stretches = [each[start:end] for each in flats]
+    total = stretches[0].to(flats[replica].device)  # This thread's stream is on that device.
+    for other in stretches[1:]:
+        total.add_(other.to(total.device))
+    for other in stretches:
+        if other is not total:
+            other.copy_(total)

@@ -55,9 +55,10 @@ def fingerprint(model: nn.Module) -> str:
     return repr([(tensor._version, tensor.detach().sum().item()) for tensor in tensors])
 
 
-def check_fits(model: nn.Module, weights: Mapping[str, Any], dtypes: bool = False) -> list[str]:
-    """Say how `weights` differ from the model's. load_state_dict would fail only half-way."""
-    own = model.state_dict()
+def check_fits(
+    own: Mapping[str, Any], weights: Mapping[str, Any], dtypes: bool = False
+) -> list[str]:
+    """Say how `weights` differ from a model's own. load_state_dict would fail half-way."""
     faults = [f"{name} is missing" for name in own if name not in weights]
     faults += [f"{name} is not in the model" for name in weights if name not in own]
     for name, mine in own.items():

@@ -24,11 +24,12 @@ class Change(NamedTuple):
 class Rate:
     """No scheduler ever sees a change.
 
-    Replicas in lock-step take it up at the same update, and others each at their next.
+    Replicas in lock-step take it up at the same update, and others each at their next. With
+    `needs_a_vote`, as among processes, a change is a `proposal` until one is adopted.
     """
 
-    def __init__(self, optimizers: list[Optimizer], in_lockstep: bool) -> None:
-        self._in_lockstep = in_lockstep
+    def __init__(self, optimizers: list[Optimizer], in_lockstep: bool, needs_a_vote: bool) -> None:
+        self._in_lockstep, self._needs_a_vote = in_lockstep, needs_a_vote
         self._optimizers = optimizers
         self._mutex = threading.Lock()
         self._next = [0] * len(optimizers)
@@ -58,21 +59,33 @@ class Rate:
                 f"the rate is set as a multiple of the scheduled one, which is {scheduled} now, "
                 "as at the start of a warm-up. Set it after the next update"
             )
-        if replica is None:
-            self.ask(Change(wanted, scheduled))
-        else:
+        if replica is not None:
             with self._mutex:
                 self._asked.clear()
                 self._schedule(Change(wanted, scheduled, self._next[replica]))
+        if replica is None or self._needs_a_vote:
+            self.ask(Change(wanted, scheduled))
 
     def ask(self, change: Change) -> None:
         self._asked[None] = change  # No lock, since the loop calls this.
+
+    @property
+    def proposal(self) -> Change | None:
+        return self._asked.get(None)
+
+    def adopt(self, change: Change, in_place_of: Change | None) -> None:
+        """From replica 0's next update. What was proposed meanwhile is kept for the next vote."""
+        with self._mutex:
+            if (latest := self._asked.pop(None, None)) is not in_place_of and latest is not None:
+                self._asked.setdefault(None, latest)
+            self._schedule(change._replace(update=self._next[0]))
 
     def advance(self, replica: int) -> float:
         """Call once in each update, before `step`. Returns the first group's rate in it."""
         with self._mutex:
             update = self._next[replica]
-            if self._asked and (update == max(self._next) or not self._in_lockstep):
+            is_asked = self._asked and not self._needs_a_vote
+            if is_asked and (update == max(self._next) or not self._in_lockstep):
                 self._schedule(self._asked.pop(None)._replace(update=update))
             self._next[replica] += 1
             change = self._due[replica].pop(update, self._in_force[replica])

@@ -46,6 +46,7 @@ class Replica:
         self,
         *,
         index: int,
+        number: int,
         recipe: Recipe,
         model: nn.Module,
         device: Device,
@@ -55,7 +56,8 @@ class Replica:
         bus: Bus,
         gather: Gather,
     ) -> None:
-        self.index = index
+        self.index, self.number = index, number
+        """Its place in this process, and in the whole job."""
         self.recipe = recipe
         self.model = model
         self.device = device
@@ -68,7 +70,7 @@ class Replica:
         self.schedule = Schedule(scheduler)
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
         self.gradients = Gradients(model, self.optimizer)
-        self.reports = Reports(bus, device, index)
+        self.reports = Reports(bus, device, self.number)
         self.place = Place(thread, lambda owner: ReplicaContext(bus, owner, self))
         self.plugin_states: dict[str, dict[str, Any]] = {}
         self.step = 0
@@ -102,14 +104,14 @@ class Replica:
         self.batches = tuple([self.device.receive(each) for each in staged])
         self.skip_requested = self.skips_together = False
         if PreUpdate in bus.wanted:
-            yield from self._emit(PreUpdate(replica=self.index, step=step, epoch=epoch))
+            yield from self._emit(PreUpdate(replica=self.number, step=step, epoch=epoch))
             self._buffers.save()
 
         parts = [] if self.skip_requested else self._backward(step)
         if GradientsReady in bus.wanted:
             weight = sum([part.weight for part in parts], 0.0)
             yield from self._emit(
-                GradientsReady(replica=self.index, step=step, epoch=epoch, weight=weight)
+                GradientsReady(replica=self.number, step=step, epoch=epoch, weight=weight)
             )
 
         gradients = self.gradients.values()
@@ -202,7 +204,7 @@ class Replica:
         self.reports.means.entries = state["means"]
 
     async def emit(self, kind: type[ReplicaEvent]) -> None:
-        await drive(self.thread, self._emit(kind(replica=self.index, step=self.step)))
+        await drive(self.thread, self._emit(kind(replica=self.number, step=self.step)))
 
     def _backward(self, step: int) -> list[Part]:
         """Leave the gradients of the batches' weighted mean loss, and return what each scored."""
@@ -267,8 +269,8 @@ class Replica:
         if self.loss_scale is not None:
             self.loss_scale.update(not nonfinite)
         self.nonfinite_series = self.nonfinite_series + 1 if nonfinite else 0
-        if self.nonfinite_series == 1:
-            log = self._bus.supervisor.log(replica=self.index, step=step)
+        if self.nonfinite_series == 1 and not (self.skips_together and self.number):
+            log = self._bus.supervisor.log(replica=self.number, step=step)
             # In float16, an overflow now and then is how the loss scale is found.
             say = log.warning if self.loss_scale is None else log.info
             say("skipped an update whose loss or gradients are not finite")
@@ -280,7 +282,7 @@ class Replica:
             raise blame(error, self._name("the finite check", step))
 
     def _name(self, part: str, step: int) -> str:
-        return f"{part} (replica {self.index}, step {step})"
+        return f"{part} (replica {self.number}, step {step})"
 
     def _dtype_hint(self, batch: Any) -> str:
         given = {tensor.dtype for tensor in tensors_in(batch)}

@@ -250,6 +250,6 @@ class Trainer:
 
 def _load(weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:
     state = weights.state_dict() if isinstance(weights, nn.Module) else weights
-    if faults := check_fits(model, state):
+    if faults := check_fits(model.state_dict(), state):
         raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
     model.load_state_dict(state)

@@ -10,6 +10,7 @@ from .parameter_server.hook import ParameterServerHook
 from .parameter_server.server import ParameterServer
 from .progress import Progress
 from .reduce_on_plateau import ReduceOnPlateau
+from .remote.client import RemoteServer
 from .stop_on_signal import StopOnSignal
 from .tensorboard import TensorBoard
 from .weight_average import WeightAverage
@@ -26,6 +27,7 @@ __all__ = [
     "Progress",
     "Quantize",
     "ReduceOnPlateau",
+    "RemoteServer",
     "StopOnSignal",
     "TensorBoard",
     "Threshold",

@@ -33,6 +33,8 @@ class Checkpointer(Plugin):
     best on it are kept too; `mode` is as for EarlyStopping.
     """
 
+    first_rank_only = True
+
     def __init__(
         self,
         folder: str | PathLike[str],

@@ -16,3 +16,9 @@ def check_fraction(name: str, value: float, example: float) -> float:
     if not isinstance(value, int | float) or not 0 < value < 1:
         raise ValueError(f"{name} must be between 0 and 1, such as {name}={example}; got {value!r}")
     return value
+
+
+def check_seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1e8:
+        raise ValueError(f"{name} must be a number of seconds, such as {name}=30; got {value!r}")
+    return float(value)

@@ -27,6 +27,15 @@ class Compression(Protocol):
         """What the payload makes of the `size` values."""
 
 
+def check_compression(compression: Compression) -> Compression:
+    if isinstance(compression, type) or not isinstance(compression, Compression):
+        raise TypeError(
+            "a compression is TopK(0.01), Quantize(8), Threshold(), or an object of your own with "
+            f"encode and decode; got {compression!r}"
+        )
+    return compression
+
+
 class TopK:
     """Sends the largest `fraction` of the entries, each with a two-byte index."""
 

@@ -24,6 +24,7 @@ class MetricsLog(Plugin):
     resume drops the lines written after its checkpoint, since those steps are made again.
     """
 
+    first_rank_only = True
     _file: BinaryIO
 
     def __init__(self, path: str | os.PathLike[str], *, every: int = 1) -> None:

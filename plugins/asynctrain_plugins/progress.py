@@ -36,6 +36,8 @@ class Progress(Plugin):
     It writes to standard error, unless given a `file`.
     """
 
+    first_rank_only = True
+
     def __init__(self, *, file: TextIO | None = None) -> None:
         self._file = file
 

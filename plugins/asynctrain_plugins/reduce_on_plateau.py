@@ -34,4 +34,5 @@ class ReduceOnPlateau(Watcher):
             self.waited, lr = 0, ctx.learning_rate
             if (lower := max(lr * self.factor, self.min_lr)) < lr:
                 ctx.set_learning_rate(lower)
-                ctx.log.info("lowered the learning rate", lr=lower)
+                if not ctx.rank:
+                    ctx.log.info("lowered the learning rate", lr=lower)

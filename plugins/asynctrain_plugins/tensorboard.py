@@ -26,6 +26,8 @@ class TensorBoard(Plugin):
     After a resume, TensorBoard hides the points that came after the checkpoint.
     """
 
+    first_rank_only = True
+
     def __init__(self, folder: str | PathLike[str], *, every: int = 1) -> None:
         self.folder = Path(folder).absolute()
         self.every = check_count("every", every, 10)

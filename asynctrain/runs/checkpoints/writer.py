@@ -13,10 +13,14 @@ from .encoding import Freezer
 from .files import Contents
 from .folders import Folders
 from .manifest import PathName
+from .ranks import pool
 
 
 class Writer:
-    """Holds at most one copy of each kind, "step" and "best": a save waits for the one before."""
+    """Holds at most one copy of each kind, "step" and "best": a save waits for the one before.
+
+    In a job, only rank 0's touches the disk.
+    """
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -28,9 +32,12 @@ class Writer:
         self._writing: dict[str, Election[Exception | None]] = {}
 
     async def lock(self, folder: PathName) -> None:
-        await self._chores.run(self._folders.lock, folder)
+        if not self._bus.team.rank:
+            await self._chores.run(self._folders.lock, folder)
 
     async def new_path(self, folder: PathName, kind: str, step: int) -> Path:
+        if self._bus.team.rank:
+            return Path(folder).absolute() / f"{kind}-{step:08d}"
         return await self._chores.run(self._folders.new_path, folder, kind, step)
 
     async def make_room(self, kind: str) -> None:
@@ -60,11 +67,15 @@ class Writer:
 
     def _copy(self, freezer: Freezer, collect: Callable[[], Contents]) -> Contents:
         contents = collect()
-        return contents._replace(
+        contents = contents._replace(
             **freezer.freeze({"weights": contents.weights, "state": contents.state})
         )
+        team = self._bus.team
+        return pool(team, contents) if team.size > 1 and contents.state else contents
 
     def _write(self, path: Path, contents: Contents, fatal: bool) -> Exception | None:
+        if self._bus.team.rank:
+            return None
         try:
             files.write(path, contents)
         except Exception as error:
@@ -72,6 +83,6 @@ class Writer:
             if fatal:
                 self._bus.supervisor.fail(error)
             return error
-        self._bus.supervisor.log(step=contents.step).info("saved", path=str(path))
+        self._bus.supervisor.tell("saved", step=contents.step, path=str(path))
         self._bus.announce(CheckpointSaved(step=contents.step, path=path))
         return None

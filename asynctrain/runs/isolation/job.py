@@ -94,7 +94,7 @@ def unpack_job(job: Job, peer: Peer) -> tuple[Setup, Plan]:
 
     setup, train, held_out, options = unpack_named(*job.parts)
     validation = None if options is None else Validation(source(held_out), **options)
-    return setup, Plan(source(train), validation, *job.counts, job.resume_from)
+    return setup, Plan(setup.seat, source(train), validation, *job.counts, job.resume_from)
 
 
 def pack_result(result: Result, recipe: Recipe) -> dict[str, Any]:

@@ -9,9 +9,12 @@ from typing import Any
 from asynctrain import Context, Plugin, PostUpdate, PreUpdate, TrainerEnded, TrainerStarted, hook
 
 from ..checks import check_count
-from ..compression import Compression
+from ..compression import Compression, check_compression
+from ..remote.client import RemoteServer, RemoteSession
+from ..tensors import ModelTensors
 from .ledger import Ledger
 from .link import Link
+from .messages import Session
 from .server import ParameterServer
 
 
@@ -23,49 +26,69 @@ class ParameterServerHook(Plugin):
     """
 
     def __init__(
-        self, server: ParameterServer, *, every: int = 1, compression: Compression | None = None
+        self,
+        server: ParameterServer | RemoteServer,
+        *,
+        every: int = 1,
+        compression: Compression | None = None,
     ) -> None:
-        if not isinstance(server, ParameterServer):
-            raise TypeError(f"write ParameterServerHook(ParameterServer()); got {server!r}")
-        if isinstance(compression, type) or not isinstance(compression, Compression | None):
+        if not isinstance(server, ParameterServer | RemoteServer):
             raise TypeError(
-                "compression takes TopK(0.01), Quantize(8), Threshold(), or an object of your own "
-                f"with encode and decode; got {compression!r}"
+                "write ParameterServerHook(ParameterServer()), or for an address "
+                f"ParameterServerHook(RemoteServer(address)); got {server!r}"
             )
         self.server = server
         self.every = check_count("every", every, 10)
-        self.compression = compression
-        self.sync = "lockstep" if server.staleness == 0 else "independent"
+        self.compression = None if compression is None else check_compression(compression)
+        is_lockstep = isinstance(server, RemoteServer) or server.staleness == 0
+        self.sync = "lockstep" if is_lockstep else "independent"
         self._run = ""
         self._links: dict[int, Link] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        if ctx.world_size > 1:
+            raise ValueError(
+                "with distributed=True, use GradientAveraging() or ParameterAveraging(every=10). "
+                "The workers of a server are separate runs: start each without distributed=True"
+            )
         # A round is merged in the order of these names, which is that in which the runs began.
         self._run = f"{time.time_ns():x}-{secrets.token_hex(4)}"
+        if isinstance(self.server, RemoteServer):
+            asking = RemoteSession(self.server, None, ctx.log)
+            try:
+                self.sync = "lockstep" if await ctx.run_sync(asking.is_lockstep) else "independent"
+            finally:
+                asking.give_up()
         try:
             yield
         finally:
-            links, self._links = self._links, {}
-            for link in links.values():
+            links, self._links = list(self._links.values()), {}
+            for link in links:
                 link.is_closed = True
-            for link in links.values():
-                await ctx.run_sync(link.session.leave)
+            await ctx.run_sync(_leave, links)
 
     def state_dict(self) -> dict[str, Any]:
+        if isinstance(self.server, RemoteServer):
+            return {}
         for link in list(self._links.values()):
             link.wait_until_pushed()
         return self.server.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.server.load_state_dict(state)
+        if state and isinstance(self.server, ParameterServer):
+            self.server.load_state_dict(state)
 
     @hook(TrainerStarted)
     def join(self, event: TrainerStarted, ctx: Context) -> None:
-        ledger = Ledger(ctx, self.name, self.compression)
-        session = self.server._connect(self.compression)
+        session: Session
+        if isinstance(self.server, ParameterServer):
+            session, state = self.server._connect(self.compression), ctx.state
+        else:  # What was unsent at a checkpoint may have been sent since, so it is not kept.
+            session, state = RemoteSession(self.server, self.compression, ctx.log), {}
+        ledger = Ledger(ctx, ModelTensors(ctx, self.name), self.compression, state)
         self._links[ctx.replica] = link = Link(ctx, ledger, session, self.sync == "lockstep")
-        link.join(self._run)
+        link.join(ledger.hello(self._run, is_fresh=event.step == 0))
 
     @hook(PreUpdate)
     def pull(self, event: PreUpdate, ctx: Context) -> None:
@@ -76,10 +99,15 @@ class ParameterServerHook(Plugin):
         link = self._links[ctx.replica]
         if not event.skipped:
             link.ledger.model.follow()
-            ctx.state["weight"] += event.weight
+            link.ledger.state["weight"] += event.weight
         if event.step % self.every == 0:
             link.sync()
 
     @hook(TrainerEnded)
     def finish(self, event: TrainerEnded, ctx: Context) -> None:
         self._links[ctx.replica].finish()
+
+
+def _leave(links: list[Link]) -> None:
+    for link in links:
+        link.session.leave()

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -13,7 +14,8 @@ from ..tensors import Layout
 from .messages import Hello, Parcel, Push, Welcome, decode, encode
 from .store import OuterOptimizer, Store
 
-PATIENCE = 0.1
+_PATIENCE = 0.1
+_REMEMBERED = 4096
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Hub:
         self.stats = Stats()
         self.store: Store | None = None
         self.schedule_step = 0
+        self.applied: dict[str, int] = {}
+        """For the workers that were heard from last, the number of the last push applied."""
         self._forms: dict[str, str] = {}
         self._frozen: dict[str, str] = {}
 
@@ -44,6 +48,7 @@ class Hub:
             return (self.store.state_dict() if self.store else {"weights": None}) | {
                 "stats": asdict(self.stats),
                 "schedule_step": self.schedule_step,
+                "applied": dict(self.applied),
                 "forms": self._forms,
                 "frozen": self._frozen,
             }
@@ -55,6 +60,7 @@ class Hub:
             self.store = state["weights"] and Store.restored(state, self.outer)
             self.stats = Stats(**state.get("stats", {}))
             self.schedule_step = state.get("schedule_step", 0)
+            self.applied = dict(state.get("applied", {}))
             self._forms, self._frozen = state.get("forms", {}), state.get("frozen", {})
 
     def check(self, hello: Hello) -> None:
@@ -98,12 +104,18 @@ class Hub:
         # In a fixed order, so that a result repeats bit for bit.
         waiting.sort(key=lambda member: (member.run, member.replica))
         pushes = [m.pending for m in waiting if m.pending is not None and m.pending.weight]
+        numbers = {m.name: m.pending.number for m in waiting if m.pending and m.pending.number}
         for member in waiting:
             member.pending = None
         if pushes and self.store is not None:
             workers = sum(member.has_contributed for member in self.members)
             self.store.apply(pushes, 1 if self.staleness == 0 else 1 / workers)
             self.count(version=1)
+        for name, number in numbers.items():
+            self.applied.pop(name, None)
+            self.applied[name] = number
+            if len(self.applied) > _REMEMBERED:
+                del self.applied[next(iter(self.applied))]
         self.changed.notify_all()
 
 
@@ -135,19 +147,25 @@ class Member:
             self._values = {n: v for n, v in values if n in sent and torch.equal(v, sent[n])}
             return self._enter(hello)
 
-    def join(self, hello: Hello, initial: Parcel) -> Welcome:
+    @property
+    def name(self) -> str:
+        return f"{self.run}/{self.replica}"
+
+    def join(self, hello: Hello, initial: Callable[[], Parcel]) -> Welcome:
         hub = self._hub
         with hub.changed:
             hub.check(hello)
-            if hub.store is None:
-                hub.found(hello, initial)
+            if is_first := hub.store is None:
+                hub.found(hello, initial())
                 self.view, self._version = self._store.flat.clone(), hub.stats.version
-                self._values = dict(initial.values)
-            return self._enter(hello)
+                self._values = dict(self._store.values)
+            return replace(self._enter(hello), has_founded=is_first)
 
     def push(self, push: Push) -> None:
         hub, size = self._hub, push.nbytes
-        if push.encoded is not None and self._compression is not None:
+        if push.encoded is not None:
+            if self._compression is None:
+                raise ValueError("a push is compressed, and its worker named no compression")
             change = decode(self._compression, push.encoded, self._store.flat)
             push = replace(push, dense=change, encoded=None)
         with hub.changed:
@@ -170,7 +188,7 @@ class Member:
         with hub.changed:
             if urgent and any(m.pending for m in hub.members if m.run == self.run):
                 hub.settle(self.run)
-            if not hub.changed.wait_for(lambda: self._may_pull(urgent), PATIENCE):
+            if not hub.changed.wait_for(lambda: self._may_pull(urgent), _PATIENCE):
                 return None
             store, missed = self._store, None
             reply = Parcel(
@@ -211,9 +229,13 @@ class Member:
     def _enter(self, hello: Hello) -> Welcome:
         hub = self._hub
         self.run, self.replica, self.syncs = hello.run, hello.replica, hub.slowest() or 0
+        former = [member for member in hub.members if member.name == self.name]
         if not self.has_left:
             hub.members.append(self)
-        return Welcome(shapes=self._store.layout.shapes, schedule_step=hub.schedule_step)
+        for member in former:  # Its old line, which may yet deliver a push that is sent again.
+            member.leave()
+        shapes, applied = self._store.layout.shapes, hub.applied.get(self.name, 0)
+        return Welcome(shapes=shapes, schedule_step=hub.schedule_step, applied=applied)
 
     def _may_pull(self, urgent: bool) -> bool:
         hub = self._hub

@@ -1,6 +1,7 @@
 """A replica's account with the server: what it has yet to push, and what a pull does to it."""
 
 import hashlib
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,30 +20,41 @@ class Ledger:
     compression, `residual` is what the pushes left out, and `view` what the pulls add up to.
     """
 
-    def __init__(self, ctx: Context, plugin: str, compression: Compression | None) -> None:
-        self.state, self.is_resumed = ctx.state, "weight" in ctx.state
-        self.model = ModelTensors(ctx, plugin)
+    def __init__(
+        self,
+        ctx: Context,
+        model: ModelTensors,
+        compression: Compression | None,
+        state: dict[str, Any],
+    ) -> None:
+        self.state, self.is_resumed = state, "weight" in state
+        self.model = model
         self._ctx, self._compression = ctx, compression
         self._layout = Layout.of(self.model.trained())
         self._sent = {name: _copy(buffer) for name, buffer in self.model.buffers().items()}
         self._has_warned = False
         self.state.setdefault("weight", 0.0)
 
-    def hello(self, run: str) -> Hello:
+    def hello(self, run: str, is_fresh: bool) -> Hello:
+        """Only in a fresh model are frozen weights sure to be as they were given."""
         model = self.model
         tensors = model.parameters | model.buffers()
-        frozen = [] if self.is_resumed else model.frozen
+        frozen = model.frozen if is_fresh else []
         return Hello(
             run=run,
             replica=self._ctx.replica,
+            size=self._layout.size * model.dtype.itemsize + Parcel(values=self._sent).nbytes,
             forms={n: f"{t.dtype}{list(t.shape)}".partition(".")[2] for n, t in tensors.items()},
             frozen={name: _digest(model.parameters[name]) for name in frozen},
             shapes=self._layout.shapes,
         )
 
     def initial(self) -> Parcel:
-        """The weights, for a server that has none."""
-        flat = self._layout.flatten(self.model.parameters, self.model.dtype)
+        """The weights as of the last push, for a server that has none, or has lost them."""
+        if "anchor" in self.state:
+            flat = self.state["anchor"] - self.state.get("residual", 0)
+        else:
+            flat = self._layout.flatten(self.model.parameters, self.model.dtype)
         return Parcel(dense=flat, values=dict(self._sent))
 
     def open(self, welcome: Welcome) -> None:
@@ -104,12 +116,15 @@ class Ledger:
 
     @torch.no_grad()
     def take_up(self, reply: Parcel, keep_progress: bool) -> None:
-        """Move the model to the server's weights. On the replica's thread."""
+        """Move the model to the server's weights, plus what is unsent. On the replica's thread."""
         flat, view, model = reply.dense, self.state.get("view"), self.model
         if view is not None and flat is not None:
             view.copy_(flat)
         elif view is not None and self._compression is not None and reply.encoded is not None:
             flat = view.add_(decode(self._compression, reply.encoded, view))
+        if flat is not None and "residual" in self.state:
+            # Taken out of the model, it would be learned over and over until it overshot.
+            flat = flat + self.state["residual"]
         for name, theirs in self._layout.views(flat).items() if flat is not None else ():
             own, anchor = real(model.parameters[name]), self._anchors[name]
             rounded = theirs.to(own.dtype)

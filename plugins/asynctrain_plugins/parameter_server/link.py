@@ -7,7 +7,7 @@ from asynctrain import Context, StateError
 
 from .hub import Member
 from .ledger import Ledger
-from .messages import Parcel, Push, Session
+from .messages import Hello, Parcel, Push, Session
 
 
 class Link:
@@ -20,15 +20,14 @@ class Link:
         self._reply: Future[Parcel] | None = None
         self._is_owed = self._is_ending = self.is_closed = False
 
-    def join(self, run: str) -> None:
+    def join(self, hello: Hello) -> None:
         ctx, ledger, session = self._ctx, self.ledger, self.session
-        state, hello = ledger.state, ledger.hello(run)
         if ledger.is_resumed and isinstance(session, Member):
-            ledger.open(session.resume(hello, state))
+            ledger.open(session.resume(hello, ledger.state))
             return
-        welcome = ctx.wait_for(ctx.offload(session.join, hello, ledger.initial()))
+        welcome = ctx.wait_for(ctx.offload(session.join, hello, ledger.initial))
         ledger.open(welcome)
-        ledger.take_up(ctx.wait_for(ctx.offload(self._pull)), keep_progress=ledger.is_resumed)
+        ledger.take_up(ctx.wait_for(ctx.offload(self._pull)), keep_progress=False)
         ctx.schedule_step = welcome.schedule_step
 
     def sync(self) -> None:

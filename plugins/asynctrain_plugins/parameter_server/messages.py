@@ -1,5 +1,6 @@
 """What a replica and a server say to each other, in one process or across a network."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ class Hello:
 
     run: str
     replica: int
+    size: int
+    """The bytes of the weights that would be sent."""
     forms: dict[str, str]
     frozen: dict[str, str]
     shapes: dict[str, list[int]]
@@ -24,6 +27,10 @@ class Hello:
 class Welcome:
     shapes: dict[str, list[int]]
     schedule_step: int
+    applied: int
+    """The number of this replica's last push that was applied, if it has been here before."""
+    has_founded: bool = False
+    """Whether the server's weights are those that this replica has just brought."""
 
 
 @dataclass(kw_only=True)
@@ -48,12 +55,15 @@ class Push(Parcel):
     weight: float = 0.0
     schedule_step: int = 0
     is_last: bool = False
+    number: int = 0
+    """Counts from 1 where a push may have to be sent again."""
 
 
 class Session(Protocol):
     """One replica's line to a server. A pull follows the join and each push. All calls block."""
 
-    def join(self, hello: Hello, initial: Parcel) -> Welcome: ...
+    def join(self, hello: Hello, initial: Callable[[], Parcel]) -> Welcome:
+        """`initial` gives the replica's weights, for a server that has none."""
 
     def push(self, push: Push) -> None:
         """The server may overwrite `push.dense`, until the pull is answered."""

@@ -1,11 +1,19 @@
 """The parameter server, as its users see it."""
 
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-from ..checks import check_count
-from ..compression import Compression
+from ..checks import check_count, check_seconds
+from ..compression import Compression, check_compression
+from ..remote.handshake import find_token
+from ..remote.service import Service
 from .hub import Hub, Member, Stats
 from .store import OuterOptimizer
+
+MAX_BYTES = 2**32
 
 
 class ParameterServer:
@@ -52,6 +60,38 @@ class ParameterServer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up a saved state, unless the server is in use: then its own is the newer."""
         self._hub.load_state_dict(state)
+
+    def serve(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        token: str | None = None,
+        *,
+        timeout: float = 30.0,
+        checkpoint: str | PathLike[str] | None = None,
+        save_every: float = 60.0,
+        max_bytes: int = MAX_BYTES,
+        compressions: Sequence[Compression] = (),
+    ) -> AbstractAsyncContextManager[str]:
+        """Serve workers in other processes during an `async with` block, which gets "host:port".
+
+        Any host but loopback needs `token`, or ASYNCTRAIN_TOKEN. A worker that is silent for
+        `timeout` seconds is dropped. The folder `checkpoint` is resumed from, and saved to every
+        `save_every` seconds and at the end. `compressions` are the workers' own codecs.
+        """
+        if check_count("port", port, 7000, least=0) >= 2**16:
+            raise ValueError(f"port must be below 65536; got {port}")
+        return Service(
+            hub=self._hub,
+            host=host,
+            port=port,
+            token=find_token(token),
+            timeout=check_seconds("timeout", timeout),
+            checkpoint=None if checkpoint is None else Path(checkpoint).absolute(),
+            save_every=check_seconds("save_every", save_every),
+            max_bytes=check_count("max_bytes", max_bytes, MAX_BYTES),
+            compressions=[check_compression(each) for each in compressions],
+        ).running()
 
     def _connect(self, compression: Compression | None) -> Member:
         return Member(self._hub, compression)

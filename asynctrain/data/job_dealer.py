@@ -1,0 +1,77 @@
+"""Dealing in a distributed job, where the processes vote on each round."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..runtime.devices import Staged
+from .dealer import Dealer
+
+_PULSE = 0.05
+
+
+class JobDealer(Dealer):
+    """A round is dealt everywhere or nowhere. A process whose share has ended deals empty hands.
+
+    A process that waits for a batch keeps voting, so that the others can still stop and pause.
+    `vote(*flags)` says for each flag whether any process has raised it.
+    """
+
+    def __init__(self, *args: Any, vote: Callable[..., list[bool]], **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._vote = vote
+        self._is_halted = self._is_exhausted = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._is_exhausted
+
+    def allow(self, rounds: float) -> None:
+        super().allow(rounds)
+        self._is_halted = False
+
+    def take(
+        self,
+        replica: int,
+        before_idling: Callable[[], object],
+        is_held: Callable[[], bool] = lambda: False,
+    ) -> list[Staged] | None:
+        hands = self._hands[replica]
+        while not self._supervisor.aborted:
+            is_over = self._is_halted or self._is_exhausted  # Read first: no hand comes after it.
+            if hands and not is_held():
+                return hands.popleft()
+            if is_over and not hands:
+                break
+            if hands or replica:
+                before_idling()
+                self._bells[replica].wait()
+            else:
+                self._hold_a_vote(before_idling, is_held)
+        return None
+
+    def _hold_a_vote(
+        self, before_idling: Callable[[], object], is_held: Callable[[], bool]
+    ) -> None:
+        def count() -> int | None:
+            is_halting = self._supervisor.stopping or self.rounds >= self._limit
+            return 0 if is_halting else None if is_held() else self._count_ready()
+
+        if (ready := count()) is None:
+            before_idling()
+            self._bells[0].wait(_PULSE)
+            ready = count()
+        halting = self._supervisor.stopping or self.rounds >= self._limit
+        self._is_halted, is_waiting, has_data = self._vote(halting, ready is None, ready)
+        if is_waiting:
+            before_idling()
+        elif has_data and not self._is_halted:
+            self._hand_out(0, ready or 0)
+        elif not self._is_halted:
+            self._is_exhausted = True
+        for bell in self._bells[1:]:
+            bell.ring()
+
+    def finish(self, replica: int) -> bool:
+        if replica:  # Replica 0 may be as far ahead as the prefetch allows.
+            self._bells[0].ring()
+        return super().finish(replica)

@@ -1,0 +1,50 @@
+"""The processes that share a run. Usually there is one, and then it agrees with itself."""
+
+from typing import TypeVar
+
+from .channel import Channel
+from .executor import Executor
+from .rendezvous import Seat, meet
+from .supervisor import Supervisor
+
+T = TypeVar("T")
+
+
+class Team:
+    """`control` is for the run's own decisions, and `replicas` for what hooks exchange."""
+
+    control: Channel
+    replicas: Channel
+    _thread: Executor
+
+    def __init__(self, supervisor: Supervisor, seat: Seat | None = None) -> None:
+        self._seat = seat or Seat()
+        self.rank, self.size, self.local_rank = self._seat
+        self._supervisor = supervisor
+        self._channels: list[Channel] = []
+        if self.size > 1:
+            supervisor.rank = self.rank
+
+    async def join(self) -> None:
+        if self.size > 1:
+            self._thread = self._supervisor.executor("team")
+            self._supervisor.defer(lambda: self._thread.submit(self._close))
+            await self._thread.run(self._open)
+
+    async def any_of(self, *flags: object) -> list[bool]:
+        if self.size == 1:
+            return [bool(flag) for flag in flags]
+        return await self._thread.run(self.control.any_of, *flags)
+
+    async def gather(self, value: T) -> list[T]:
+        return [value] if self.size == 1 else await self._thread.run(self.control.gather, value)
+
+    def _open(self) -> None:
+        store = meet(self._seat, self._supervisor.out_of_patience)
+        for name in ("control", "replicas"):
+            self._channels.append(Channel(self._supervisor, self._seat, store, name))
+        self.control, self.replicas = self._channels
+
+    def _close(self) -> None:
+        for channel in self._channels:
+            channel.close()

@@ -1,0 +1,1 @@
+"""A parameter server and its workers in different processes, on torch.distributed's gloo."""

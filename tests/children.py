@@ -1,0 +1,124 @@
+"""Real processes that start at once, since they are forked from one that has imported torch."""
+
+import asyncio
+import multiprocessing
+import os
+import socket
+import traceback
+from contextlib import ExitStack
+
+import cloudpickle
+import structlog
+from blockbuster import blockbuster_ctx
+from torch.distributed import TCPStore
+
+from asynctrain.testing import no_leaks
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_SECONDS = 60
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _host_a_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    where = listener.getsockname()
+    return TCPStore(*where, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+class Child:
+    """Runs `await function(parent, *args)`. `parent` has `send`, `recv`, `rank` and `logs`."""
+
+    def __init__(self, function, args, environment):
+        self._line, theirs = _CONTEXT.Pipe()
+        job = cloudpickle.dumps((function, args))
+        self.process = _CONTEXT.Process(target=_live, args=(theirs, job, environment))
+        self.process.start()
+        theirs.close()
+        self.send = self._line.send
+
+    def recv(self):
+        """What it sent next, or at last what it returned. Its error is raised."""
+        assert self._line.poll(_SECONDS), "the child is silent"
+        value = cloudpickle.loads(self._line.recv_bytes())
+        if isinstance(value, _Failed):
+            raise value.args[0]
+        return value
+
+    async def says(self):
+        return await asyncio.to_thread(self.recv)
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def close(self):
+        self.process.kill()
+        self.process.join()
+        self.process.close()
+        self._line.close()
+
+
+class Children(ExitStack):
+    @staticmethod
+    def warm_up():
+        heavy = ["asynctrain_plugins", "asynctrain.testing", "torch._dynamo", "pytest"]
+        _CONTEXT.set_forkserver_preload(heavy)
+        _host_a_store()  # The first opens a pipe that libuv keeps for good.
+        (first := _CONTEXT.Process()).start()
+        first.join()
+        first.close()
+
+    def start(self, function, *args, **environment):
+        child = Child(function, args, environment)
+        self.callback(child.close)
+        return child
+
+    def start_job(self, function, *args, size=2):
+        """This process keeps the job's store, as torchrun would."""
+        self.callback((stores := [_host_a_store()]).clear)
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": stores[0].port, "WORLD_SIZE": size}
+        job["TORCHELASTIC_USE_AGENT_STORE"] = True
+        return [self.start(function, *args, **job, RANK=rank) for rank in range(size)]
+
+    def job(self, function, *args, size=2):
+        """What each rank returns."""
+        return [child.recv() for child in self.start_job(function, *args, size=size)]
+
+
+class _Failed(Exception):
+    pass
+
+
+class _Parent:
+    def __init__(self, line, logs):
+        self.rank, self.logs, self._line = int(os.environ.get("RANK", 0)), logs, line
+
+    def send(self, value):
+        self._line.send_bytes(cloudpickle.dumps(value))
+
+    def recv(self):
+        return self._line.recv()
+
+    async def says(self):
+        return await asyncio.to_thread(self.recv)
+
+
+def _live(line, job, environment):
+    async def checked():
+        async with no_leaks():
+            with blockbuster_ctx(["asynctrain", "asynctrain_plugins"]):
+                return await function(_Parent(line, logs), *args)
+
+    own = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""} | environment
+    os.environ.update({name: str(value) for name, value in own.items()})
+    try:
+        function, args = cloudpickle.loads(job)
+        with structlog.testing.capture_logs() as logs:
+            outcome = asyncio.run(checked())
+    except BaseException as error:
+        error.add_note(f"In the child:\n{traceback.format_exc()}")
+        outcome = _Failed(error)
+    line.send_bytes(cloudpickle.dumps(outcome))
