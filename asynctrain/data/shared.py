@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..errors import StateError, blame, check_count
 from ..runtime.executor import run_once
+from ..runtime.heap import Freed
 from ..signals import Election, Latch
-from .heap import Freed
 from .part import Form, Part
 from .rows import Rows
 

@@ -1,5 +1,8 @@
 """The processes that share a run. Usually there is one, and then it agrees with itself."""
 
+import os
+import sys
+from contextlib import suppress
 from typing import TypeVar
 
 from .channel import Channel
@@ -40,6 +43,11 @@ class Team:
         return [value] if self.size == 1 else await self._thread.run(self.control.gather, value)
 
     def _open(self) -> None:
+        # gloo's threads inherit this. Its poller spins on a lock, and would do so for a whole time
+        # slice if it could preempt the holder: 2 ms a collective on busy cores, in place of 0.6.
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         store = meet(self._seat, self._supervisor.out_of_patience)
         for name in ("control", "replicas"):
             self._channels.append(Channel(self._supervisor, self._seat, store, name))

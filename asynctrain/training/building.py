@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from ..errors import blame
 from ..events.bus import Bus
 from ..runtime.devices import Device, open_device, set_thread_count
+from ..runtime.heap import keep_between_steps
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.team import Team
 from .gather import Gather
@@ -50,6 +51,8 @@ async def build_replicas(
         first = replicas[0].model if replicas else None
         replicas.append(await thread.run(_build, make, recipe, first, device, random, bus, number))
         supervisor.defer(partial(thread.submit, replicas[-1].gradients.clear))
+    if bus.replicas > 1:
+        await replicas[0].thread.run(keep_between_steps)
     optimizers = [each.optimizer for each in replicas]
     bus.rate = rate = Rate(optimizers, bus.plugins.in_lockstep, needs_a_vote=team.size > 1)
     for replica in replicas:
