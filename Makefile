@@ -3,7 +3,7 @@ BIN := .venv/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 READY := .venv/.ready
 
-.PHONY: run test test-slow test-gpu lint bench chromium fashion-mnist
+.PHONY: run test test-slow test-gpu test-two-machines lint bench chromium fashion-mnist
 
 run: $(READY)
 	$(BIN)/python examples/digits.py
@@ -17,13 +17,17 @@ test-slow: $(READY) fashion-mnist
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
 
+test-two-machines: $(READY)
+	$(BIN)/python tests/two_machines.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
-	status=0; for name in overhead memory isolation responsiveness stages partitions; do \
+bench: $(READY) fashion-mnist
+	status=0; for name in overhead memory isolation responsiveness stages partitions \
+		averaging staleness strategies wire churn; do \
 		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
 
 chromium:

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import subprocess
 import sys
 import textwrap
@@ -178,3 +179,8 @@ async def turns(count=50):
 def python(*arguments, source=None, timeout=110, **options):
     command = [sys.executable, *(["-c", textwrap.dedent(source)] if source else []), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def last_number(done):
+    assert done.returncode == 0, done.stderr
+    return float(re.findall(r"\d\.\d+", done.stdout)[-1])

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, last_number, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -11,11 +11,6 @@ BLOCKS = {
     for page in PAGES
     for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 }
-
-
-def last_number(done):
-    assert done.returncode == 0, done.stderr
-    return float(re.findall(r"\d\.\d+", done.stdout)[-1])
 
 
 @pytest.mark.parametrize("name", BLOCKS)

@@ -1,0 +1,129 @@
+"""A sync with a served ParameterServer: against bare gloo, and against the manual's formula."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import structlog
+import torch
+import torch.distributed as dist
+from common import report
+from torch import nn
+
+from asynctrain import Loss, Recipe, Trainer
+from asynctrain_plugins import ParameterServer, ParameterServerHook, Quantize, RemoteServer, TopK
+from asynctrain_plugins.remote.client import RemoteSession
+
+ROUNDS, SMALL, MIDDLE, LARGE = 15, 10**4, 10**7, 25 * 10**6
+BYTES_EACH_WAY = {"dense": (None, 4), "Quantize(8)": (Quantize(8), 1 + 1 / 64)}
+BYTES_EACH_WAY["TopK(0.01)"] = (TopK(0.01), 0.06)
+
+
+def start(rank, folder):
+    torch.set_num_threads(1)
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+
+
+def other_end(folder, line):
+    """Opens one server after another, and meanwhile echoes over bare gloo when it is told to."""
+
+    async def serve(size):
+        flat = torch.zeros(size)
+        async with ParameterServer().serve() as address:
+            line.send(address)
+            while await asyncio.to_thread(line.recv):
+                dist.barrier()
+                dist.recv(flat, 0)
+                dist.send(flat, 0)
+
+    start(1, folder)
+    while size := line.recv():
+        asyncio.run(serve(size))
+    dist.destroy_process_group()
+
+
+def on_loopback():
+    return int(Path("/proc/net/dev").read_text().partition(" lo:")[2].split()[0])
+
+
+def clock_the_exchanges():
+    """From the first byte of a push to the last of its pull, the server's update included."""
+    marks, push, pull = [], RemoteSession.push, RemoteSession.pull
+    RemoteSession.push = lambda *args: (marks.append(time.perf_counter()), push(*args))[1]
+    RemoteSession.pull = lambda *args: (pull(*args), marks.append(time.perf_counter()))[0]
+    return marks
+
+
+async def measure(line, marks, size, compression=None):
+    """Each round's seconds for bare gloo, the exchange and the whole sync, and bytes."""
+    line.send(size)
+    sync = ParameterServerHook(RemoteServer(line.recv()), compression=compression)
+    recipe = Recipe(
+        model=lambda: nn.ParameterList([torch.zeros(size)]),
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1),
+        loss=lambda model, x: Loss(model[0] @ x, 1),
+    )
+    flat, rounds = torch.randn(size), []
+    async with Trainer(recipe, plugins=[sync]) as synced, Trainer(recipe) as alone:
+        for _ in range(ROUNDS + 1):
+            line.send(True)
+            dist.barrier()
+            times = [time.perf_counter()]
+            dist.send(flat, 1)
+            dist.recv(flat, 1)
+            before = on_loopback()
+            marks.clear()
+            for trainer in (alone, synced):
+                times.append(time.perf_counter())
+                await trainer.feed(flat)
+            whole = (time.perf_counter() - times[2]) - (times[2] - times[1])
+            rounds.append(
+                (times[1] - times[0], marks[-1] - marks[0], whole, on_loopback() - before)
+            )
+    line.send(False)
+    return rounds[1:]
+
+
+async def main(line):
+    marks = clock_the_exchanges()
+    rounds = {size: await measure(line, marks, size) for size in (SMALL, MIDDLE, LARGE)}
+    print(f"bare gloo, 25M floats: {1000 * median(r[0] for r in rounds[LARGE]):.0f} ms")
+    met = report("a push and pull against it", [r[1] / r[0] for r in rounds[LARGE]], at_most=1.5)
+    report("the whole sync against it", [r[2] / r[0] for r in rounds[LARGE]])
+    for name, column in (("exchange", 1), ("whole sync", 2)):
+        small, middle, large = (median(r[column] for r in each) for each in rounds.values())
+        slope = (large - small) / (LARGE - SMALL)
+        print(
+            f"{name}: {1000 * small:.1f} ms + {slope * 1e9:.2f} ns a parameter, which for 10M "
+            f"gives {1000 * (small + slope * MIDDLE):.0f} ms; measured {1000 * middle:.0f} ms"
+        )
+    for name, (compression, each) in BYTES_EACH_WAY.items():
+        _, exchange, whole, sent = map(
+            median, zip(*await measure(line, marks, MIDDLE, compression), strict=True)
+        )
+        print(
+            f"{name}, 10M: {sent / (2 * each * MIDDLE):.3f} times the formula's bytes; "
+            f"exchange {1000 * exchange:.0f} ms, whole sync {1000 * whole:.0f} ms"
+        )
+    return met
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        spawn = multiprocessing.get_context("spawn")
+        ours, theirs = spawn.Pipe()
+        (other := spawn.Process(target=other_end, args=(folder, theirs), daemon=True)).start()
+        start(0, folder)
+        met = asyncio.run(main(ours))
+        ours.send(None)
+        other.join()
+        dist.destroy_process_group()
+    sys.exit(not met)
