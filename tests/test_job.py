@@ -5,6 +5,8 @@ import io
 import json
 import math
 import signal
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,7 @@ from helpers import (
     weights,
 )
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
 
 from asynctrain import (
     Arrays,
@@ -40,10 +43,12 @@ from asynctrain import (
     PostUpdate,
     PreUpdate,
     RunStarted,
+    StateError,
     Validation,
     WorkerError,
     hook,
 )
+from asynctrain.runtime import channel
 from asynctrain.testing import Fail, Gate, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import (
     Checkpointer,
@@ -342,6 +347,14 @@ def test_a_job_without_torchrun(children, tmp_path, given):
         (lambda n: job(tally_recipe(n + 1)).fit(tallies(0)), "rank 0 has another model.*weight"),
         (lambda n: job(sync=server).fit(values(1)), "workers of a server are separate runs"),
         (lambda n: job().fit([]), "training source"),
+        (lambda n: job().fit(Arrays(torch.ones(n + 2), batch_size=1)), "divided.*2 rows.*3 rows"),
+        (lambda n: (job().evaluate if n else job().fit)(values(1)), "called evaluate and fit"),
+        (
+            lambda n: job(None, hook(PreUpdate, replica=0)(lambda e, c: c.all_gather(1))).fit(
+                values(1)
+            ),
+            "drop this hook's replica=",
+        ),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_on_every_rank(children, fit, fault):
@@ -349,7 +362,7 @@ def test_a_job_that_cannot_work_is_refused_on_every_rank(children, fit, fault):
         await fit(me.rank)
 
     for child in children.start_job(rank):
-        with pytest.raises((ValueError, WorkerError), match=fault):
+        with pytest.raises((ValueError, StateError, WorkerError), match=fault):
             child.recv()
 
 
@@ -363,6 +376,74 @@ def test_all_gather_crosses_processes_without_unpickling(children):
         return got
 
     assert the_same(children.job(rank)) == [[{"from": n} for n in range(4)]] * 2
+
+
+def test_runs_that_begin_at_once_pair_up_in_order(children):
+    async def rank(me):
+        results = await asyncio.gather(*(job().fit(values(n + me.rank)) for n in (1, 10, 100)))
+        return [result.model.w.item() for result in results]
+
+    assert the_same(children.job(rank)) == [-1.5, -10.5, -100.5]
+
+
+@pytest.mark.parametrize("event", [PreUpdate, PostUpdate])
+def test_a_rate_that_one_replica_sets_reaches_all_at_one_update(children, event):
+    async def rank(me):
+        halve = hook(event, replica=1, every=3)(lambda e, ctx: ctx.set_learning_rate(0.5))
+        return (await job(None, halve, replicas=2).fit(values(*[1] * 20))).model.w.item()
+
+    assert -10 < the_same(children.job(rank)) <= -6.5
+
+
+def test_every_rank_builds_one_model_before_its_optimizer_sees_it(children):
+    def make():
+        model = nn.Linear(1, 1)
+        model.projection = torch.randn(1).item()
+        return model
+
+    async def rank(me):
+        seen = []
+
+        def optimizer(model):
+            seen.append((model.weight.item(), model.projection))
+            return torch.optim.SGD(model.parameters(), 1.0)
+
+        torch.manual_seed(me.rank)
+        for seed in (0, None):
+            await job(scalar_recipe(model=make, optimizer=optimizer), seed=seed).fit(values(1))
+        return seen[0], seen[1][0]
+
+    the_same(children.job(rank))
+
+
+def test_arrays_that_are_already_shards_get_a_warning(children):
+    async def rank(me):
+        await job().fit(Arrays(torch.full((4,), float(me.rank)), batch_size=1))
+        return messages(me.logs)
+
+    (warning,), nothing = children.job(rank)
+    assert "pass a process's own share as a list" in warning and not nothing
+
+
+def test_a_distributed_sampler_is_told_the_epoch(children):
+    async def rank(me):
+        rows, seen = torch.arange(40.0), []
+        loader = DataLoader(rows, 20, sampler=DistributedSampler(rows, 2, me.rank))
+        look = hook(PreUpdate)(lambda event, ctx: seen.append(ctx.batches[0].tolist()))
+        await job(None, look).fit(loader, epochs=2)
+        return seen
+
+    first, second = children.job(rank)
+    assert first[0] != first[1] and sorted(first[1] + second[1]) == list(range(40))
+
+
+def test_a_collective_may_take_longer_than_connecting_may(children):
+    async def rank(me):
+        channel._CONNECTING = timedelta(seconds=1)
+        dawdle = hook(PreUpdate, replica=1)(lambda event, ctx: time.sleep(1.5))
+        return (await job(None, dawdle).fit(values(1))).steps
+
+    assert children.job(rank) == [1, 1]
 
 
 def test_outside_a_job_the_error_says_how_to_start_one():

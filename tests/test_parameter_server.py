@@ -18,9 +18,10 @@ from helpers import (
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
-from asynctrain import Orchestrator, PostUpdate, PreUpdate, Trainer, hook
+from asynctrain import DeltaOptimizer, Orchestrator, PostUpdate, PreUpdate, Trainer, hook
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, ParameterServer, ParameterServerHook, TopK
+from asynctrain_plugins.stages import LearningRate, Nesterov
 
 
 def worker(shared, recipe=None, **options):
@@ -253,3 +254,30 @@ async def test_settings_that_make_no_sense():
         ParameterServer(optimizer=nesterov(Scalar().parameters()))
     with pytest.raises(TypeError, match="must return an optimizer"):
         await worker(ParameterServer(optimizer=lambda parameters: None)).start()
+
+
+async def test_a_run_that_stops_takes_no_half_of_another_runs_round_and_tears_no_reply():
+    shared, gate, updates = ParameterServer(), Gate(PreUpdate, replica=1), Recorder(PreUpdate)
+    pair = Orchestrator(scalar_recipe(), replicas=2, plugins=[gate, ParameterServerHook(shared)])
+    single = Orchestrator(scalar_recipe(), plugins=[updates, ParameterServerHook(shared)])
+    async with pair.open_run(values(2, 4, 2, 4)) as run:
+        with gate:
+            await gate.reached()
+            async with single.open_run(values(100, 100)):
+                await updates.wait_for(PreUpdate)
+        assert (await run.wait()).model.w.item() == -106
+
+
+async def test_a_chain_of_stages_is_an_outer_optimizer_also_across_a_resume(tmp_path):
+    async def train(outer, *more, **options):
+        plugins = [server(2, optimizer=outer), *more]
+        orchestrator = Orchestrator(tiny_recipe(), replicas=2, plugins=plugins, seed=0)
+        return (await orchestrator.fit(tiny_data(16), **options)).model
+
+    def chain(parameters):
+        return DeltaOptimizer(parameters, Nesterov(0.9), LearningRate(0.7))
+
+    for more in ([stop_at(5)], []):
+        resumed = await train(chain, Checkpointer(tmp_path), *more, resume_from=tmp_path)
+    expected = await train(lambda p: torch.optim.SGD(p, 0.7, momentum=0.9, nesterov=True))
+    assert_same(resumed, expected, 1e-5)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 import threading
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 import torch
@@ -21,9 +22,19 @@ from helpers import (
     tally_recipe,
     values,
 )
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import LambdaLR, StepLR
 
-from asynctrain import DeltaOptimizer, Orchestrator, PostUpdate, PreUpdate, TrainerStarted, hook
+from asynctrain import (
+    DeltaOptimizer,
+    Orchestrator,
+    PostUpdate,
+    PreUpdate,
+    Trainer,
+    TrainerStarted,
+    get_logger,
+    hook,
+    list_checkpoints,
+)
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import (
     Checkpointer,
@@ -34,6 +45,8 @@ from asynctrain_plugins import (
     Threshold,
     TopK,
 )
+from asynctrain_plugins.parameter_server.messages import Hello, Parcel, Push
+from asynctrain_plugins.remote.client import RemoteSession
 from asynctrain_plugins.remote.line import Line
 from asynctrain_plugins.stages import LearningRate, Nesterov
 
@@ -320,3 +333,105 @@ async def test_a_resumed_worker_goes_on_with_its_data_from_the_servers_weights(t
             fit = orchestrator.fit(tallies(*range(8)), max_steps=steps, resume_from=tmp_path)
             model = (await fit).model
     assert counted(model) == list(range(8)) and model.weight.sum() == -8
+
+
+async def test_a_late_joiner_does_not_run_a_linear_decay_below_zero():
+    recipe = scalar_recipe(scheduler=lambda optimizer: LambdaLR(optimizer, lambda n: 1 - n / 4))
+    updates = Recorder(PostUpdate)
+    async with ParameterServer().serve() as address:
+        await worker(address, recipe).fit(values(1, 1))
+        await worker(address, recipe, updates).fit(values(1, 1, 1, 1))
+    assert [event.lr for event in updates.events] == [0.5, 0.25, 0, 0]
+
+
+async def test_replicas_that_come_back_one_by_one_fall_into_step_again(tmp_path):
+    port, gates = free_port(), [Gate(PreUpdate, step=2, replica=n) for n in (0, 1)]
+    updates = Recorder(PreUpdate)
+    orchestrator = worker(f"127.0.0.1:{port}", tally_recipe(), *gates, updates, replicas=2)
+    async with ParameterServer().serve(port=port, checkpoint=tmp_path):
+        training = asyncio.create_task(orchestrator.fit(tallies(*range(40))))
+        for gate in gates:
+            await gate.reached()
+    async with ParameterServer().serve(port=port, checkpoint=tmp_path):
+        gates[0].open()
+        await updates.wait_for(PreUpdate, step=3)
+        gates[1].open()
+        model = (await training).model
+    assert counted(model) == list(range(40)) and model.weight[0, 38:40].tolist() == [-0.5] * 2
+
+
+@pytest.mark.parametrize("compression", [None, TopK(0.5)])
+async def test_a_server_without_a_checkpoint_starts_again_from_a_workers_weights(compression):
+    port = free_port()
+    sync = ParameterServerHook(RemoteServer(f"127.0.0.1:{port}"), compression=compression)
+    async with AsyncExitStack() as later:
+        async with ParameterServer().serve(port=port):
+            trainer = await later.enter_async_context(Trainer(scalar_recipe(), plugins=[sync]))
+            await trainer.feed(*values(1))
+        async with (hub := ParameterServer()).serve(port=port):
+            for number in (10, 100):
+                await trainer.feed(*values(number))
+            assert (await trainer.get_model()).w == (await off_loop(served, hub))["w"] == -111
+            await later.aclose()
+
+
+async def test_a_push_that_another_worker_brings_back_is_not_sent_again():
+    """The first is ahead and waits on the bound, while the second has pulled its push."""
+    port, log = free_port(), get_logger()
+    sessions = [RemoteSession(RemoteServer(f"127.0.0.1:{port}"), None, log) for _ in range(2)]
+    pulled = Parcel(dense=torch.zeros(1))
+
+    def begin():
+        for run, session in zip("ab", sessions, strict=True):
+            hello = Hello(run=run, replica=0, size=4, forms={}, frozen={}, shapes={"w": [1]})
+            session.join(hello, lambda: pulled)
+        sessions[0].push(Push(dense=torch.tensor([1000.0]), weight=1))
+        pulled.dense = sessions[1].pull(True).dense.clone()
+
+    def go_on():
+        try:
+            return [session.pull(True).dense.item() for session in reversed(sessions)]
+        finally:
+            for session in sessions:
+                session.leave()
+
+    async with ParameterServer(1).serve(port=port):
+        await off_loop(begin)
+    async with ParameterServer(1).serve(port=port):
+        assert await off_loop(go_on) == [1000, 1000]
+
+
+async def test_a_run_that_is_stopped_while_its_server_is_away_still_saves(tmp_path):
+    gate = Gate(PreUpdate, step=3)
+    async with ParameterServer().serve() as address:
+        stop = hook(PreUpdate, every=3)(lambda event, ctx: ctx.stop())
+        orchestrator = worker(address, None, gate, stop, Checkpointer(tmp_path), timeout=2)
+        task = asyncio.create_task(orchestrator.fit(values(*[1] * 9)))
+        await gate.reached()
+    gate.open()
+    with pytest.raises(ConnectionError):
+        await task
+    assert [each.step for each in await off_loop(list_checkpoints, tmp_path)] == [3]
+
+
+async def test_a_trainer_with_a_handler_outlives_an_outage():
+    port, errors = free_port(), []
+    sync = ParameterServerHook(RemoteServer(f"127.0.0.1:{port}", timeout=0.5))
+    async with AsyncExitStack() as later:
+        async with ParameterServer(None).serve(port=port):
+            trainer = await later.enter_async_context(Trainer(scalar_recipe(), plugins=[sync]))
+            trainer.set_exception_handler(lambda trainer, error: errors.append(error))
+        fed = 0
+        while not errors:
+            fed += await succeeds(trainer)
+        async with (hub := ParameterServer(None)).serve(port=port):
+            while not await succeeds(trainer):
+                assert len(errors) < 10
+            await later.aclose()
+    assert (await off_loop(served, hub))["w"] == -(fed + 1)
+
+
+async def succeeds(trainer):
+    with suppress(ConnectionError):
+        return bool(await trainer.feed(*values(1)))
+    return False

@@ -15,6 +15,7 @@ import torch
 from children import free_port
 from helpers import ROOT, names_in, scalar_recipe, tallies, tally_recipe, values
 from torch import nn
+from torch.utils.data import DataLoader
 
 from asynctrain import CheckpointError, Orchestrator
 from asynctrain_plugins import ParameterServer, ParameterServerHook, RemoteServer
@@ -180,6 +181,24 @@ async def test_a_cancelled_server_saves_and_the_next_goes_on_with_its_momentum(t
     assert names_in(tmp_path) == ["server.pt"]
     async with with_momentum().serve(checkpoint=tmp_path) as address:
         assert (await train(address)).w == -2.5
+
+
+async def test_a_restarted_server_takes_the_outer_settings_that_it_is_given_now(tmp_path):
+    for lr, expected in [(1.0, -1), (0.25, -1.25)]:
+        server = ParameterServer(optimizer=lambda p, lr=lr: torch.optim.SGD(p, lr))
+        async with server.serve(checkpoint=tmp_path) as address:
+            assert (await train(address)).w == expected
+
+
+async def test_a_forked_loader_keeps_neither_the_port_nor_the_folder(children, tmp_path):
+    async def host(me, port):
+        loader = DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+        async with ParameterServer().serve(port=port, checkpoint=tmp_path):
+            held = iter(loader)
+        async with ParameterServer().serve(port=port, checkpoint=tmp_path):
+            me.send(len(list(held)))
+
+    assert await children.start(host, free_port()).says() == 4
 
 
 async def test_format_version_1_opens(tmp_path):

@@ -250,7 +250,7 @@ async def test_a_snapshot_of_a_sync_step_holds_the_merged_weights(sync):
 async def test_buffers_are_plainly_averaged_and_counters_stay_integers(sync):
     def make():
         model = nn.BatchNorm1d(1, momentum=1.0)
-        model.register_buffer("constants", torch.tensor([-math.inf, 0.1, 0.7]))
+        model.register_buffer("constants", torch.tensor([-math.inf, torch.finfo().min, 0.1, 0.7]))
         return model
 
     ends, data = {}, [torch.tensor([[-1.0], [1.0]]), torch.tensor([[2.0], [6.0]])]

@@ -58,6 +58,17 @@ def share_of(arrays: Arrays, share: slice, may_shuffle: bool) -> Arrays:
     return own
 
 
+def outline(arrays: Arrays) -> str:
+    return f"{arrays._rows} rows, batch_size={arrays.batch_size}, shuffle={arrays.shuffle}"
+
+
+def sample(arrays: Arrays) -> str:
+    """Enough of the values to tell one shard from another."""
+    rows = slice(None, None, max(1, arrays._rows // 8))
+    flats = [tensor[rows].flatten() for tensor in tensors_in(arrays._data)]
+    return repr([flat[:: max(1, len(flat) // 64)].tolist() for flat in flats])
+
+
 def draw_seed(shuffle: bool) -> int | None:
     """A pass's one draw from the global generator. Make it in `__iter__`, on the run's turn."""
     return int(torch.randint(2**62, ())) if shuffle else None

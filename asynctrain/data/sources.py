@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from ..batch import Batch, describe
 from .arrays import Arrays
@@ -59,6 +59,13 @@ class Source:
             return None if self.is_stream else len(self.batches)  # type: ignore[arg-type]
         except TypeError:  # A sampler need not have a length.
             return None
+
+    def tell_the_sampler(self, epoch: int) -> None:
+        """Or a DistributedSampler would give every epoch the same order."""
+        if isinstance(loader := self.batches, DataLoader):
+            sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+            if isinstance(sampler, DistributedSampler):
+                sampler.set_epoch(epoch)
 
     def emptiness(self) -> ValueError:
         if self.feed is not None:

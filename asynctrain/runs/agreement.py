@@ -1,6 +1,7 @@
 """What the processes of a job have to settle among themselves, beyond the next round."""
 
-from ..data.arrays import draw_seed
+from ..data.arrays import Arrays, draw_seed, outline, sample
+from ..data.partitions import Partitions
 from ..data.sources import Source
 from ..events.plugin import Plugin
 from ..events.roster import Roster
@@ -10,6 +11,8 @@ from ..runtime.supervisor import Supervisor
 from ..runtime.team import Team
 from ..training.rate import Change, Rate
 from .plan import Plan, Setup
+
+_DIVIDED = "their Arrays or Partitions, which are divided among them"
 
 
 async def agree_on_the_plan(team: Team, setup: Setup, plan: Plan, plugins: Roster) -> None:
@@ -29,7 +32,7 @@ async def agree_on_the_plan(team: Team, setup: Setup, plan: Plan, plugins: Roste
         ],
         "validation": validation and {"every": validation.every, "score": bool(validation.score)},
         "resume_from given": plan.resume_from is not None,
-        "Partitions as sources": [source.feed is not None for source in plan.sources],
+        _DIVIDED: [_outline(source) for source in plan.undivided],
     }
     everyone = await team.gather(({k: str(v) for k, v in own.items()}, plan.epochs, plan.goes_on))
     first = everyone[0][0]
@@ -41,6 +44,21 @@ async def agree_on_the_plan(team: Team, setup: Setup, plan: Plan, plugins: Roste
             )
     plan.epochs = min(epochs for _, epochs, _ in everyone)
     plan.goes_on = any(goes_on for _, _, goes_on in everyone)
+
+
+def _outline(source: object) -> str | None:
+    if isinstance(source, Partitions):
+        return f"{len(source.parts)} parts"
+    return outline(source) if isinstance(source, Arrays) else None
+
+
+def compare_arrays(team: Team, supervisor: Supervisor, plan: Plan) -> None:
+    samples = team.control.gather([sample(s) for s in plan.undivided if isinstance(s, Arrays)])
+    if not team.rank and any(theirs != samples[0] for theirs in samples):
+        supervisor.log().warning(
+            "the processes' Arrays differ, and each reads only a share of its own. Give all of "
+            "them the whole data, or pass a process's own share as a list or a DataLoader"
+        )
 
 
 def agree_on_a_seed(team: Team, supervisor: Supervisor, seed: int | None) -> int | None:

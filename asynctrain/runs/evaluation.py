@@ -38,7 +38,7 @@ async def evaluate(
         await supervisor.changed.until(lambda: is_ready() or supervisor.stopping)
 
     async def work() -> None:
-        await team.join()
+        await team.join("evaluate")
         await scorer.open()
         model = await scorer.thread.run(prepare)
         await load_partitions([Source(validation.source, "validation")], supervisor, team, wait)

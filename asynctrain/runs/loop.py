@@ -28,7 +28,7 @@ from ..runtime.randomness import derive_seed
 from ..training.building import build_replicas
 from ..training.models import fingerprint
 from ..training.replica import Replica
-from .agreement import agree_on_a_seed, agree_on_the_plan, longest, vote
+from .agreement import agree_on_a_seed, agree_on_the_plan, compare_arrays, longest, vote
 from .checkpoints.ranks import read_own
 from .controls import Controls
 from .engine import Over
@@ -113,7 +113,7 @@ class RunLoop(Controls):
         setup, plan, bus, state = self.setup, self.plan, self.bus, self.state
         supervisor, team, writer = self.supervisor, self.team, self.saver.writer
         bus.lock_folder = writer.lock
-        await team.join()
+        await team.join("fit")
         await bus.start(await bus.plugins.resolve(setup.plugins))
         if team.size > 1:
             await agree_on_the_plan(team, setup, plan, bus.plugins)
@@ -129,6 +129,7 @@ class RunLoop(Controls):
         self._place = Place(thread, lambda owner: PluginContext(bus, owner, thread, model, save))
         await self._measure_the_source()
         if team.size > 1:
+            await thread.run(compare_arrays, team, supervisor, plan)
             state.order_seed = await thread.run(agree_on_a_seed, team, supervisor, setup.seed)
         if plan.validation is not None:
             scorer = Scorer(supervisor, team, setup, plan.validation, plan.prefetch)
@@ -188,6 +189,8 @@ class RunLoop(Controls):
 
     async def _open_epoch(self) -> Dealer:
         plan, state = self.plan, self.state
+        if self.team.size > 1:
+            await self._place.thread.run(plan.source.tell_the_sampler, state.epoch - 1)
         start = state.resumed_at or await self._place.thread.run(mark, plan.source)
         state.resumed_at = None
         team, seed = self.team, self.setup.seed

@@ -99,6 +99,7 @@ class Plan:
         """Whether this is a stream that a resumed run takes up, even if it had ended before."""
         if validation is not None and not isinstance(validation, Validation):
             validation = Validation(validation)
+        self.undivided = [train, validation and validation.source]
         self.validation, self.sources = validation and share_out(validation, seat), [self.source]
         if self.validation is not None:
             self.sources.append(Source(self.validation.source, "validation"))

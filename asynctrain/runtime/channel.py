@@ -20,6 +20,7 @@ from .supervisor import Supervisor
 T = TypeVar("T")
 
 _PULSE = timedelta(seconds=0.1)
+_CONNECTING = timedelta(seconds=20)
 _BUCKET_BYTES = 25 * 2**20
 _GRACES = 10
 
@@ -33,7 +34,7 @@ class Channel:
         self._store: Any = store
         self._name = name
         self._gloo: Any = dist.ProcessGroupGloo(
-            dist.PrefixStore(name, store), seat.rank, seat.size, dist.default_pg_timeout
+            dist.PrefixStore(name, store), seat.rank, seat.size, _CONNECTING
         )
         self._nccl: Any = None
         # Kept here and not in variables, where an error's traceback would hold their sockets open.
@@ -52,7 +53,8 @@ class Channel:
     def add_up(self, flat: Tensor) -> None:
         group = self._nccl if flat.is_cuda and self._nccl is not None else self._gloo
         buckets = flat.split(_BUCKET_BYTES // flat.element_size())
-        self._under_way += [group.allreduce([bucket]) for bucket in buckets]
+        options = _patient(dist.AllreduceOptions())
+        self._under_way += [group.allreduce([bucket], options) for bucket in buckets]
         is_nccl = group is self._nccl
         del group
         self._wait(is_nccl)
@@ -66,9 +68,11 @@ class Channel:
         own = torch.nn.functional.pad(own, (0, max(sizes) - len(own)))
         rooms = [torch.empty_like(own) for _ in sizes if not (only_at_first and self.rank)]
         if only_at_first:
-            self._under_way.append(self._gloo.gather([rooms] if rooms else [], [own]))
+            options = _patient(dist.GatherOptions())
+            self._under_way.append(self._gloo.gather([rooms] if rooms else [], [own], options))
         else:
-            self._under_way.append(self._gloo.allgather([rooms], [own]))
+            options = _patient(dist.distributed_c10d.AllgatherOptions())
+            self._under_way.append(self._gloo.allgather([rooms], [own], options))
         self._wait()
         return [_decode(room[:size], value) for room, size in zip(rooms, sizes, strict=False)]
 
@@ -78,7 +82,7 @@ class Channel:
         size = torch.tensor([0 if self.rank else len(data)], device="cpu")
         self.add_up(size)
         data = data.new_empty(int(size)) if self.rank else data
-        self._under_way.append(self._gloo.broadcast([data]))
+        self._under_way.append(self._gloo.broadcast([data], _patient(dist.BroadcastOptions())))
         self._wait()
         return _decode(data, value) if self.rank else value
 
@@ -119,6 +123,12 @@ class Channel:
         is_late = supervisor.hurried and time.monotonic() - began > _GRACES * supervisor.grace
         if supervisor.aborted or is_late:
             raise Aborted
+
+
+def _patient(options: Any) -> Any:
+    """The group's own timeout is short, since nothing can interrupt it while it connects."""
+    options.timeout = dist.default_pg_timeout
+    return options
 
 
 def _encode(value: object) -> Tensor:

@@ -5,18 +5,19 @@ import hashlib
 import os
 import secrets
 import socket
-import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch.distributed as dist
 
 from ..errors import Aborted, WorkerError
 
 _JOIN_SECONDS = 300
-_one_at_a_time = threading.Lock()
+_RULE = "Every process has to make the same calls of fit, open_run and evaluate, in the same order"
 
 
 class Seat(NamedTuple):
@@ -41,8 +42,25 @@ def find_seat() -> Seat:
     return Seat(rank, size, int(os.environ.get("LOCAL_RANK", rank)))
 
 
-def meet(seat: Seat, give_up: Callable[[], bool]) -> "dist.Store":
-    """Wait for every process, and return a part of the store that is this run's alone.
+class Turn:
+    """Runs meet the other processes one at a time, in the order in which they were begun."""
+
+    _queue: ClassVar[deque["Turn"]] = deque()
+
+    def __init__(self) -> None:
+        self._queue.append(self)
+
+    @property
+    def has_come(self) -> bool:
+        return self._queue[0] is self
+
+    def end(self) -> None:
+        with suppress(ValueError):
+            self._queue.remove(self)
+
+
+def meet(seat: Seat, turn: Turn, call: str, give_up: Callable[[], bool]) -> "dist.Store":
+    """Wait for every process to make this `call`, and return a part of the store for it alone.
 
     The store outlives runs and restarts, so its keys may be stale. Each process therefore signs a
     roll of fresh names, and the run's part is named after the roll that all have signed.
@@ -53,24 +71,28 @@ def meet(seat: Seat, give_up: Callable[[], bool]) -> "dist.Store":
         if give_up():
             raise Aborted
         if time.monotonic() > deadline:
-            raise WorkerError(
-                f"rank {seat.rank} waited {_JOIN_SECONDS} s for {awaited}. Every process has to "
-                "make the same calls of fit, open_run and evaluate, in the same order"
-            )
-        time.sleep(0.01)
+            raise WorkerError(f"rank {seat.rank} waited {_JOIN_SECONDS} s for {awaited}. {_RULE}")
+        time.sleep(0.005)
 
-    with _one_at_a_time:
-        store = dist.PrefixStore("asynctrain", _connect(seat, pause))
-        names = [f"name/{rank}" for rank in range(seat.size)]
-        store.set(names[seat.rank], secrets.token_hex(8))
-        while True:
-            if store.check(names):
-                roll = hashlib.sha256(b"".join(store.multi_get(names))).hexdigest()[:16]
-                signatures = [f"{roll}/signed/{rank}" for rank in range(seat.size)]
-                store.set(signatures[seat.rank], "")
-                if store.check(signatures):
-                    return dist.PrefixStore(roll, store)
-            pause("the other processes")
+    while not turn.has_come:
+        pause("an earlier run to begin")
+    store = dist.PrefixStore("asynctrain", _connect(seat, pause))
+    keys = [f"name/{rank}" for rank in range(seat.size)]
+    store.set(keys[seat.rank], f"{call} {secrets.token_hex(8)}")
+    signed: dict[str, list[bytes]] = {}
+    while True:
+        if store.check(keys):
+            names = store.multi_get(keys)
+            signed[roll := hashlib.sha256(b"".join(names)).hexdigest()[:16]] = names
+            store.set(f"{roll}/signed/{seat.rank}", "")
+        for roll, names in signed.items():
+            if store.check([f"{roll}/signed/{rank}" for rank in range(seat.size)]):
+                if len(calls := {name.split()[0].decode() for name in names}) > 1:
+                    raise WorkerError(
+                        f"the ranks have called {' and '.join(sorted(calls))}. {_RULE}"
+                    )
+                return dist.PrefixStore(roll, store)
+        pause("the other processes")
 
 
 def _connect(seat: Seat, pause: Callable[[str], None]) -> "dist.Store":

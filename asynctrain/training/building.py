@@ -36,6 +36,13 @@ async def build_replicas(
         gather.devices.append(device)
         own_seed = derive_seed(seed, "replica", number) if number else seed
         random = await thread.run(RandomStream, own_seed, supervisor.out_of_patience, device.where)
+        first = replicas[0].model if replicas else None
+        # Every process builds the same model, down to what is in no state dict.
+        building = random
+        if number and first is None:
+            building = await thread.run(
+                RandomStream, seed, supervisor.out_of_patience, device.where
+            )
         make = partial(
             Replica,
             index=index,
@@ -48,8 +55,9 @@ async def build_replicas(
             bus=bus,
             gather=gather,
         )
-        first = replicas[0].model if replicas else None
-        replicas.append(await thread.run(_build, make, recipe, first, device, random, bus, number))
+        replicas.append(
+            await thread.run(_build, make, recipe, first, device, building, bus, number)
+        )
         supervisor.defer(partial(thread.submit, replicas[-1].gradients.clear))
     if bus.replicas > 1:
         await replicas[0].thread.run(keep_between_steps)
@@ -78,10 +86,11 @@ def _build(
         with random:
             model = make_model(recipe) if first is None else copy_model(first)
             claim_model(bus.claims, model)
-            replica = make(model=model.to(device.where))
-        if first is None and bus.team.size > 1:
+            model = model.to(device.where)
+        if first is None and bus.team.size > 1:  # Before an optimizer can copy the weights.
             _start_together(bus.team, model, device)
-        return replica
+        with random:
+            return make(model=model)
     except Exception as error:
         raise blame(error, f"the recipe, while replica {number} was built")  # noqa: B904
 

@@ -106,6 +106,8 @@ class ReplicaContext(PluginContext):
 
     def _check_collective(self, call: str) -> None:
         self._check_plain(call)
+        if self.world_size > 1 and self.handler and self.handler.interest.replica is not None:
+            raise StateError(f"every replica must call ctx.{call}, so drop this hook's replica=")
         if not self._in_lockstep:
             raise StateError(
                 f"ctx.{call} needs replicas that take every step together, and these are "

@@ -59,12 +59,12 @@ class Rate:
                 f"the rate is set as a multiple of the scheduled one, which is {scheduled} now, "
                 "as at the start of a warm-up. Set it after the next update"
             )
-        if replica is not None:
-            with self._mutex:
-                self._asked.clear()
-                self._schedule(Change(wanted, scheduled, self._next[replica]))
         if replica is None or self._needs_a_vote:
             self.ask(Change(wanted, scheduled))
+            return
+        with self._mutex:
+            self._asked.clear()
+            self._schedule(Change(wanted, scheduled, self._next[replica]))
 
     def ask(self, change: Change) -> None:
         self._asked[None] = change  # No lock, since the loop calls this.

@@ -50,4 +50,7 @@ class Schedule:
             last = getattr(self.scheduler, "total_steps", math.inf) - 1 if follows else math.inf
             for _ in range(self.step, int(min(step, last))):
                 self.scheduler.step()
+            for group in self.scheduler.optimizer.param_groups if follows else ():
+                if group["lr"] < 0:  # A linear decay, past its end.
+                    group["lr"] *= 0
         self.step = max(self.step, step)

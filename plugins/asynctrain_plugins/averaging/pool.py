@@ -61,9 +61,10 @@ class Pool:
                 if own.shape != mean.shape:
                     self._model.load(name, mean.to(own.dtype))
                     continue
-                # A constant must not drift by the rounding of its mean.
-                rounding = 4 * torch.finfo(mean.dtype).eps
-                own.copy_(own.where(own.to(mean.dtype).isclose(mean, rounding, 0), mean))
+                # A constant must not drift by the rounding of its mean, nor a mask's overflow.
+                wide, rounding = own.to(mean.dtype), 4 * torch.finfo(mean.dtype).eps
+                has_overflowed = mean.isinf() & (wide * self.weights[name] == mean)
+                own.copy_(own.where(wide.isclose(mean, rounding, 0) | has_overflowed, mean))
 
     def _make_room(self, offered: dict[str, Tensor]) -> None:
         shapes: dict[str, list[int]] = {}

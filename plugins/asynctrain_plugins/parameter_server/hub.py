@@ -1,6 +1,8 @@
 """Who is at the server, when their pushes are applied, and when they are answered."""
 
 import copy
+import math
+import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -38,6 +40,7 @@ class Hub:
         self.stats = Stats()
         self.store: Store | None = None
         self.schedule_step = 0
+        self.lineage = ""
         self.applied: dict[str, int] = {}
         """For the workers that were heard from last, the number of the last push applied."""
         self._forms: dict[str, str] = {}
@@ -48,6 +51,7 @@ class Hub:
             return (self.store.state_dict() if self.store else {"weights": None}) | {
                 "stats": asdict(self.stats),
                 "schedule_step": self.schedule_step,
+                "lineage": self.lineage,
                 "applied": dict(self.applied),
                 "forms": self._forms,
                 "frozen": self._frozen,
@@ -60,7 +64,7 @@ class Hub:
             self.store = state["weights"] and Store.restored(state, self.outer)
             self.stats = Stats(**state.get("stats", {}))
             self.schedule_step = state.get("schedule_step", 0)
-            self.applied = dict(state.get("applied", {}))
+            self.applied, self.lineage = dict(state.get("applied", {})), state.get("lineage", "")
             self._forms, self._frozen = state.get("forms", {}), state.get("frozen", {})
 
     def check(self, hello: Hello) -> None:
@@ -86,6 +90,7 @@ class Hub:
         assert initial.dense is not None
         self.store = Store(Layout(hello.shapes), initial.dense.clone(), initial.values, self.outer)
         self._forms, self._frozen = hello.forms, hello.frozen
+        self.lineage = secrets.token_hex(8) if hello.is_returning else ""
         self.count(bytes_pushed=initial.nbytes)
 
     def count(self, **more: int) -> None:
@@ -98,8 +103,7 @@ class Hub:
     def settle(self, urgent_run: str | None = None) -> None:
         """Apply what is due: each push on arrival or, in lock-step, a round that is whole."""
         waiting = [member for member in self.members if member.pending is not None]
-        missing = [m for m in self.members if m.pending is None and not m.is_done]
-        if self.staleness == 0 and any(urgent_run in (None, member.run) for member in missing):
+        if self.staleness == 0 and not (waiting := self._round(urgent_run)):
             return
         # In a fixed order, so that a result repeats bit for bit.
         waiting.sort(key=lambda member: (member.run, member.replica))
@@ -108,6 +112,10 @@ class Hub:
         for member in waiting:
             member.pending = None
         if pushes and self.store is not None:
+            if any(member.is_reading for member in self.members):
+                self.store.move()
+                for member in self.members:
+                    member.is_reading = False
             workers = sum(member.has_contributed for member in self.members)
             self.store.apply(pushes, 1 if self.staleness == 0 else 1 / workers)
             self.count(version=1)
@@ -118,13 +126,34 @@ class Hub:
                 del self.applied[next(iter(self.applied))]
         self.changed.notify_all()
 
+    def _round(self, urgent_run: str | None) -> list["Member"]:
+        """Whose pushes make a round, if it is whole. A run's replicas give one and the same sync.
+
+        After a lost line one of them may be a sync ahead, and parked: it must not be waited for.
+        """
+        runs: dict[str, list[Member]] = {}
+        for member in self.members:
+            runs.setdefault(member.run, []).append(member)
+        taken = []
+        for run, members in runs.items():
+            due = min((m.pushes for m in members if m.pending), default=math.inf)
+            if all(m.is_done or m.pushes >= due for m in members):
+                taken += [m for m in members if m.pending and m.pushes == due]
+            elif urgent_run in (None, run):
+                return []
+        return taken
+
 
 class Member:
     """A `Session` at a hub: what the server knows of one replica."""
 
     def __init__(self, hub: Hub, compression: Compression | None) -> None:
         self.run, self.replica, self.syncs = "", 0, 0
+        self.pushes = 0
+        """By its own run's count. `syncs` is by the server's, and starts at the slowest's."""
         self.pending: Push | None = None
+        self.is_reading = False
+        """Whether it was lent the server's very weights, which then must not change."""
         self.is_done = self.has_contributed = self.has_left = False
         self.view: Tensor | None = None
         """The weights as the replica has them. The rest is the residual of the way down."""
@@ -157,9 +186,10 @@ class Member:
             hub.check(hello)
             if is_first := hub.store is None:
                 hub.found(hello, initial())
+            if is_first and not hello.is_returning:  # Or they are not those of its last pull.
                 self.view, self._version = self._store.flat.clone(), hub.stats.version
                 self._values = dict(self._store.values)
-            return replace(self._enter(hello), has_founded=is_first)
+            return self._enter(hello)
 
     def push(self, push: Push) -> None:
         hub, size = self._hub, push.nbytes
@@ -174,7 +204,8 @@ class Member:
             self._values |= push.values
             self.has_contributed |= push.weight > 0
             self.syncs += not push.is_last
-            self.is_done = push.is_last
+            self.pushes = push.number or self.pushes + 1
+            self.is_done, self.is_reading = push.is_last, False
             # One who ends with nothing to add need not wait for a round.
             self.pending = push if push.weight or not push.is_last else None
             hub.schedule_step = max(hub.schedule_step, push.schedule_step)
@@ -197,6 +228,10 @@ class Member:
             self._values |= reply.values
             if compression is not None and self.view is not None and not self.is_done:
                 missed = None if self._version == hub.stats.version else store.flat - self.view
+            elif self._version != hub.stats.version and hub.staleness == 0 and compression is None:
+                # In lock-step they seldom change before its next push, so it needs no copy.
+                reply.dense, self._version = store.flat, hub.stats.version
+                self.view, self.is_reading = None, True
             elif self._version != hub.stats.version:
                 self.view = torch.empty_like(store.flat) if self.view is None else self.view
                 reply.dense, self._version = self.view.copy_(store.flat), hub.stats.version
@@ -234,8 +269,13 @@ class Member:
             hub.members.append(self)
         for member in former:  # Its old line, which may yet deliver a push that is sent again.
             member.leave()
-        shapes, applied = self._store.layout.shapes, hub.applied.get(self.name, 0)
-        return Welcome(shapes=shapes, schedule_step=hub.schedule_step, applied=applied)
+        self.pushes = hub.applied.get(self.name, 0)
+        return Welcome(
+            shapes=self._store.layout.shapes,
+            schedule_step=hub.schedule_step,
+            applied=self.pushes,
+            lineage=hub.lineage,
+        )
 
     def _may_pull(self, urgent: bool) -> bool:
         hub = self._hub

@@ -9,6 +9,8 @@ from .hub import Member
 from .ledger import Ledger
 from .messages import Hello, Parcel, Push, Session
 
+_PULSE, _LAST_CHANCE = 0.05, 1.0
+
 
 class Link:
     """At most one exchange is under way, so nothing piles up behind a slow server or replica."""
@@ -38,7 +40,7 @@ class Link:
             return
         self._take_up(keep_progress=True)
         self._begin(is_last=False)
-        if self._in_lockstep:
+        if self._in_lockstep and self._stays_for_the_answer():
             self._take_up(keep_progress=False)
 
     def catch_up(self) -> None:
@@ -63,9 +65,23 @@ class Link:
         self._pushed = self._ctx.offload(self._push, self.ledger.measure(is_last))
         self._reply = self._ctx.offload(self._pull)
 
+    def _stays_for_the_answer(self) -> bool:
+        """A remote server that is away must not keep a run from its pause or last checkpoint."""
+        assert self._reply is not None
+        while not (isinstance(self.session, Member) or wait([self._reply], _PULSE).done):
+            if self._ctx.interrupted and not wait([self._reply], _LAST_CHANCE).done:
+                self._ctx.park_until(self._reply)
+                return False
+        return True
+
     def _take_up(self, keep_progress: bool) -> None:
         if self._reply is not None:
-            reply, self._reply = self._ctx.wait_for(self._reply), None
+            try:
+                reply, self._reply = self._ctx.wait_for(self._reply), None
+            except ConnectionError:  # A Trainer may live on. The session still has the push.
+                self._pushed = None
+                self._reply = self._ctx.offload(self._pull)
+                raise
             self.ledger.take_up(reply, keep_progress)
             if isinstance(self.session, Member) and reply.encoded is not None:
                 self.ledger.state["down"] = copy.deepcopy(self.session.state)

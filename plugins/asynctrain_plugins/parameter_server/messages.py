@@ -21,6 +21,8 @@ class Hello:
     frozen: dict[str, str]
     shapes: dict[str, list[int]]
     """The layout that the trainable parameters get, if this replica is the first."""
+    is_returning: bool = False
+    """Whether it has trained with this server, and lost its line."""
 
 
 @dataclass(kw_only=True)
@@ -29,8 +31,8 @@ class Welcome:
     schedule_step: int
     applied: int
     """The number of this replica's last push that was applied, if it has been here before."""
-    has_founded: bool = False
-    """Whether the server's weights are those that this replica has just brought."""
+    lineage: str
+    """Changes when a server that has lost its weights takes those of a returning worker."""
 
 
 @dataclass(kw_only=True)

@@ -42,7 +42,12 @@ class Store:
                     f"the server that was saved had an outer {saved['type']}; give this one the "
                     "same optimizer="
                 )
+            # Settings that were given otherwise than last time win over the saved ones.
+            before = saved.get("defaults", own.defaults)
+            changed = {k: v for k, v in own.defaults.items() if k in before and before[k] != v}
             own.load_state_dict(copy.deepcopy(saved["state"]))
+            for group in own.param_groups:
+                group.update(changed)
         return store
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,8 +56,15 @@ class Store:
         own = self._optimizer
         return {
             "weights": {"parameters": parameters, "buffers": dict(self.values)},
-            "optimizer": own and {"type": type(own).__name__, "state": _copied_state(own)},
+            "optimizer": own and _copied_state(own),
         }
+
+    def move(self) -> None:
+        """Go on in a copy of `flat`, and leave the old one to those who are reading it."""
+        self.flat = self.flat.clone()
+        views = self.layout.views(self.flat).values()
+        for parameter, view in zip(self._parameters, views, strict=True):
+            parameter.data = view
 
     def apply(self, pushes: list[Push], share: float = 1.0) -> None:
         """Apply `share` of the weighted mean of dense pushes. The first one is overwritten."""
@@ -94,4 +106,5 @@ def _between(start: Tensor, end: Tensor, fraction: float) -> Tensor:
 
 
 def _copied_state(optimizer: Optimizer) -> dict[str, Any]:
-    return copy.deepcopy(optimizer.state_dict())
+    state = {"state": optimizer.state_dict(), "defaults": optimizer.defaults}
+    return {"type": type(optimizer).__name__, **copy.deepcopy(state)}

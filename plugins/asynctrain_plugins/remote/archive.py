@@ -17,15 +17,13 @@ class Archive:
     """Holds the kernel's lock on the folder until it is closed."""
 
     def __init__(self, folder: Path) -> None:
-        import fcntl  # Here, so that the rest imports where there is none.
-
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / "server.pt"
         self._folder = os.open(folder, os.O_RDONLY)
         try:
-            fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock(True)
         except OSError:
-            self.close()
+            os.close(self._folder)
             raise CheckpointError(
                 f"another server or run is writing to {folder}; give each a folder of its own"
             ) from None
@@ -71,4 +69,10 @@ class Archive:
             partial.unlink(missing_ok=True)
 
     def close(self) -> None:
+        self._lock(False)  # A forked process, such as a DataLoader's, may share the descriptor.
         os.close(self._folder)
+
+    def _lock(self, is_held: bool) -> None:
+        import fcntl  # Here, so that the rest imports where there is none.
+
+        fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB if is_held else fcntl.LOCK_UN)

@@ -29,6 +29,7 @@ class Attendant:
             forms=_texts(fields, "forms"),
             frozen=_texts(fields, "frozen"),
             shapes={name: read_shape(s) for name, s in take(fields, "shapes", dict).items()},
+            is_returning=take(fields, "is_returning", bool),
         )
         check_size("a model", hello.size, self._limit)
         self.member = Member(self._hub, self._find(take(fields, "compression", dict | None)))

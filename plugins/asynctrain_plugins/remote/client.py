@@ -50,12 +50,13 @@ class RemoteSession:
     def __init__(
         self, server: RemoteServer, compression: Compression | None, log: FilteringBoundLogger
     ) -> None:
-        self._server, self._compression, self._log = server, compression, log
+        self._server, self._compression, self._log = server, compression, log.try_unbind("step")
         self._closed = threading.Event()
         self._talking = threading.Lock()
         self._heart = threading.Thread(target=self._beat, name="asynctrain-heart", daemon=True)
         self._line: Line | None = None
         self._terms: tuple[bool, dict[str, list[int]]] | None = None
+        self._lineage = ""
         self._latest = Push()
         self._unsent: Push | None = None
 
@@ -65,6 +66,7 @@ class RemoteSession:
     def join(self, hello: Hello, initial: Callable[[], Parcel]) -> Welcome:
         self._hello, self._initial = hello, initial
         self._persist(self._catch_up)
+        hello.is_returning = True
         with self._talking:
             if not self._closed.is_set():
                 self._heart.start()
@@ -140,7 +142,7 @@ class RemoteSession:
             shapes={name: read_shape(s) for name, s in take(fields, "shapes", dict).items()},
             schedule_step=take(fields, "schedule_step", int),
             applied=take(fields, "applied", int),
-            has_founded=take(fields, "has_founded", bool),
+            lineage=take(fields, "lineage", str),
         )
         terms = (greeting.get("staleness") == 0, self._welcome.shapes)
         if self._terms not in (None, terms):
@@ -149,8 +151,8 @@ class RemoteSession:
                 "worker too"
             )
         self._terms, self._hello.shapes = terms, self._welcome.shapes
-        latest = self._latest
-        if self._welcome.has_founded:  # The weights that we brought hold that push.
+        latest, lineage, self._lineage = self._latest, self._lineage, self._welcome.lineage
+        if lineage != self._lineage:  # The weights that a worker has brought may hold that push.
             latest = self._latest = Push(is_last=latest.is_last, number=latest.number)
         if self._welcome.applied < latest.number:
             self._unsent = latest

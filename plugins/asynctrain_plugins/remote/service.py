@@ -87,15 +87,14 @@ class Service:
                         self._log.info("resumed", version=self.hub.stats.version)
                 self._saved = self.hub.stats
                 stack.callback(self._save, archive)
-                stack.callback(self._close)
-                address.nominate(self._listen())
+                address.nominate(self._listen(stack))
                 self._answer_until_stopped(archive)
         except BaseException as error:
             if not address.fail(error):
                 self._log.error("the server failed", error=repr(error))
                 failures.append(error)
 
-    def _listen(self) -> str:
+    def _listen(self, stack: ExitStack) -> str:
         try:
             family, *_, where = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
             self._ip = ipaddress.ip_address(where[0])
@@ -108,6 +107,9 @@ class Service:
         except OSError as error:
             raise OSError(f"cannot listen on {self.host}:{self.port}: {error}") from None
         port = listener.getsockname()[1]
+        # A forked process, such as a DataLoader's, may hold a copy that would keep the port.
+        stack.callback(_shut_down, listener.dup())
+        stack.callback(self._close)
         # Given no socket, the store would listen on every interface.
         self._store = dist.TCPStore(
             str(self._ip),
@@ -210,3 +212,8 @@ class Service:
             archive.write(self.hub.state_dict())
             self._saved = stats
             self._log.info("saved", version=stats.version, path=str(archive.path))
+
+
+def _shut_down(listener: socket.socket) -> None:
+    with listener, suppress(OSError):
+        listener.shutdown(socket.SHUT_RDWR)
