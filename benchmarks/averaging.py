@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from asynctrain import Orchestrator
 from asynctrain_plugins import GradientAveraging
 
-ROUNDS, STEPS = 11, 120
+ROUNDS, STEPS = 25, 120
 
 
 def plain(wrap=lambda model: model):
