@@ -68,7 +68,10 @@ async def test_it_gives_a_threads_bits_and_the_module_and_plugins_get_their_stat
 
     (here, ours), (there, theirs) = await train("thread"), await train("process")
     assert_same(there.model, here.model)
-    assert_same(theirs[0].server.state_dict(), ours[0].server.state_dict())
+    returned, kept = theirs[0].server.state_dict(), ours[0].server.state_dict()
+    for texts in ("forms", "lineage"):
+        assert returned.pop(texts) == kept.pop(texts)
+    assert_same(returned, kept)
     assert there.history == here.history and theirs[1].best == ours[1].best is not None
     assert ours[3].events == [Here(os.getpid())] != theirs[3].events
     assert sum("take turns" in entry["event"] for entry in logs) == 2
