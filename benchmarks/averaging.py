@@ -44,11 +44,14 @@ def rank(number, store, line):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=2)
+    contenders = {
+        "ddp": lambda: 2 * plain(DistributedDataParallel),
+        "ours": lambda: ours(distributed=True),
+        "apart": lambda: 2 * plain(),
+    }
     while contender := line.recv():
         dist.barrier()
-        line.send(
-            2 * plain(DistributedDataParallel) if contender == "ddp" else ours(distributed=True)
-        )
+        line.send(contenders[contender]())
     dist.destroy_process_group()
 
 
@@ -66,7 +69,7 @@ def main(folder):
 
     try:
         rounds = [
-            (plain(), ours(replicas=2), in_processes("ddp"), in_processes("ours"))
+            (plain(), ours(replicas=2), *map(in_processes, ("ddp", "ours", "apart")))
             for _ in range(ROUNDS + 1)
         ][1:]
     finally:
@@ -74,6 +77,7 @@ def main(folder):
     print(f"a plain step takes {1000 / rounds[0][0]:.1f} ms")
     return [
         report("two threads against one core", [r[1] / r[0] for r in rounds], at_least=1.7),
+        report("two loops that never sync against one core", [r[4] / r[0] for r in rounds]),
         report("DDP against one core", [r[2] / r[0] for r in rounds]),
         report("two threads against DDP", [r[1] / r[2] for r in rounds], at_least=1),
         report("distributed=True against DDP", [r[3] / r[2] for r in rounds], at_least=0.95),
