@@ -43,10 +43,9 @@ def _describe(path: Path) -> Iterator[str]:
     }
     if (state := contents.state) is not None:
         first = state["replicas"][0]
-        processes = 1 + len(state.get("ranks", ()))
-        replicas = f"{len(state['replicas'])}" + f" in each of {processes} processes" * (
-            processes > 1
-        )
+        replicas = str(len(state["replicas"]))
+        if others := state.get("ranks"):
+            replicas += f" in each of {1 + len(others)} processes"
         fields |= {"replicas": replicas, **first["form"]}
         fields["plugins"] = ", ".join(sorted({*state["plugins"], *first["plugins"]}))
     yield f"{path}: whole, {kind}, format version {checkpoint.version}, {size:,} bytes"

@@ -98,6 +98,9 @@ class Quantize:
         return (_in_blocks(levels) * scales[:, None]).flatten()[:size]
 
 
+BUNDLED: dict[str, type[Compression]] = {k.__name__: k for k in (TopK, Threshold, Quantize)}
+
+
 def _in_blocks(values: Tensor) -> Tensor:
     return F.pad(values, (0, -len(values) % _SCALED_TOGETHER)).view(-1, _SCALED_TOGETHER)
 

@@ -22,6 +22,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_let_go_in_a_fork)
 
 
+def name_of(kind: str, step: int) -> str:
+    return f"{kind}-{step:08d}"
+
+
 class Folders:
     """The lock is the kernel's, on the folder itself, so it ends with its process."""
 
@@ -55,7 +59,7 @@ class Folders:
     def new_path(self, name: PathName, kind: str, step: int) -> Path:
         """A step that is saved again gets a revision: nothing on disk is ever overwritten."""
         with self._mutex:
-            folder, stem = self.lock(name), f"{kind}-{step:08d}"
+            folder, stem = self.lock(name), name_of(kind, step)
             key = (folder.resolve(), kind)
             names = [self._last_named.get(key, ""), *(path.name for path in scan(folder))]
             matches = [NAME.fullmatch(each) for each in names if each.partition(".")[0] == stem]

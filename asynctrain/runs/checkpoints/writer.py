@@ -11,7 +11,7 @@ from ...signals import Election
 from . import files
 from .encoding import Freezer
 from .files import Contents
-from .folders import Folders
+from .folders import Folders, name_of
 from .manifest import PathName
 from .ranks import pool
 
@@ -37,7 +37,7 @@ class Writer:
 
     async def new_path(self, folder: PathName, kind: str, step: int) -> Path:
         if self._bus.team.rank:
-            return Path(folder).absolute() / f"{kind}-{step:08d}"
+            return Path(folder).absolute() / name_of(kind, step)
         return await self._chores.run(self._folders.new_path, folder, kind, step)
 
     async def make_room(self, kind: str) -> None:

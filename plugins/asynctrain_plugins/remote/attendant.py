@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..compression import Compression, Quantize, Threshold, TopK
+from ..compression import BUNDLED, Compression
 from ..parameter_server.hub import Hub, Member
 from ..parameter_server.messages import Hello, Parcel, Push
 from ..tensors import Layout
 from .handshake import take
-from .line import Line, check_size, read_shape
+from .line import Line, check_size, read_shapes
 
 
 class Attendant:
@@ -28,7 +28,7 @@ class Attendant:
             size=take(fields, "size", int),
             forms=_texts(fields, "forms"),
             frozen=_texts(fields, "frozen"),
-            shapes={name: read_shape(s) for name, s in take(fields, "shapes", dict).items()},
+            shapes=read_shapes(fields),
             is_returning=take(fields, "is_returning", bool),
         )
         check_size("a model", hello.size, self._limit)
@@ -93,10 +93,11 @@ class Attendant:
         if wanted is None:
             return None
         name = take(wanted, "name", str)
-        for custom in (each for each in self._customs if type(each).__name__ == name):
-            return custom
-        for kind in (each for each in (TopK, Threshold, Quantize) if each.__name__ == name):
-            return kind(**take(wanted, "settings", dict))
+        for custom in self._customs:
+            if type(custom).__name__ == name:
+                return custom
+        if name in BUNDLED:
+            return BUNDLED[name](**take(wanted, "settings", dict))
         raise ValueError(
             f"the server has no compression named {name!r:.80}. Code is never sent, so give it one "
             "of its own, with serve(compressions=[...])"

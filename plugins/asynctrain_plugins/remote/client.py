@@ -12,11 +12,11 @@ from structlog.typing import FilteringBoundLogger
 from asynctrain import StateError
 
 from ..checks import check_seconds
-from ..compression import Compression, Quantize, Threshold, TopK
+from ..compression import BUNDLED, Compression
 from ..parameter_server.messages import Hello, Parcel, Push, Welcome
 from .dialling import Dialler
 from .handshake import find_token, take
-from .line import Line, read_shape
+from .line import Line, read_shapes
 
 T = TypeVar("T")
 
@@ -139,7 +139,7 @@ class RemoteSession:
         is_first = _ask(line, hello)[0].get("needs_weights")
         fields, _ = _ask(line, {}, self._initial() if is_first else None)
         self._welcome = Welcome(
-            shapes={name: read_shape(s) for name, s in take(fields, "shapes", dict).items()},
+            shapes=read_shapes(fields),
             schedule_step=take(fields, "schedule_step", int),
             applied=take(fields, "applied", int),
             lineage=take(fields, "lineage", str),
@@ -193,5 +193,5 @@ def _ask(
 def _describe(compression: Compression | None) -> dict[str, Any] | None:
     if compression is None:
         return None
-    is_bundled = type(compression) in (TopK, Threshold, Quantize)
+    is_bundled = type(compression) in BUNDLED.values()
     return {"name": type(compression).__name__, "settings": vars(compression) if is_bundled else {}}

@@ -116,7 +116,11 @@ def check_size(what: str, size: int, limit: int) -> None:
         )
 
 
-def read_shape(shape: object) -> list[int]:
+def read_shapes(fields: dict[str, Any]) -> dict[str, list[int]]:
+    return {name: _read_shape(s) for name, s in take(fields, "shapes", dict).items()}
+
+
+def _read_shape(shape: object) -> list[int]:
     if not (isinstance(shape, list) and all(type(n) is int and 0 <= n < 2**40 for n in shape)):
         raise ValueError("a message has a shape that is not a list of sizes")
     return shape
@@ -129,7 +133,7 @@ def _form(tensor: Tensor) -> dict[str, Any]:
 def _read_form(form: object, available: int) -> tuple[torch.dtype, list[int], int]:
     if not isinstance(form, dict) or (dtype := _DTYPES.get(take(form, "dtype", str))) is None:
         raise ValueError("a message has a tensor of an unknown dtype")
-    shape = read_shape(form.get("shape"))
+    shape = _read_shape(form.get("shape"))
     if (size := math.prod(shape) * dtype.itemsize) > available:
         raise ValueError("a message declares more tensors than it holds")
     return dtype, shape, size
