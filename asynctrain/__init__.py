@@ -22,6 +22,7 @@ from .events.types import (
     RunEnded,
     RunEnding,
     RunStarted,
+    Span,
     StepEnded,
     TrainerEnded,
     TrainerStarted,
@@ -32,7 +33,7 @@ from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
 from .runs.orchestrator import Orchestrator
 from .runs.plan import Validation
-from .runs.result import Result
+from .runs.result import Result, Timings
 from .runs.run import Run
 from .runs.serving import Prediction, Snapshot
 from .runtime.logs import get_logger
@@ -73,9 +74,11 @@ __all__ = [
     "RunStarted",
     "SharedState",
     "Snapshot",
+    "Span",
     "Stage",
     "StateError",
     "StepEnded",
+    "Timings",
     "Trainer",
     "TrainerEnded",
     "TrainerStarted",

@@ -1,5 +1,6 @@
 import asyncio
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -179,6 +180,11 @@ async def turns(count=50):
 def python(*arguments, source=None, timeout=110, **options):
     command = [sys.executable, *(["-c", textwrap.dedent(source)] if source else []), *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def hear_ctrl_c():
+    """For a child process. A shell's background job ignores SIGINT, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def last_number(done):

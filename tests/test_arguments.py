@@ -21,7 +21,7 @@ from asynctrain import (
     supervised,
 )
 from asynctrain.testing import tiny_data, tiny_recipe
-from asynctrain_plugins import ParameterServer, ParameterServerHook
+from asynctrain_plugins import Checkpointer, ParameterServer, ParameterServerHook
 
 X, Y = tiny_data(1)[0]
 SGD = torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0)
@@ -85,7 +85,7 @@ def with_plugins(*plugins, **options):
         (with_plugins(hook(PostUpdate)(generator)), "drop `yield`"),
         (with_plugins(lambda event, ctx: None), "decorated with @hook"),
         (with_plugins(BareLifespan()), "@asynccontextmanager"),
-        (with_plugins(ParameterServerHook), "pass an instance"),
+        (with_plugins(Checkpointer), "pass an instance"),
         (with_plugins(server(), server()), "keep one"),
         (with_plugins(*[Plugin()] * 2), "list it once"),
         (with_plugins(hook(PostUpdate, replica=1)(print)), "numbered 0 to 0"),

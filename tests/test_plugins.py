@@ -32,6 +32,7 @@ from asynctrain_plugins import (
     ReduceOnPlateau,
     StopOnSignal,
     TensorBoard,
+    Timeline,
     WeightAverage,
 )
 
@@ -46,6 +47,7 @@ BUNDLED = {
     "ReduceOnPlateau": lambda folder: ReduceOnPlateau("loss", mode="max", patience=1, factor=0.5),
     "StopOnSignal": lambda folder: StopOnSignal(),
     "TensorBoard": lambda folder: TensorBoard(folder),
+    "Timeline": lambda folder: Timeline(folder / "trace.json"),
     "WeightAverage": lambda folder: WeightAverage(0.9),
 }
 

@@ -6,7 +6,7 @@ from helpers import Boom, scalar_recipe, stream, values
 
 from asynctrain import Orchestrator, Partitions, PostUpdate
 from asynctrain.testing import Fail, tiny_data, tiny_recipe
-from asynctrain_plugins import Progress, progress
+from asynctrain_plugins import Progress
 
 
 class Terminal(io.StringIO):
@@ -52,8 +52,8 @@ async def test_on_a_terminal_it_draws_a_bar_and_gives_the_cursor_back_after_a_fa
 
 @pytest.mark.parametrize("screen", [io.StringIO, Terminal])
 async def test_it_shows_the_parts_being_loaded(screen, monkeypatch):
-    monkeypatch.setattr(progress, "_BAR_SECONDS", 0)
-    monkeypatch.setattr(progress, "_LINE_SECONDS", 0)
+    monkeypatch.setattr("asynctrain_plugins.screen._BAR_SECONDS", 0)
+    monkeypatch.setattr("asynctrain_plugins.screen._LINE_SECONDS", 0)
     file, parts = screen(), Partitions(tiny_data(3), load=tuple, batch_size=8)
     await Orchestrator(tiny_recipe(), plugins=[Progress(file=file)]).fit(parts)
     assert re.search(

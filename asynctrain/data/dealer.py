@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..runtime.devices import Device, Staged
+from ..runtime.floor import Speaker
 from ..runtime.supervisor import Supervisor
 from ..signals import ThreadBell
 from .bookmark import Bookmark
@@ -21,7 +22,7 @@ class Dealer:
     is dealt a hand when it comes free, and the rounds are replica 0's hands.
 
     There is one way to park: when the dealing halts, each replica plays out its hands and comes
-    to rest. The loop only sets flags here; it takes no lock.
+    to rest. The loop only sets flags here; it waits for no lock.
     """
 
     def __init__(
@@ -54,12 +55,19 @@ class Dealer:
         self._hands: list[deque[list[Staged]]] = [deque() for _ in devices]
         self._finished = [0] * len(devices)
         self._bells = [ThreadBell() for _ in devices]
+        # Replicas that wait for each other at every step cannot take the floor in turn.
+        self._speaker = Speaker(self._is_halting) if len(devices) == 1 else None
         self._reader = Prefetch(supervisor, source, devices, seed, start, self.wake, where)
 
     @property
     def exhausted(self) -> bool:
         """Whether the source has ended, and all of it was dealt."""
         return self._is_dry()
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether a replica that waits is waiting for a slower one, and not for the source."""
+        return len(self._hands) > 1 and len(self._reader.ready) >= self._size
 
     def bookmark(self) -> Bookmark:
         """The place after the last batch that was dealt."""
@@ -92,13 +100,15 @@ class Dealer:
         is_held: Callable[[], bool] = lambda: False,
     ) -> list[Staged] | None:
         """The batches of a replica's next update, or None when it should park. On its thread."""
-        supervisor, hands = self._supervisor, self._hands[replica]
+        supervisor, hands, speaker = self._supervisor, self._hands[replica], self._speaker
         while not supervisor.aborted:
+            if speaker is not None:
+                speaker.take()
             with self._mutex:
                 # Independent replicas go on for as long as replica 0 is at work.
                 rounds = self.rounds if self._in_lockstep else self._finished[0]
                 if not hands and (supervisor.stopping or rounds >= self._limit):
-                    return None
+                    break
                 if not is_held():
                     if not hands and (count := self._count_ready()):
                         self._hand_out(replica, count)
@@ -106,9 +116,11 @@ class Dealer:
                         return hands.popleft()
                 if self.exhausted and not hands:
                     self.wake()
-                    return None
+                    break
+            self._leave_the_floor()
             before_idling()
             self._bells[replica].wait()
+        self._leave_the_floor()
         return None
 
     def finish(self, replica: int) -> bool:
@@ -122,9 +134,18 @@ class Dealer:
 
     async def close(self) -> list[Any]:
         """End the pass, and return the batches taken from a stream that were never dealt."""
+        if self._speaker is not None:
+            self._speaker.close()
         await self._reader.close()
         left = [self._reader.ready.popleft().original for _ in range(len(self._reader.ready))]
         return left if self._source.is_stream else []
+
+    def _is_halting(self) -> bool:
+        return self._supervisor.stopping or self.rounds >= self._limit
+
+    def _leave_the_floor(self) -> None:
+        if self._speaker is not None:
+            self._speaker.leave()
 
     def _is_dry(self) -> bool:
         return self._reader.exhausted and not self._reader.ready
@@ -136,6 +157,8 @@ class Dealer:
         lead = (self.rounds - min(self._finished)) * size if self._in_lockstep else 0
         if lead > self._ahead:
             return None
+        if reader.on_demand and size <= len(reader.ready):
+            return size
         needed = self.batches + size
         reader.allow(needed, int(min(self._ahead - lead, self._max_batches - needed)))
         ended = reader.exhausted  # Read first: the reader adds its last batch before it says so.
@@ -147,7 +170,9 @@ class Dealer:
         dealt = [reader.ready.popleft() for _ in range(count)]
         if reader.states and dealt:
             self._state = [reader.states.popleft() for _ in dealt][-1]
-        if self._in_lockstep:
+        if len(self._hands) == 1:
+            self._hands[0].append(dealt)
+        elif self._in_lockstep:
             for index, hands in enumerate(self._hands):
                 hands.append(dealt[index :: len(self._hands)])
         else:

@@ -52,11 +52,8 @@ class JobDealer(Dealer):
     def _hold_a_vote(
         self, before_idling: Callable[[], object], is_held: Callable[[], bool]
     ) -> None:
-        def is_halting() -> bool:
-            return self._supervisor.stopping or self.rounds >= self._limit
-
         def count() -> int | None:
-            if is_halting():
+            if self._is_halting():
                 return 0
             return None if is_held() else self._count_ready()
 
@@ -64,7 +61,7 @@ class JobDealer(Dealer):
             before_idling()
             self._bells[0].wait(_PULSE)
             ready = count()
-        self._is_halted, is_waiting, has_data = self._vote(is_halting(), ready is None, ready)
+        self._is_halted, is_waiting, has_data = self._vote(self._is_halting(), ready is None, ready)
         if is_waiting:
             before_idling()
         elif has_data and not self._is_halted:

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
 from contextlib import nullcontext
+from time import perf_counter
 from typing import Any, cast
 
 import anyio
@@ -12,6 +13,7 @@ import torch
 from ..errors import Aborted, blame
 from ..runtime.devices import Device, Staged
 from ..runtime.executor import Executor
+from ..runtime.floor import Speaker
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch, ThreadBell
@@ -20,6 +22,7 @@ from .feed import Pass
 from .sources import Source, close_pass, end_workers
 
 _END: Any = object()
+_GROUP = 0.0001  # Seconds. Batches that take longer to cut would push each other out of the cache.
 
 
 class Prefetch:
@@ -54,6 +57,7 @@ class Prefetch:
         self._keeps_states = start is not None and (source.has_state or self._pass is not None)
         self._wake = wake
         self._where = where
+        self._track = supervisor.clock[f"{source.role} source"]
         self._allowed = 0
         self._closed = False
         self._iterator: Iterator[Any] | None = None
@@ -63,19 +67,21 @@ class Prefetch:
         self._waiting_task: asyncio.Task[Any] | None = None
         self._task_ended = Latch(0)
         # A GPU's batches are copied ahead, so even those in memory need a thread.
-        self._on_demand = source.in_memory and not any(device.is_async for device in devices)
+        self.on_demand = source.in_memory and not any(device.is_async for device in devices)
         if source.is_async:
             self._task_ended = supervisor.start_service(self._read_in_task)
-        elif not self._on_demand:
+        elif not self.on_demand:
             self._thread.submit(self._read_on_thread)
 
     def allow(self, needed: int, ahead: int) -> None:
         """Have `needed` batches read in all, and at most `ahead` more."""
         # Refill in groups: waking the reader for every batch would cost a third of a small step.
-        if self._on_demand:
-            goal = needed + ahead if self.count < needed else 0
+        if self.on_demand:
+            goal, until = needed + ahead if self.count < needed else 0, perf_counter() + _GROUP
             while self.count < goal and not self.exhausted:
                 self._read_one()
+                if self.count >= needed and perf_counter() > until:
+                    break
         elif needed + ahead > self._allowed and self._allowed - needed <= ahead // 2:
             self._allowed = needed + ahead
             (self._task_bell if self._source.is_async else self._thread_bell).ring()
@@ -89,7 +95,7 @@ class Prefetch:
         self._task_bell.ring()
         if self._pass is not None:
             self._pass.cancel()
-            if self._on_demand:
+            if self.on_demand:
                 self._iterator = iter(())  # The run's last pass must not keep its rows alive.
         if self._waiting_task is not None and not self.exhausted:
             # Once, and not by a scope, which would cut the source's own clean-up short too.
@@ -108,14 +114,19 @@ class Prefetch:
             )
 
     def _read_on_thread(self) -> None:
+        speaker = Speaker(lambda: self._closed)
         try:
             try:
                 while not (self._closed or self.exhausted):
                     if self.count < self._allowed:
-                        self._read_one()
+                        speaker.take()
+                        with self._track.doing("reading"):
+                            self._read_one()
                     else:
+                        speaker.leave()
                         self._thread_bell.wait()
             finally:
+                speaker.leave()
                 # An iterator that the user gave stays open.
                 iterator, self._iterator = self._iterator, None
                 if isinstance(iterator, Generator) and iterator is not self._source.batches:
@@ -137,7 +148,10 @@ class Prefetch:
                     self.opening = torch.get_rng_state() if source.draws_to_open else None
                     self._iterator = iter(self._pass or cast(Iterable[Any], source.batches))
             while True:
-                with self._random if source.draws_to_read else nullcontext():
+                if source.draws_to_read:
+                    with self._random:
+                        batch = next(self._iterator, _END)
+                else:
                     batch = next(self._iterator, _END)
                 if batch is _END or not self._skip:
                     break
@@ -156,7 +170,8 @@ class Prefetch:
                 await self._task_bell.until(lambda: self.count < self._allowed or self._closed)
                 if self._closed:
                     break
-                batch = await self._from_the_source(anext(iterator, _END))
+                with self._track.doing("reading"):
+                    batch = await self._from_the_source(anext(iterator, _END))
                 self._accept(batch if batch is _END else await self._stage_off_loop(batch))
             await self._from_the_source(close_pass(iterator, self._source))
         except asyncio.CancelledError:
@@ -189,7 +204,7 @@ class Prefetch:
                 self.states.append(self._pass.place if self._pass else state_of(self._source))
             self.ready.append(staged)
             self.count += 1
-        if not self._on_demand:
+        if not self.on_demand:
             self._wake()
 
     def _gives_up(self) -> bool:

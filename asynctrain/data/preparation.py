@@ -90,6 +90,8 @@ class Crew:
             into.fail(blame(TimeoutError(f"{name} was not loaded within timeout={limit} s"), name))
 
         self._busy[worker], timer = number, None
+        track = self.site.supervisor.clock[f"{self.role} loader {worker}"]
+        track.switch("loading")
         try:
             if self._processes:
                 load = self._processes[worker]
@@ -105,6 +107,7 @@ class Crew:
         except Exception as error:
             raise blame(error, self.name(number))  # noqa: B904
         finally:
+            track.switch(None)
             if timer is not None:
                 timer.cancel()
 

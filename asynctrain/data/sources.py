@@ -27,7 +27,7 @@ class Source:
     def __init__(self, batches: Batches, role: str) -> None:
         _check(batches, role)
         self.batches = batches
-        self.name = f"the {role} source"
+        self.role, self.name = role, f"the {role} source"
         self.is_async = isinstance(batches, AsyncIterable)
         self.is_one_shot = isinstance(batches, Iterator | AsyncIterator)
         feed = self.feed = batches if isinstance(batches, Feed) else None

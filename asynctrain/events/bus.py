@@ -1,9 +1,11 @@
 """The bus: it carries events from any thread to hooks, observers and `run.events()`."""
 
 import asyncio
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import anyio
@@ -23,11 +25,11 @@ from .place import Folder, Place, PluginContext, RateControl
 from .plugin import Plugin
 from .registry import Registered
 from .roster import Roster, stateful
-from .types import FREQUENT, Event
+from .types import FREQUENT, Event, Span
 
 # Waking the loop for each event of a 0.4 ms step costs half as much again. So events go in
 # groups, this many seconds apart, and training waits for a loop that has let this many pile up.
-_GROUP_SECONDS = 0.02
+_GROUP_SECONDS = 0.05
 _GROUP_LIMIT = 1024
 _LAST_ROUNDS = 8
 
@@ -66,6 +68,8 @@ class Bus:
         """Enter the lifespans and start the observers. The supervisor undoes all of it."""
         supervisor, self.plugins.members = self.supervisor, members
         thread = supervisor.executor("plugins")
+        if "structlog" not in sys.modules:  # Or the first warning would import it, on the loop.
+            await thread.run(import_module, "structlog")
         for owner in members:
             if isinstance(owner.entry, Plugin):
                 await enter_lifespan(supervisor, owner.entry, PluginContext(self, owner, thread))
@@ -73,7 +77,8 @@ class Bus:
         early, self._early = self._early or [], None
         for event in early:  # Published by lifespans, before anybody listened.
             self.publish(event)
-        place = Place(thread, lambda owner: PluginContext(self, owner, thread))
+        track = supervisor.clock["published events"]
+        place = Place(thread, track, lambda owner: PluginContext(self, owner, thread))
         supervisor.start_worker(partial(self._serve_published, place))
 
     def subscribe(self, kinds: tuple[type, ...]) -> EventStream[Any]:
@@ -206,12 +211,14 @@ class Bus:
         self._mailboxes = mailboxes = (*self._mailboxes, *more)
         self._lossless = [mailbox for mailbox in mailboxes if mailbox.lossless]
         self.observed = frozenset(
-            kind
-            for kind in FREQUENT
-            if any(issubclass(kind, each.kinds) and kind not in each.ignored for each in mailboxes)
+            kind for kind in (*FREQUENT, Span) if any(each.wants(kind) for each in mailboxes)
         )
+        self.supervisor.clock.listener = self._post_span if Span in self.observed else None
         self.wanted = self.observed | {kind for kind in FREQUENT if self.hooks.on(kind)}
         self.on_listen()
+
+    def _post_span(self, track: str, name: str, start: float, seconds: float) -> None:
+        self.post(Span(track=track, name=name, start=start, seconds=seconds))
 
     def _drop(self, mailbox: Mailbox) -> None:
         self._mailboxes = tuple(other for other in self._mailboxes if other is not mailbox)

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from structlog.typing import FilteringBoundLogger
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class Context(Protocol):
         """How many processes the job has, and otherwise 1."""
 
     @property
-    def log(self) -> FilteringBoundLogger:
+    def log(self) -> "FilteringBoundLogger":
         """A logger with the run and plugin bound, and the event's replica and step."""
 
     @property

@@ -60,15 +60,18 @@ class Hooks:
                 waiting.append((handler, ctx))
                 continue
             if waiting:
-                yield partial(self._await_all, waiting, event)
+                yield from self._hop(waiting, event, place)
                 waiting = []
             ctx.event, ctx.handler = event, handler
+            before = place.track.switch(handler.activity)
             try:
                 handler.call_plain(event, ctx)
             except Exception as error:
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
+            finally:
+                place.track.switch(before)
         if waiting:
-            yield partial(self._await_all, waiting, event)
+            yield from self._hop(waiting, event, place)
 
     @contextmanager
     def holding_up(self) -> Generator[None]:
@@ -94,19 +97,33 @@ class Hooks:
                 "waits for the hook. Use the hook's ctx (ctx.stop(), ctx.model), or an @observer"
             )
 
-    async def _await_all(self, calls: list[_Call], event: object) -> None:
+    def _hop(self, calls: list[_Call], event: object, place: Place) -> Steps:
+        before = place.track.switch(calls[0][0].activity)  # The way there and back is their cost.
+        yield partial(self._await_all, calls, event, place)
+        place.track.switch(before)
+
+    async def _await_all(self, calls: list[_Call], event: object, place: Place) -> None:
         for handler, ctx in calls:
+            if handler is not calls[0][0]:
+                place.track.switch(handler.activity)
             ctx.event, ctx.handler = event, handler
-            limit = asyncio.timeout(handler.interest.timeout)
             if self._supervisor.aborted:
                 raise Aborted
             try:
                 with self.holding_up():
-                    async with limit:
+                    if handler.interest.timeout is None:
                         await handler.function(event, ctx)
+                    else:
+                        await _await_in_time(handler, event, ctx)
             except Exception as error:
-                if isinstance(error, TimeoutError) and limit.expired():
-                    error.args = (
-                        f"{handler.name} did not return within {handler.interest.timeout} s",
-                    )
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
+
+
+async def _await_in_time(handler: Handler, event: object, ctx: PluginContext) -> None:
+    try:
+        async with asyncio.timeout(handler.interest.timeout) as limit:
+            await handler.function(event, ctx)
+    except TimeoutError as error:
+        if limit.expired():
+            error.args = (f"{handler.name} did not return within {handler.interest.timeout} s",)
+        raise

@@ -8,7 +8,7 @@ from typing import Generic, Self, TypeVar
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell
 from .registry import Handler
-from .types import FREQUENT
+from .types import FREQUENT, Span
 
 E = TypeVar("E")
 
@@ -37,7 +37,13 @@ class Mailbox:
         self.lossless = any(handler.interest.lossless for handler in handlers or ())
         self._supervisor = supervisor
 
+    def wants(self, kind: type) -> bool:
+        named = kind in self.kinds if kind is Span else issubclass(kind, self.kinds)
+        return named and kind not in self.ignored
+
     def deliver(self, events: list[object]) -> None:
+        if Span not in self.kinds:
+            events = [event for event in events if type(event) is not Span]
         if self.handlers is None:
             self.letters.extend((event, None) for event in events if isinstance(event, self.kinds))
         else:
@@ -73,7 +79,7 @@ class Mailbox:
         surplus = before - CAPACITY * 3 // 4
         kept: deque[tuple[object, Handler | None]] = deque(maxlen=CAPACITY)
         for letter in self.letters:
-            if surplus and isinstance(letter[0], FREQUENT):
+            if surplus and isinstance(letter[0], (*FREQUENT, Span)):
                 surplus -= 1
             else:
                 kept.append(letter)

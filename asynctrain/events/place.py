@@ -3,22 +3,26 @@
 from collections.abc import Awaitable, Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar
 
-from structlog.typing import FilteringBoundLogger
 from torch import nn
 
 from ..errors import StateError
+from ..runtime.clock import Track
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from ..runtime.team import Team
 from .context import Context
 from .registry import Handler, Registered
 
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
 T = TypeVar("T")
 
 
 Folder: TypeAlias = str | PathLike[str]
+Save: TypeAlias = Callable[[Folder, bool], Awaitable[Path]]
 
 
 class RateControl(Protocol):
@@ -46,7 +50,7 @@ class PluginContext:
         owner: Registered,
         thread: Executor,
         model: nn.Module | None = None,
-        save: Callable[[Folder, bool], Awaitable[Path]] | None = None,
+        save: Save | None = None,
     ) -> None:
         self._host = host
         self._owner = owner
@@ -59,7 +63,7 @@ class PluginContext:
         self.handler: Handler | None = None
 
     @property
-    def log(self) -> FilteringBoundLogger:
+    def log(self) -> "FilteringBoundLogger":
         where = {k: getattr(self.event, k) for k in ("replica", "step") if hasattr(self.event, k)}
         return self._host.supervisor.log(plugin=self._owner.name, **where)
 
@@ -125,10 +129,13 @@ class PluginContext:
 
 
 class Place(dict[Registered, PluginContext]):
-    """Somewhere that hooks are called: its thread, and each plugin's context, made when needed."""
+    """Somewhere that hooks are called, and each plugin's context there, made when needed."""
 
-    def __init__(self, thread: Executor, make: Callable[[Registered], PluginContext]) -> None:
+    def __init__(
+        self, thread: Executor, track: Track, make: Callable[[Registered], PluginContext]
+    ) -> None:
         self.thread = thread
+        self.track = track
         self._make = make
 
     def __missing__(self, owner: Registered) -> PluginContext:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from ..errors import check_count, check_positive
 from .context import Context
-from .types import ReplicaEvent
+from .types import ReplicaEvent, Span
 
 F = TypeVar("F", bound=Callable[..., Any])
 Every: TypeAlias = int | Callable[[Any], int | None]
@@ -109,6 +109,8 @@ def check_kinds(kinds: tuple[type, ...], example: str) -> None:
 
 def _declare(decorator: str, interest: Interest) -> Callable[[F], F]:
     check_kinds(interest.kinds, f"@{decorator}(PostUpdate)")
+    if interest.waits and Span in interest.kinds:
+        raise TypeError("a Span is over when it is sent, so use @observer(Span), not a hook")
     if not callable(interest.every):
         check_count("every", interest.every)
     if interest.replica is not None:

@@ -8,12 +8,13 @@ from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
 from ..errors import check_count
+from ..runtime.clock import SYNC
 from .plugin import Declared, Interest, Plugin, is_async
 from .types import FREQUENT, EpochEnded, EpochStarted, ReplicaEvent
 
 PluginEntry: TypeAlias = Plugin | str | Callable[..., Any]
 
-_GROUP = "asynctrain.plugins"
+GROUP = "asynctrain.plugins"
 _ENTRIES = (
     "plugins= takes a list of Plugin instances, functions decorated with @hook(Event) or "
     "@observer(Event), factories that need no arguments, and entry-point names"
@@ -22,7 +23,7 @@ _ENTRIES = (
 
 def load_plugin(name: str) -> Any:
     """Import what an installed package publishes as `name` in the group asynctrain.plugins."""
-    installed = entry_points(group=_GROUP)
+    installed = entry_points(group=GROUP)
     if name not in installed.names:
         raise ValueError(f"no plugin is named {name!r}; installed: {sorted(installed.names)}")
     return installed[name].load()
@@ -35,6 +36,7 @@ class Handler:
         self, owner: object, name: str, function: Callable[..., Any], interest: Interest
     ) -> None:
         self.name = f"the {'hook' if interest.waits else 'observer'} {name}"
+        self.activity = SYNC if isinstance(owner, Plugin) and owner.sync else f"hook {name}"
         self.function = function
         self.interest = interest
         self.is_async = is_async(function)

@@ -156,4 +156,17 @@ class CheckpointSaved(Event):
     path: Path
 
 
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """A replica or worker spent `seconds` on `name`, from `start` by `time.perf_counter`.
+
+    It is no `Event`: spans are made only for observers and readers that ask for this very type.
+    """
+
+    track: str
+    name: str
+    start: float
+    seconds: float
+
+
 FREQUENT = (PreUpdate, GradientsReady, PostUpdate, StepEnded)

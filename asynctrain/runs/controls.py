@@ -50,7 +50,13 @@ class Controls(Engine):
             dealer.halt()
         self.supervisor.changed.ring()
 
-    async def rest(self, until: Callable[[], bool] = lambda: True, ending: bool = False) -> bool:
+    async def rest(
+        self,
+        until: Callable[[], bool] = lambda: True,
+        waiting_for: str | None = None,
+        *,
+        ending: bool = False,
+    ) -> bool:
         """Stay parked, serving requests, until there is reason to go on. False on a stop.
 
         With `ending`, these are the last requests that may change or save the run. The processes
@@ -61,6 +67,9 @@ class Controls(Engine):
         def may_go_on() -> bool:
             paused = supervisor.pausing and not (ending or self.ending)
             return supervisor.stopping or (until() and not paused)
+
+        def has_news() -> bool:
+            return bool(self.requests) or may_go_on() or (until() and activity is not None)
 
         stopping = False
         while not supervisor.aborted:
@@ -76,8 +85,12 @@ class Controls(Engine):
             self._parked = not ending
             self.bus.flush()
             supervisor.changed.ring()
-            with anyio.move_on_after(_PULSE if team.size > 1 else None):
-                await supervisor.changed.until(lambda: self.requests or may_go_on())
+            activity = None if until() else waiting_for
+            with (
+                self.state.replicas[0].track.doing(activity),
+                anyio.move_on_after(_PULSE if team.size > 1 else None),
+            ):
+                await supervisor.changed.until(has_news)
             if self.requests:
                 await self.requests.serve_one()
         self._parked, self._begun = False, True

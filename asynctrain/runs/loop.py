@@ -1,9 +1,12 @@
 """The one run loop: the order of everything that happens in a run."""
 
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
+
+from torch import nn
 
 from ..data.arrays import Arrays
 from ..data.bookmark import mark
@@ -11,7 +14,7 @@ from ..data.dealer import Dealer
 from ..data.job_dealer import JobDealer
 from ..errors import StateError, blame
 from ..events.hooks import Steps, drive
-from ..events.place import Place, PluginContext
+from ..events.place import Place, PluginContext, Save
 from ..events.types import (
     EpochEnded,
     EpochStarted,
@@ -24,6 +27,7 @@ from ..events.types import (
     TrainerStarted,
 )
 from ..loss import Means
+from ..runtime.clock import DATA, SAVING, SYNC, VALIDATION
 from ..runtime.randomness import derive_seed
 from ..training.building import build_replicas
 from ..training.models import fingerprint
@@ -34,7 +38,7 @@ from .controls import Controls
 from .engine import Over
 from .loading import load_partitions
 from .plan import Plan, Setup
-from .result import Result
+from .result import Result, read_timings
 from .scoring import Scorer
 from .serving import take_snapshot
 from .validation import Job, Validator
@@ -52,6 +56,7 @@ class RunLoop(Controls):
         self._longest: int | None = None
         self._samples_elsewhere = 0
         self._unconsumed: list[Any] = []
+        self._began, self._seconds = time.perf_counter(), 0.0
 
     async def run(self) -> None:
         supervisor, state, team = self.supervisor, self.state, self.team
@@ -59,7 +64,8 @@ class RunLoop(Controls):
             await self._open()
             await self.hand_over()
             await self._emit_on_replicas(TrainerStarted)
-            await load_partitions(self.plan.sources, supervisor, team, self.rest, self.bus.announce)
+            wait = partial(self.rest, waiting_for=DATA)
+            await load_partitions(self.plan.sources, supervisor, team, wait, self.bus.announce)
             if self.plan.source.feed:
                 await self._measure_the_source()
             await self._emit(self._describe())
@@ -71,7 +77,8 @@ class RunLoop(Controls):
             await self._emit(RunEnding(step=self.step, epoch=state.epoch, reason=reason))
             await self._emit_on_replicas(TrainerEnded)
             self.finished = trained and await self._validate_final_weights()
-            await self.saver.writer.drain()
+            with self._place.track.doing(SAVING):
+                await self.saver.writer.drain()
             own = sum(replica.samples for replica in state.replicas)
             self._samples_elsewhere = sum(await team.gather(own)) - own
             await self.bus.catch_up()
@@ -83,13 +90,11 @@ class RunLoop(Controls):
         else:
             supervisor.tell("run ended", step=self.step, message=self._outcome().message)
             self.bus.post(self._outcome())
-            thread, model = self._place.thread, state.replicas[0].model
-            last = Place(thread, lambda owner: PluginContext(self.bus, owner, thread, model))
-            await self.bus.call_hooks(self._outcome(), last)
+            await self.bus.call_hooks(self._outcome(), self._make_place(save=None))
             await self.bus.catch_up()
             self.is_final = True
         finally:
-            self.serving.latest = None
+            self.serving.latest, self._seconds = None, time.perf_counter() - self._began
             self.requests.close(Over())
             supervisor.changed.ring()
 
@@ -107,6 +112,7 @@ class RunLoop(Controls):
             metrics=dict(history[-1].metrics) if history else {},
             history=history,
             unconsumed=self._unconsumed,
+            timings=read_timings(self.supervisor.clock, replicas[0].track, self._seconds),
         )
 
     async def _open(self) -> None:
@@ -124,9 +130,7 @@ class RunLoop(Controls):
         )
         for replica in [] if bus.plugins.in_lockstep else state.replicas:
             replica.schedule.pace = partial(self._pace, replica)
-        thread, model = state.replicas[0].thread, state.replicas[0].model
-        save = self.saver.from_a_hook
-        self._place = Place(thread, lambda owner: PluginContext(bus, owner, thread, model, save))
+        self._place, thread = self._make_place(self.saver.from_a_hook), state.replicas[0].thread
         await self._measure_the_source()
         if team.size > 1:
             await thread.run(compare_arrays, team, supervisor, plan)
@@ -138,6 +142,11 @@ class RunLoop(Controls):
         if plan.resume_from is not None:
             await thread.run(self._resume)
         supervisor.tell("run started", step=self.step, devices=setup.devices)
+
+    def _make_place(self, save: Save | None) -> Place:
+        first = self.state.replicas[0]
+        make = partial(PluginContext, self.bus, thread=first.thread, model=first.model, save=save)
+        return Place(first.thread, first.track, make)
 
     async def _measure_the_source(self) -> None:
         thread = self._place.thread
@@ -238,13 +247,20 @@ class RunLoop(Controls):
             replica.reports.settle()
             bus.flush_soon()
 
-        replica.wake = dealer.wake
-        while (batches := dealer.take(replica.index, hand_over, replica.is_held)) is not None:
+        def before_idling() -> None:
+            hand_over()
+            replica.track.switch(SYNC if replica.is_held() or dealer.is_uneven else DATA)
+
+        replica.wake, is_held = dealer.wake, replica.is_held
+        replica.track.switch(DATA)
+        while (batches := dealer.take(replica.index, before_idling, is_held)) is not None:
             yield from replica.update(batches, epoch)
+            replica.track.switch(DATA)
             del batches
             if dealer.finish(replica.index) and StepEnded in bus.observed:
                 replica.reports.settle()
                 bus.post(StepEnded(step=replica.step, epoch=epoch))
+        replica.track.switch(None)
         hand_over()
 
     def _pace(self, updating: Replica) -> int:
@@ -273,20 +289,25 @@ class RunLoop(Controls):
         validator, first = state.validator, state.replicas[0]
         if not state.validation_owed or validator is None or validation is None:
             return
-        if not await self.rest(lambda: validator.has_room):
+        if not await self.rest(lambda: validator.has_room, VALIDATION):
             return
-        state.validated = (self.step, await first.thread.run(fingerprint, first.model))
-        model = first.model
         # No update follows the last score, so it needs no copy either.
         # In a job, what plugins decide on a score has to reach every process at one step.
-        if background := validation.background and not self.ending and self.team.size == 1:
-            model = (await first.thread.run(take_snapshot, model, self.step)).model
+        background = validation.background and not self.ending and self.team.size == 1
+
+        def take() -> nn.Module:
+            state.validated = (self.step, fingerprint(first.model))
+            return take_snapshot(first.model, self.step).model if background else first.model
+
+        with first.track.doing(VALIDATION):
+            model = await first.thread.run(take)
         state.validation_owed = False
         validator.submit(Job(model, self.step, state.epoch))
         if self.team.size > 1:
-            await validator.validate_next()
+            with first.track.doing(VALIDATION):
+                await validator.validate_next()
         elif not background:
-            await self.rest(lambda: not validator.backlog)
+            await self.rest(lambda: not validator.backlog, VALIDATION)
             await self._let_validation_stop()
 
     async def _validate_final_weights(self) -> bool:
@@ -298,7 +319,7 @@ class RunLoop(Controls):
         final = (self.step, await first.thread.run(fingerprint, first.model))
         (state.validation_owed,) = await self.team.any_of(final != state.validated)
         await self._validate_if_owed()
-        await self.rest(lambda: not validator.backlog)
+        await self.rest(lambda: not validator.backlog, VALIDATION)
         await self._let_validation_stop()
         return not state.validation_owed and not validator.backlog
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from ..errors import CheckpointError
 from ..events.bus import Bus
+from ..runtime.clock import SAVING
 from ..signals import Election
 from .checkpoints.manifest import PathName
 from .checkpoints.writer import Writer
@@ -52,13 +53,14 @@ class Saver:
         return await self.writer.new_path(folder, "step", self._state.replicas[0].step)
 
     async def _save(self, path: Path, *, fatal: bool) -> Election[Exception | None]:
-        state = self._state
-        await self.writer.make_room("step")
-        # A score is either still owed, or has been seen by every plugin: never half of each.
-        async with nullcontext() if state.validator is None else state.validator.reporting:
-            await self._bus.settle()
-            collect = partial(state.collect, await self.plugins_elsewhere())
-            return await self.writer.save(path, state.replicas[0].thread, collect, fatal=fatal)
+        state, first = self._state, self._state.replicas[0]
+        with first.track.doing(SAVING):
+            await self.writer.make_room("step")
+            # A score is either still owed, or has been seen by every plugin: never half of each.
+            async with nullcontext() if state.validator is None else state.validator.reporting:
+                await self._bus.settle()
+                collect = partial(state.collect, await self.plugins_elsewhere())
+                return await self.writer.save(path, first.thread, collect, fatal=fatal)
 
 
 class JobSaver(Saver):

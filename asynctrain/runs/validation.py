@@ -11,6 +11,7 @@ from torch import nn
 from ..events.bus import Bus
 from ..events.place import Place, PluginContext
 from ..events.types import ValidationEnded
+from ..runtime.clock import VALIDATION
 from .checkpoints.files import Contents
 from .checkpoints.manifest import PathName
 from .checkpoints.writer import Writer
@@ -59,7 +60,9 @@ class Validator:
 
     async def validate_next(self) -> None:
         job = self.backlog[0]
-        metrics = await self._scorer.score(job.model, job.step)
+        track = self._supervisor.clock["validation"]
+        with track.doing(VALIDATION):
+            metrics = await self._scorer.score(job.model, job.step)
         if metrics is None:
             return
         event = ValidationEnded(step=job.step, epoch=job.epoch, metrics=metrics)
@@ -68,10 +71,8 @@ class Validator:
         async with self.reporting:
             self.history.append(event)
             bus.post(event)
-            await bus.call_hooks(
-                event,
-                Place(thread, lambda owner: PluginContext(bus, owner, thread, job.model, save)),
-            )
+            context = partial(PluginContext, bus, thread=thread, model=job.model, save=save)
+            await bus.call_hooks(event, Place(thread, track, context))
             self.backlog.popleft()
 
     async def _save(

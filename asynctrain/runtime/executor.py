@@ -14,6 +14,7 @@ import anyio
 
 from ..errors import StateError, blame
 from ..signals import Election, Latch
+from .openmp import dismiss_team
 
 T = TypeVar("T")
 
@@ -22,6 +23,8 @@ class Executor:
     """The thread starts with the first job. `around()` is entered on it for each job."""
 
     def __init__(self, name: str) -> None:
+        self.keeps_its_team = False
+        """Whether its OpenMP workers stay between jobs, as only a replica's should."""
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.closed = False
@@ -31,18 +34,17 @@ class Executor:
 
     def submit(self, function: Callable[..., T], /, *args: Any) -> Election[T]:
         """Queue a job, with the caller's context variables, and return the signal of its end."""
-        if self.closed:
-            raise StateError(f"the thread {self._thread.name} has ended with its run")
         outcome: Election[T] = Election()
-        job = partial(function, *args)
-        self._jobs.put(partial(contextvars.copy_context().run, self._do, job, outcome))
-        if self._thread.ident is None:
-            self._thread.start()
+        self._queue(function, args, outcome.nominate, outcome.fail)
         return outcome
 
     async def run(self, function: Callable[..., T], /, *args: Any) -> T:
         """Do a job. Cancelling the caller leaves the job to finish: `close` waits for it."""
-        return await self.submit(function, *args).wait()
+        # A bare future, since with an async hook this is on every step's path.
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        succeed, fail = future.set_result, future.set_exception
+        self._queue(function, args, partial(_tell, future, succeed), partial(_tell, future, fail))
+        return await future
 
     async def close(self, patience: float = math.inf) -> bool:
         """Wait, whatever cancels the caller, for the thread to end. False if it was abandoned."""
@@ -58,22 +60,42 @@ class Executor:
                 await anyio.sleep(0.0005)  # The signal is the thread's last act, not its end.
         return not self._thread.is_alive()
 
+    def _queue(self, *job: Any) -> None:
+        if self.closed:
+            raise StateError(f"the thread {self._thread.name} has ended with its run")
+        self._jobs.put(partial(contextvars.copy_context().run, self._do, *job))
+        if self._thread.ident is None:
+            self._thread.start()
+
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
             job()
             del job  # An idle thread must not keep a snapshot or a batch alive.
+            if not self.keeps_its_team and self._jobs.empty():
+                dismiss_team()
         self._finished.count_down()
 
-    def _do(self, job: Callable[[], T], outcome: Election[T]) -> None:
+    def _do(
+        self,
+        function: Callable[..., T],
+        args: tuple[Any, ...],
+        succeed: Callable[[T], object],
+        fail: Callable[[BaseException], object],
+    ) -> None:
         try:
             with self.around():
-                result = job()
+                result = function(*args)
         except StopIteration as error:
-            outcome.fail(blame(error, f"a job on the thread {self._thread.name}"))
+            fail(blame(error, f"a job on the thread {self._thread.name}"))
         except BaseException as error:
-            outcome.fail(error)
+            fail(error)
         else:
-            outcome.nominate(result)
+            succeed(result)
+
+
+def _tell(future: asyncio.Future[Any], settle: Callable[[T], object], outcome: T) -> None:
+    with suppress(RuntimeError):  # The loop has closed.
+        future.get_loop().call_soon_threadsafe(lambda: future.done() or settle(outcome))
 
 
 async def run_once(function: Callable[..., T], /, *args: Any) -> T:

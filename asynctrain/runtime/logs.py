@@ -2,14 +2,21 @@
 
 import logging
 import sys
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-import structlog
-from structlog.typing import FilteringBoundLogger
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 
-def get_logger(**bound: Any) -> FilteringBoundLogger:
+def is_configured() -> bool:
+    """Whether the host has set structlog up, so that more than warnings may be wanted."""
+    return bool(getattr(sys.modules.get("structlog"), "is_configured", bool)())
+
+
+def get_logger(**bound: Any) -> "FilteringBoundLogger":
     """The host's logger if it has configured structlog, else warnings and errors on stderr."""
+    import structlog  # Here, since it takes longer to import than all of asynctrain.
+
     if structlog.is_configured():
         log = structlog.get_logger("asynctrain")
     else:
@@ -21,4 +28,4 @@ def get_logger(**bound: Any) -> FilteringBoundLogger:
             processors=[structlog.processors.add_log_level, renderer],
             wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
         )
-    return cast(FilteringBoundLogger, log.bind(**bound))
+    return cast("FilteringBoundLogger", log.bind(**bound))

@@ -6,17 +6,20 @@ import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import anyio
 from anyio.abc import TaskGroup
-from structlog.typing import FilteringBoundLogger
 
 from ..errors import Aborted, StateError
 from ..signals import Bell, Election, Latch
+from .clock import Clock
 from .executor import Executor
 from .guard import Guard
-from .logs import get_logger
+from .logs import get_logger, is_configured
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 Work: TypeAlias = Callable[[], Awaitable[object]]
 
@@ -38,8 +41,9 @@ class Supervisor:
         self.name = secrets.token_hex(4)
         self.grace = grace
         self.changed = Bell()
+        self.clock = Clock()
         self.rank: int | None = None
-        self.pausing = False
+        self.stopping = self.pausing = False
         self.aborted = False
         self.ended = False
         self.reported = False
@@ -53,20 +57,16 @@ class Supervisor:
         self._services: set[asyncio.Task[None]] = set()
         self._cleanups: list[Callable[[], object]] = []
 
-    def log(self, **bound: Any) -> FilteringBoundLogger:
+    def log(self, **bound: Any) -> "FilteringBoundLogger":
         rank = {} if self.rank is None else {"rank": self.rank}
         return get_logger(run=self.name, **rank, **bound)
 
     def tell(self, news: str, **fields: Any) -> None:
         """Log what holds for the whole run, which in a job is for rank 0 to do."""
-        if not self.rank:
+        if not self.rank and is_configured():
             self.log().info(news, **fields)
 
     # Any thread may use these.
-
-    @property
-    def stopping(self) -> bool:
-        return self._stop.is_decided
 
     @property
     def stop_message(self) -> str:
@@ -87,6 +87,7 @@ class Supervisor:
 
     def stop(self, message: str) -> None:
         self._stop.nominate(message)
+        self.stopping = True
         for wake in self._watchers:
             wake()
 

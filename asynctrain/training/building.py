@@ -11,6 +11,7 @@ from ..errors import blame
 from ..events.bus import Bus
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.heap import keep_between_steps
+from ..runtime.openmp import dismiss_team
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.team import Team
 from .gather import Gather
@@ -25,6 +26,7 @@ async def build_replicas(
 ) -> list[Replica]:
     """Replica 0 gets the recipe's model, and the others get copies of it."""
     supervisor, team = bus.supervisor, bus.team
+    dismiss_team()  # The loop's own, which the host may have left behind in preparing its data.
     gather = Gather(supervisor, team, len(devices))
     replicas: list[Replica] = []
     for index, name in enumerate(devices):
@@ -32,7 +34,7 @@ async def build_replicas(
         thread = supervisor.executor(f"replica-{number}")
         await thread.run(set_thread_count, threads, len(devices))
         device = await thread.run(open_device, name, team.local_rank * len(devices) + index)
-        thread.around = device.working
+        thread.around, thread.keeps_its_team = device.working, True
         gather.devices.append(device)
         own_seed = derive_seed(seed, "replica", number) if number else seed
         random = await thread.run(RandomStream, own_seed, supervisor.out_of_patience, device.where)

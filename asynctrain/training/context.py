@@ -63,11 +63,14 @@ class ReplicaContext(PluginContext):
     def offload(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
+        name = self._owner.name
 
         def job() -> None:
             set_thread_count(self._replica.torch_threads, 1)
             try:
-                future.set_result(function(*args))
+                with self._host.supervisor.clock[f"replica {self.replica} offload"].doing(name):
+                    result = function(*args)
+                future.set_result(result)
             except BaseException as error:
                 future.set_exception(error)
 

@@ -30,6 +30,11 @@ class Gradients:
         every = self._parameters
         return [g._values() if g.is_sparse else g for p in every if (g := p.grad) is not None]
 
+    def move_to_new_memory(self) -> None:
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
+
     def scale(self, factor: float) -> None:
         if factor != 1 and (values := self.values()):
             torch._foreach_mul_(values, factor)

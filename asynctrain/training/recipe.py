@@ -17,6 +17,7 @@ from ..loss import LossFunction
 
 _OPTIMIZER = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
 _SCHEDULER = "scheduler=lambda optimizer: StepLR(optimizer, step_size=1000)"
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _PLATEAU = (
     "ReduceLROnPlateau needs a validation score, but a scheduler is stepped once per update "
     "with none. Use plugins=[ReduceOnPlateau('loss')] from asynctrain_plugins instead"
@@ -29,6 +30,7 @@ class Recipe:
 
     `model` is a module, which is trained in place, or a function that makes one. `loss` is
     `(model, batch) -> Tensor | Loss`. The scheduler is stepped once per applied update.
+    `compile` is True, or a mode of torch.compile, such as "reduce-overhead" for CUDA graphs.
     """
 
     model: nn.Module | Callable[[], nn.Module]
@@ -38,7 +40,7 @@ class Recipe:
     scheduler: Callable[[Any], LRScheduler] | None = None
     clip_norm: float | None = None
     autocast: torch.dtype | None = None
-    compile: bool = False
+    compile: bool | str = False
     skip_nonfinite: bool = True
 
     def __post_init__(self) -> None:
@@ -70,9 +72,10 @@ class Recipe:
             raise ValueError(
                 f"autocast must be None, torch.bfloat16 or torch.float16; got {self.autocast!r}"
             )
-        for name in ("compile", "skip_nonfinite"):
-            if not isinstance(getattr(self, name), bool):
-                raise TypeError(f"{name} must be True or False; got {getattr(self, name)!r}")
+        if not isinstance(self.compile, bool) and self.compile not in _MODES:
+            raise TypeError(f"compile must be True, False or one of {_MODES}; got {self.compile!r}")
+        if not isinstance(self.skip_nonfinite, bool):
+            raise TypeError(f"skip_nonfinite must be True or False; got {self.skip_nonfinite!r}")
         if self.autocast is torch.float16 and not self.skip_nonfinite:
             raise ValueError(
                 "float16 finds its loss scale by skipping the updates that overflow; keep "

@@ -16,9 +16,11 @@ from ..events.hooks import Steps, drive
 from ..events.place import Place
 from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate, ReplicaEvent
 from ..loss import unpack
+from ..runtime.clock import COMPUTING, SYNC
 from ..runtime.devices import Device, Staged
 from ..runtime.executor import Executor
 from ..runtime.randomness import RandomStream
+from .compiling import Compiled
 from .context import ReplicaContext
 from .gather import Gather
 from .gradients import Gradients, LossScale
@@ -30,7 +32,6 @@ from .schedule import Schedule
 from .stepping import Backward, Stepper
 
 MAX_NONFINITE_SERIES = 50
-_MAX_COMPILED_SHAPES = 64
 
 
 def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
@@ -71,7 +72,8 @@ class Replica:
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
         self.gradients = Gradients(model, self.optimizer)
         self.reports = Reports(bus, device, self.number)
-        self.place = Place(thread, lambda owner: ReplicaContext(bus, owner, self))
+        self.track = bus.supervisor.clock[f"replica {number}"]
+        self.place = Place(thread, self.track, lambda owner: ReplicaContext(bus, owner, self))
         self.plugin_states: dict[str, dict[str, Any]] = {}
         self.step = 0
         self.samples = 0
@@ -85,9 +87,8 @@ class Replica:
         self._bus = bus
         self._holds: set[Future[Any]] = set()
         self._buffers, self._batch_buffers = BufferBackup(model), BufferBackup(model)
-        self._forward = torch.compile(model) if recipe.compile else model
+        self._forward = Compiled(model, recipe.compile, device) if recipe.compile else None
         self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
-        self._compiled_shapes: set[object] = set()
         self._probed = False
         self._run_backward, self._step_optimizer = Backward(), Stepper(self.optimizer)
         # torch's own optimizers draw no random numbers, so they need not wait for a turn.
@@ -98,7 +99,9 @@ class Replica:
         """Make one update from `staged`, which is empty for a replica without data."""
         bus, recipe, step = self._bus, self.recipe, self.step + 1
         if bus.congested:
+            self.track.switch(None)
             yield bus.catch_up
+        self.track.switch(COMPUTING)
         self.gradients.clear()
         self._buffers.save()
         self.batches = tuple([self.device.receive(each) for each in staged])
@@ -120,7 +123,8 @@ class Replica:
         checked = recipe.skip_nonfinite and not skipped
         nonfinite = checked and not self._is_finite(gradients, parts)
         if self.skips_together:
-            skipped, nonfinite = self.gather.any_of(self.index, skipped, nonfinite)
+            with self.track.doing(SYNC):
+                skipped, nonfinite = self.gather.any_of(self.index, skipped, nonfinite)
         if recipe.skip_nonfinite and not skipped and (gradients or nonfinite):
             self._count_nonfinite(nonfinite, step)
         skipped |= nonfinite
@@ -213,13 +217,16 @@ class Replica:
         # The total weight is known only at the end. Guessing that all batches weigh as much as
         # the first gives equal ones the very bits of (loss / n).backward().
         guess = total = 0.0
+        model = self.model if self._forward is None else self._forward.for_an_update()
         with self._turn():
             for batch in self.batches:
                 backup = self._batch_buffers if parts else self._buffers
                 if parts:
                     backup.save()
+                    if self._forward is not None and len(parts) == 1:
+                        self._forward.keep(self.gradients)
                 try:
-                    returned = self._loss(self._forward, batch)
+                    returned = self._loss(model, batch)
                     value, weight, scalars = unpack(returned, batch, read=not self.device.is_async)
                     self.samples += count_rows(batch) or int(weight)
                     if weight:
@@ -243,12 +250,8 @@ class Replica:
         return bool(finite) and math.isfinite(sum([part.scalars["loss"] for part in parts]))
 
     def _turn(self) -> AbstractContextManager[object]:
-        if self.recipe.compile and len(self._compiled_shapes) < _MAX_COMPILED_SHAPES:
-            # A new shape may compile, and that rewinds the generator under other threads.
-            shapes = tuple(tensor.shape for tensor in tensors_in(self.batches))
-            if shapes not in self._compiled_shapes:
-                self._compiled_shapes.add(shapes)
-                return self.random.alone()
+        if self._forward is not None and self._forward.may_compile_for(self.batches):
+            return self.random.alone()  # Compiling rewinds the generator under other threads.
         if self.batches and not self._probed:
             self._probed = True
             return self.random.probing()

@@ -21,7 +21,10 @@ class Schedule:
         self._head_start = 0
 
     def advance(self) -> None:
-        self._move_to(self.step + 1 if self.pace is None else self._head_start + self.pace())
+        if self.pace is None and self.scheduler is None:
+            self.step += 1
+        else:
+            self._move_to(self.step + 1 if self.pace is None else self._head_start + self.pace())
 
     def jump_to(self, step: int) -> None:
         if step > self.step:

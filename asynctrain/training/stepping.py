@@ -4,10 +4,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 from torch.optim import Optimizer, lr_scheduler
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    _use_grad_for_differentiable,
+)
 from torch.overrides import has_torch_function_unary
 
 _ANNOTATING = Optimizer.profile_hook_step(print).__code__
+_SETTING_GRAD_MODE = _use_grad_for_differentiable(print).__code__
 
 
 class Backward:
@@ -49,6 +54,9 @@ class Stepper:
         is_plain = getattr(self._method, "__code__", None) is _ANNOTATING
         is_plain = is_plain and (override is None or by_scheduler)
         self._bare = getattr(self._method, "__wrapped__", None) if is_plain else None
+        self._core = None
+        if getattr(self._bare, "__code__", None) is _SETTING_GRAD_MODE:
+            self._core = getattr(self._bare, "__wrapped__", None)
         self._stepped = False
 
     def __call__(self) -> None:
@@ -65,5 +73,12 @@ class Stepper:
         ):
             optimizer.step()
             self._stepped = True
-        else:
+        elif self._core is None:
             self._bare(optimizer)
+        else:  # The second wrapper is mostly there for torch.compile.
+            before = torch.is_grad_enabled()
+            torch._C._set_grad_enabled(optimizer.defaults["differentiable"])
+            try:
+                self._core(optimizer)
+            finally:
+                torch._C._set_grad_enabled(before)

@@ -168,6 +168,7 @@ class Trainer:
         def steps() -> Steps:
             yield from replica.update([replica.device.stage(batch) for batch in batches], epoch=1)
             replica.reports.settle()
+            replica.track.switch(None)
 
         try:
             await drive(replica.thread, steps())

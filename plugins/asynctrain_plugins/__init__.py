@@ -13,6 +13,7 @@ from .reduce_on_plateau import ReduceOnPlateau
 from .remote.client import RemoteServer
 from .stop_on_signal import StopOnSignal
 from .tensorboard import TensorBoard
+from .timeline import Timeline
 from .weight_average import WeightAverage
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "StopOnSignal",
     "TensorBoard",
     "Threshold",
+    "Timeline",
     "TopK",
     "WeightAverage",
 ]

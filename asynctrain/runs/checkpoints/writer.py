@@ -6,6 +6,7 @@ from pathlib import Path
 from ...errors import blame
 from ...events.bus import Bus
 from ...events.types import CheckpointSaved
+from ...runtime.clock import SAVING
 from ...runtime.executor import Executor
 from ...signals import Election
 from . import files
@@ -77,7 +78,8 @@ class Writer:
         if self._bus.team.rank:
             return None
         try:
-            files.write(path, contents)
+            with self._bus.supervisor.clock["checkpoints"].doing(SAVING):
+                files.write(path, contents)
         except Exception as error:
             blame(error, f"the checkpoint writer (step {contents.step}, to {path})")
             if fatal:

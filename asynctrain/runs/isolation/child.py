@@ -10,7 +10,7 @@ import structlog
 
 from ...errors import StateError
 from ...events.mailbox import Mailbox
-from ...events.types import FREQUENT, PostUpdate
+from ...events.types import FREQUENT, PostUpdate, Span
 from ...runtime.executor import run_once
 from ...signals import Election
 from ..engine import Over
@@ -61,8 +61,8 @@ class Child:
         setup, plan = unpack_job(job, self._peer)
         loop = self._loop = RunLoop(setup, plan, job.paused)
         supervisor = loop.supervisor
-        self._tap = Mailbox(supervisor, "the host", (object,))
-        self._tap.lossless = True
+        self._tap = Mailbox(supervisor, "the host", (object, Span))
+        self._tap.lossless, self._tap.ignored = True, {Span}
         loop.bus.listen(self._tap)
         if job.host_has_state:
             loop.saver.plugins_elsewhere = self._host_states
@@ -130,7 +130,7 @@ class Child:
 
     def on_listen(self, kinds: frozenset[type]) -> None:
         # The host learns the step from PostUpdate, whoever else listens.
-        self._tap.ignored = set(FREQUENT) - kinds - {PostUpdate}
+        self._tap.ignored = {*FREQUENT, Span} - kinds - {PostUpdate}
         self._loop.bus.listen()
 
     def on_stop(self, message: str, hurried: bool, aborted: bool) -> None:

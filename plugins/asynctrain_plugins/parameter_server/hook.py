@@ -22,16 +22,18 @@ class ParameterServerHook(Plugin):
     """Every `every` updates, and at the end, each replica pushes the change in its weights.
 
     In lock-step it waits for the round within that update, so a snapshot of the step holds merged
-    weights. Otherwise it goes on, and takes up the answer before a later update.
+    weights. Otherwise it goes on, and takes up the answer before a later update. Without a
+    `server` it makes a lock-step one.
     """
 
     def __init__(
         self,
-        server: ParameterServer | RemoteServer,
+        server: ParameterServer | RemoteServer | None = None,
         *,
         every: int = 1,
         compression: Compression | None = None,
     ) -> None:
+        server = ParameterServer() if server is None else server
         if not isinstance(server, ParameterServer | RemoteServer):
             raise TypeError(
                 "write ParameterServerHook(ParameterServer()), or for an address "

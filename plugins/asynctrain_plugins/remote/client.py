@@ -5,9 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
-
-from structlog.typing import FilteringBoundLogger
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asynctrain import StateError
 
@@ -17,6 +15,9 @@ from ..parameter_server.messages import Hello, Parcel, Push, Welcome
 from .dialling import Dialler
 from .handshake import find_token, take
 from .line import Line, read_shapes
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class RemoteSession:
     _initial: Callable[[], Parcel]
 
     def __init__(
-        self, server: RemoteServer, compression: Compression | None, log: FilteringBoundLogger
+        self, server: RemoteServer, compression: Compression | None, log: "FilteringBoundLogger"
     ) -> None:
         self._server, self._compression, self._log = server, compression, log.try_unbind("step")
         self._closed = threading.Event()

@@ -1,0 +1,57 @@
+"""A trace of where a run's time goes."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, TextIO
+
+from asynctrain import Context, Plugin, Span, observer
+
+
+class Timeline(Plugin):
+    """Writes a trace that Perfetto opens, with a track for each replica and worker.
+
+    It replaces the file. In a job, rank n above 0 writes `name.rank-n.json` beside `name.json`.
+    """
+
+    _file: TextIO
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self._tracks: dict[str, int] = {}
+        self._origin = 0.0
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        await ctx.run_sync(self._open, ctx.rank)
+        try:
+            yield
+        finally:
+            await ctx.run_sync(self._close)
+
+    @observer(Span, lossless=True)
+    def write(self, event: Span, ctx: Context) -> None:
+        if event.track not in self._tracks:
+            number = self._tracks[event.track] = len(self._tracks) + 1
+            self._add(ph="M", name="thread_name", tid=number, args={"name": event.track})
+        # Whole microseconds: where rounding made neighbours overlap, a viewer would drop one.
+        start, end = (round((event.start - self._origin + s) * 1e6) for s in (0, event.seconds))
+        self._add(ph="X", name=event.name, tid=self._tracks[event.track], ts=start, dur=end - start)
+
+    def _open(self, rank: int) -> None:
+        path = self.path.with_stem(f"{self.path.stem}.rank-{rank}") if rank else self.path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("w", encoding="ascii")
+        self._tracks, self._origin = {}, time.perf_counter()
+        name = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"rank {rank}"}}
+        self._file.write(f"[{json.dumps(name)}")
+
+    def _add(self, **fields: Any) -> None:
+        self._file.write(f",\n{json.dumps(fields | {'pid': 1})}")
+
+    def _close(self) -> None:
+        with self._file:
+            self._file.write("]\n")

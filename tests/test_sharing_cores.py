@@ -1,0 +1,127 @@
+"""Taking the floor in turn, and giving back OpenMP workers, never change what a run does."""
+
+import asyncio
+import sys
+import threading
+
+import pytest
+from helpers import assert_same, mean_loss, plain_loop, python, scalar_recipe, values
+from torch.utils.data import DataLoader
+
+from asynctrain import Orchestrator
+from asynctrain.runtime import floor
+from asynctrain.testing import Gate, tiny_data, tiny_recipe
+
+
+@pytest.fixture(autouse=True)
+def _the_floor_is_left_empty():
+    yield
+    assert not floor._queue
+
+
+async def test_many_runs_at_once_each_equal_a_plain_loop():
+    data = tiny_data(40)
+    runs = [Orchestrator(tiny_recipe(), seed=seed % 2).fit(data) for seed in range(12)]
+    expected = [plain_loop(tiny_recipe(), data, seed) for seed in (0, 1)]
+    for seed, result in enumerate(await asyncio.gather(*runs)):
+        assert_same(result.model, expected[seed % 2])
+
+
+@pytest.mark.parametrize("stuck", ["step", "loader"])
+async def test_one_that_is_stuck_on_the_floor_holds_up_no_other(stuck):
+    with Gate() as gate:
+
+        def hold(value):
+            gate.hold()
+            return value
+
+        recipe = scalar_recipe(loss=lambda model, batch: hold(mean_loss(model, batch)))
+        source = values(1) if stuck == "step" else DataLoader(values(1), None, collate_fn=hold)
+        first = asyncio.create_task(Orchestrator(recipe).fit(source))
+        await gate.reached()
+        assert len(floor._queue) == 1
+        assert (await Orchestrator(scalar_recipe()).fit(values(*range(50)))).steps == 50
+    assert (await first).steps == 1
+
+
+async def test_runs_go_on_when_the_floor_is_taken_from_everyone_at_once(monkeypatch):
+    monkeypatch.setattr(floor, "_STALL", 0)
+    runs = [Orchestrator(scalar_recipe()).fit(DataLoader(values(*[1] * 50))) for _ in range(8)]
+    assert [result.model.w for result in await asyncio.gather(*runs)] == [-50] * 8
+
+
+def test_the_floor_has_one_holder_and_passes_in_order(monkeypatch):
+    monkeypatch.setattr(floor, "_STALL", 1000)
+    order, first = [], floor.Speaker(lambda: False)
+    first.take()
+
+    def speak(name, queued):
+        speaker = floor.Speaker(lambda: queued.set())
+        speaker.take()
+        order.append(name)
+        speaker.leave()
+
+    threads = []
+    for name in "abc":
+        queued = threading.Event()
+        threads.append(threading.Thread(target=speak, args=(name, queued)))
+        threads[-1].start()
+        queued.wait()
+    assert not order
+    first.leave()
+    for thread in threads:
+        thread.join()
+    assert order == list("abc")
+
+
+@pytest.mark.parametrize(
+    ("computes", "takes", "stays"), [(2e-4, 3e-4, True), (5e-3, 5e-3, False), (1e-4, 2e-3, False)]
+)
+def test_work_that_is_large_or_waits_leaves_the_floor(monkeypatch, computes, takes, stays):
+    piece = 0
+    monkeypatch.setattr(floor, "perf_counter", lambda: 1 + piece * takes)
+    monkeypatch.setattr(floor, "thread_time", lambda: piece * computes)
+    speaker = floor.Speaker(lambda: False)
+    for piece in range(90):  # noqa: B007
+        speaker.take()
+    assert bool(floor._queue) == stays
+    speaker.leave()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="libgomp")
+def test_only_the_replica_keeps_openmp_workers_and_the_host_gets_its_own_back():
+    done = python(
+        source="""
+        import asyncio, os, threading, time, torch
+        from asynctrain import Orchestrator, Recipe
+
+        def native(expected):
+            for _ in range(1000):  # A thread that was joined stays listed for a moment.
+                if (n := len(os.listdir("/proc/self/task")) - threading.active_count()) == expected:
+                    break
+                time.sleep(0.005)
+            return n
+
+        async def main():
+            recipe = Recipe(
+                model=lambda: torch.nn.Linear(512, 512),
+                optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.001),
+                loss=lambda model, x: model(x).square().mean(),
+            )
+            async with Orchestrator(recipe, device="cpu").open_run([x], max_steps=10**9) as run:
+                await run.wait_for_step(1)
+                await run.predict(x)
+                await run.pause()
+                assert native(others + 1) == others + 1
+
+        torch.set_num_threads(2)
+        others = len(os.listdir("/proc/self/task")) - 1
+        x = torch.rand(512, 512).exp()
+        assert native(others + 1) == others + 1
+        asyncio.run(main())
+        assert native(others) == others
+        x.exp()
+        assert native(others + 1) == others + 1 and torch.get_num_threads() == 2
+        """
+    )
+    assert done.returncode == 0, done.stderr
