@@ -26,9 +26,8 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY) fashion-mnist
-	status=0; for name in overhead memory isolation responsiveness stages partitions \
-		averaging staleness strategies wire churn; do \
-		$(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+	$(BIN)/pip install -q -e ".[bench]"
+	$(BIN)/python benchmarks/run.py $(ONLY)
 
 chromium:
 	command -v chromium || command -v chromium-browser || { $(APT) update && $(APT) install -y chromium; }
@@ -41,4 +40,5 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/python -m compileall -q asynctrain plugins
 	touch $@

@@ -1,12 +1,16 @@
-"""GradientAveraging on a small CNN, against one core and against DDP over gloo."""
+"""Two replicas.
+
+The CNN, unseeded, under `GradientAveraging` or DDP over gloo, with one torch thread a replica.
+Rounds of 120 steps, start-up included. All ratios are of throughput.
+"""
 
 import asyncio
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -16,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from asynctrain import Orchestrator
 from asynctrain_plugins import GradientAveraging
 
-ROUNDS, STEPS = 25, 120
+ROUNDS, STEPS = 15, 120
 
 
 def plain(wrap=lambda model: model):
@@ -74,16 +78,15 @@ def main(folder):
         ][1:]
     finally:
         in_processes(None)
-    print(f"a plain step takes {1000 / rounds[0][0]:.1f} ms")
-    return [
-        report("two threads against one core", [r[1] / r[0] for r in rounds], at_least=1.7),
-        report("two loops that never sync against one core", [r[4] / r[0] for r in rounds]),
-        report("DDP against one core", [r[2] / r[0] for r in rounds]),
-        report("two threads against DDP", [r[1] / r[2] for r in rounds], at_least=1),
-        report("distributed=True against DDP", [r[3] / r[2] for r in rounds], at_least=0.95),
-    ]
+    one, threads, ddp, job, apart = np.array(rounds).T
+    report("A plain step, in ms", 1000 / one, form="{:.1f}")
+    report("Two threads against one core", threads / one, at_least=1.7)
+    report("Two processes that never sync, against one core", apart / one)
+    report("DDP against one core", ddp / one)
+    report("Two threads against DDP", threads / ddp, at_least=1)
+    report("Two processes with `distributed=True`, against DDP", job / ddp, at_least=0.95)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not all(main(folder)))
+        main(folder)

@@ -1,4 +1,8 @@
-"""Two workers of `asynctrain serve` learn Fashion-MNIST, and one is killed every 15 s."""
+"""Workers that come and go.
+
+Two workers of `asynctrain serve --staleness 2` learn Fashion-MNIST, with `every=20`. Calm periods
+of 15 s alternate with periods that open with a kill and a restart of one of them.
+"""
 
 import asyncio
 import itertools
@@ -65,9 +69,9 @@ async def survive(address):
         other.kill()
     test = Arrays(*load("t10k"), batch_size=1000)
     scores = await Orchestrator(RECIPE).evaluate(test, model=(await run.wait()).model)
-    print(f"test accuracy: {scores['accuracy']:.4f}")
     ratios = [churn / calm for calm, churn in zip(steps[::2], steps[1::2], strict=True)]
-    return report("the survivor's rate", ratios, at_least=0.9) and scores["accuracy"] >= 0.85
+    report("The rate that the other worker keeps", ratios, at_least=0.9)
+    report("Test accuracy at the end", [scores["accuracy"]], at_least=0.85)
 
 
 if __name__ == "__main__":
@@ -75,7 +79,6 @@ if __name__ == "__main__":
     command = [Path(sys.executable).with_name("asynctrain"), "serve", "--staleness", "2"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
-            met = asyncio.run(survive(server.stdout.readline().split()[-1].decode()))
+            asyncio.run(survive(server.stdout.readline().split()[-1].decode()))
         finally:
             server.terminate()
-    sys.exit(not met)

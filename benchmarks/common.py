@@ -1,15 +1,19 @@
 """The small jobs that the benchmarks share, and how their ratios are reported."""
 
+import gc
 import resource
-import statistics
+import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from asynctrain import Recipe, supervised
+
+MISSED = "**missed**"
 
 
 def small_recipe():
@@ -44,11 +48,33 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
-def report(name, figures, *, at_most=None, at_least=None):
-    """Print the median with its quartiles, and return whether it meets its target."""
-    low, median, high = statistics.quantiles(figures, method="inclusive")
-    met = (at_most is None or median <= at_most) and (at_least is None or median >= at_least)
-    target = f"at most {at_most}" if at_least is None else f"at least {at_least}"
-    verdict = "" if at_most is at_least is None else f"; {target}: {'met' if met else 'MISSED'}"
-    print(f"{name}: {median:.3f} (quartiles {low:.3f} to {high:.3f}, n={len(figures)}){verdict}")
-    return met
+def interleave(contenders, rounds):
+    """Each one's seconds in each round. Who goes first rotates, and a warm-up round is dropped."""
+    names, times = list(contenders), {name: [] for name in contenders}
+    for turn in range(rounds + 1):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            gc.collect()
+            started = time.perf_counter()
+            contenders[name]()
+            times[name].append(time.perf_counter() - started)
+    return {name: np.array(seconds[1:]) for name, seconds in times.items()}
+
+
+def report(name, figures, *, at_most=None, at_least=None, form="{:.2f}"):
+    """Print a row of the manual's table: the median, its quartiles, and how the target fared."""
+    low, median, high = np.percentile(figures, [25, 50, 75])
+    spread = f"{form.format(low)} to {form.format(high)}" if len(figures) > 1 else ""
+    target = ""
+    if at_most is not None:
+        target = f"At most {at_most}: {_verdict(median <= at_most, low <= at_most)}"
+    if at_least is not None:
+        target = f"At least {at_least}: {_verdict(median >= at_least, high >= at_least)}"
+    print(f"| {name} | {form.format(median)} | {spread} | {len(figures)} | {target} |", flush=True)
+
+
+def not_run(name, *, at_least):
+    print(f"| {name} | Not run | | 0 | At least {at_least} |")
+
+
+def _verdict(by_the_median, by_a_quartile):
+    return "met" if by_the_median else "within the spread" if by_a_quartile else MISSED

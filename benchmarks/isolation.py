@@ -1,7 +1,9 @@
-"""A run's speed beside a saturated host loop against its speed beside an idle one, in turns."""
+"""A busy host.
+
+The small MLP, beside a loop that is idle and saturated with Python work in turns of 1.5 s.
+"""
 
 import asyncio
-import sys
 import time
 from dataclasses import dataclass
 
@@ -55,6 +57,6 @@ async def ratios(isolation, pairs):
 
 
 if __name__ == "__main__":
-    met = report("speed kept, in a process", asyncio.run(ratios("process", 11)), at_least=0.85)
-    report("speed kept, on a thread", asyncio.run(ratios("thread", 3)))
-    sys.exit(not met)
+    name = "Speed kept beside a saturated loop, in a process"
+    report(name, asyncio.run(ratios("process", 11)), at_least=0.85)
+    report("The same on a thread", asyncio.run(ratios("thread", 3)), form="{:.3f}")

@@ -1,10 +1,12 @@
-"""Resident memory after 200,000 steps against that after 20,000, in one run. Linux only."""
+"""A long run.
+
+The small MLP with an observer, a validation every 100 steps, and a subscriber that never reads.
+"""
 
 import asyncio
 import resource
-import sys
 
-from common import resident_mb, small_batches, small_recipe
+from common import report, resident_mb, small_batches, small_recipe
 
 from asynctrain import Orchestrator, PostUpdate, StepEnded, Validation, hook, observer
 
@@ -34,7 +36,5 @@ async def main():
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
     asyncio.run(main())
-    early, late = resident[20_000], resident[200_000]
-    met = abs(late - early) <= 20
-    print(f"resident: {early:.1f} MB, then {late:.1f} MB; within 20: {'met' if met else 'MISSED'}")
-    sys.exit(not met)
+    growth = resident[200_000] - resident[20_000]
+    report("Resident MB gained from step 20,000 to 200,000", [growth], at_most=20, form="{:.1f}")

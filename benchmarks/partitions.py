@@ -1,10 +1,15 @@
-"""How soon Partitions is ready, the memory that it peaks at, and how fast it cuts. Linux only."""
+"""Partitions.
+
+Rows of 64 float32 features and a label, and 8 workers. Time runs from `open_run` to `DataReady`.
+A peak is the rise in resident memory during a `fit`, in a new process. The window is 4 parts of
+10 MB, and its peak includes 16 prefetched batches of 1 MB. Speed is a shuffled pass over 64,000
+loaded rows at batch 32, against a DataLoader over a `TensorDataset`, on one torch thread.
+"""
 
 import asyncio
 import multiprocessing
 import re
 import resource
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -96,26 +101,22 @@ def speedups():
 
 
 def main():
-    met = []
     asyncio.run(orchestrator().fit([make_part(32)]))  # torch's first optimizer imports for long.
-    for name, load in [("plain", sleep_then_load), ("async", wait_then_load)]:
+    for name, load in [("a plain", sleep_then_load), ("an async", wait_then_load)]:
         seconds = [asyncio.run(seconds_until_ready(load)) for _ in range(5)]
-        met.append(report(f"seconds until 8 parts are ready, {name}", seconds, at_most=1))
+        report(f"Seconds for 8 parts that each wait 0.5 s, with {name} `load`", seconds, at_most=1)
     # Small parts, and torch's aligned ones, are those that malloc is slow to give back.
     for parts, load in [(8, make_part), (1000, make_part), (100, make_tensors)]:
         ratios = [each / 1e9 for each in peaks(parts, 10**9 // parts, None, load)]
-        name = f"peak for 1 GB in {parts} parts from {load.__name__}, by its size"
-        met.append(report(name, ratios, at_most=1.5))
-    few, many = (peaks(parts, 10**7, 4) for parts in (20, 200))
-    report("peak with a window over 20 parts, MB", [each / 1e6 for each in few])
-    report("peak with a window over 200 parts, MB", [each / 1e6 for each in many])
-    growth = [more / less for less, more in zip(few, many, strict=True)]
-    met.append(report("the second by the first", growth, at_most=1.15))
+        kind = "NumPy parts" if load is make_part else "tensors"
+        report(f"Peak memory for 1 GB in {parts:,} {kind}, against its size", ratios, at_most=1.5)
+    few, many = (np.array(peaks(parts, 10**7, 4)) for parts in (20, 200))
+    report("Peak MB with a window, over 20 parts", few / 1e6, form="{:.0f}")
+    report("Over 200 parts, against that", many / few, at_most=1.15)
     torch.set_num_threads(1)
     for name, ratios in zip(("Arrays", "Partitions"), speedups(), strict=True):
-        met.append(report(f"{name} against a DataLoader's speed", ratios, at_least=5))
-    return all(met)
+        report(f"Speed of `{name}` against a DataLoader", ratios, at_least=5, form="{:.1f}")
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main()

@@ -1,7 +1,11 @@
-"""With 25M parameters: the host loop's lag, and how long a save holds training up."""
+"""A model of 25M parameters.
+
+Four 2,500-wide layers under Adam, on a thread with all cores, validated and saved every 12 steps.
+Lag is how late a 1 ms sleep wakes, over a run of 48 steps. A hold is the gap between two updates
+that has a save in it, against `torch.save` of the same weights and optimizer state, unflushed.
+"""
 
 import asyncio
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -72,19 +76,14 @@ async def holds(folder):
     await Orchestrator(RECIPE, device="cpu", plugins=plugins).fit(
         BATCHES, max_steps=EVERY * SAVES + 1
     )
-    print(f"a save holds for {np.median(ours):.3f} s, torch.save for {np.median(theirs):.3f} s")
     return [one / other for one, other in zip(ours, theirs, strict=True)]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        late = asyncio.run(lags(Path(folder, "lag")))
-        median, p99, worst = np.percentile(late, [50, 99, 100])
-        print(
-            f"loop lag: median {median:.2f} ms, 99th percentile {p99:.2f} ms, worst {worst:.0f} ms "
-            f"(n={len(late)}); under 5: {'met' if p99 < 5 else 'MISSED'}"
-        )
+        runs = [asyncio.run(lags(Path(folder, f"lag-{number}"))) for number in range(3)]
         ratios = asyncio.run(holds(Path(folder, "hold")))
-    print(f"a run's first save, which allocates its buffers: {ratios[0]:.2f}")
-    met = report("hold against torch.save", ratios, at_most=0.333)
-    sys.exit(not (met and p99 < 5))
+    tails = [np.percentile(late, 99) for late in runs]
+    report("The loop's lag at the 99th percentile, in ms", tails, at_most=5, form="{:.1f}")
+    report("Its worst lag, in ms", list(map(max, runs)), form="{:.0f}")
+    report("How long a save holds training up, against `torch.save`", ratios, at_most=0.33)

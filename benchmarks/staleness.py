@@ -1,8 +1,11 @@
-"""Beside a slow replica: throughput without a bound, and the server's memory. Linux only."""
+"""A slow replica.
+
+The CNN with a sync at each step, in rounds of 80 batches, where one of two replicas takes four
+times as long. Memory is taken with one 512-wide layer, while one replica falls 1,980 syncs behind.
+"""
 
 import asyncio
 import resource
-import sys
 import threading
 import time
 
@@ -51,17 +54,13 @@ def growth(compression):
     )
     sync = ParameterServerHook(ParameterServer(staleness=None), compression=compression)
     fit(recipe, [torch.randn(4, 512)] * 4000, sync, watch, max_steps=2000)
-    early, late = resident[200], resident[2000]
-    print(
-        f"resident with {type(compression).__name__ if compression else 'no compression'}: "
-        f"{early:.1f} MB at sync 200, {late:.1f} MB at 2,000, with a lag of "
-        f"{sync.server.stats.max_staleness}; within 20: {'met' if late - early <= 20 else 'MISSED'}"
-    )
-    return late - early <= 20
+    assert sync.server.stats.max_staleness > 1900
+    return [resident[2000] - resident[200]]
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (4 * 2**30, 4 * 2**30))
-    met = [growth(None), growth(TopK(0.01))]
+    report("Resident MB gained from sync 200 to 2,000", growth(None), at_most=20, form="{:.1f}")
+    report("The same with `TopK(0.01)`", growth(TopK(0.01)), at_most=20, form="{:.1f}")
     ratios = [throughput(None) / throughput(0) for _ in range(8)][1:]
-    sys.exit(not all([*met, report("unbounded against lock-step", ratios, at_least=2)]))
+    report("Throughput with unbounded staleness, against lock-step", ratios, at_least=2)

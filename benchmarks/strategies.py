@@ -1,14 +1,21 @@
-"""Accuracy against bytes and time on Fashion-MNIST, for the manual's table and plot."""
+"""Compressed syncs.
+
+Fashion-MNIST, as described under [replicas](replicas.md#which-to-choose), where every strategy is
+compared. A round is a seed.
+"""
 
 import argparse
 import asyncio
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import mean, median, stdev
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from common import report
 from matplotlib.figure import Figure
 
 from asynctrain import Arrays, Orchestrator, Recipe, accuracy, supervised
@@ -36,7 +43,7 @@ def nesterov(parameters):
     return torch.optim.SGD(parameters, lr=0.7, momentum=0.9, nesterov=True)
 
 
-DENSE, TOPK = "Server", "Server, every=10, TopK(0.01)"
+DENSE, TOPK, RARE = "Server", "Server, every=10, TopK(0.01)", "Server, every=300, Quantize(4)"
 STRATEGIES = {
     "GradientAveraging": GradientAveraging,
     "ParameterAveraging, every=10": lambda: ParameterAveraging(every=10),
@@ -48,7 +55,7 @@ STRATEGIES = {
     "Server, every=10, Threshold()": lambda: server(10, Threshold()),
     "Server, every=100, DiLoCo": lambda: server(100, optimizer=nesterov),
     "Server, every=100, Quantize(4)": lambda: server(100, Quantize(4)),
-    "Server, every=300, Quantize(4)": lambda: server(300, Quantize(4)),
+    RARE: lambda: server(300, Quantize(4)),
 }
 
 
@@ -97,25 +104,23 @@ def main(seeds, plot):
     for name, each in runs.items():
         scores, sizes, times = zip(*each, strict=True)
         rows[name] = (mean(scores), stdev(scores), mean(sizes), median(times))
-    print("| Strategy | Accuracy | MB | Times fewer bytes | Seconds |\n|---|---|---|---|---|")
-    fewer = {name: rows[DENSE][2] / row[2] for name, row in rows.items()}
+    say = partial(print, file=sys.stderr)
+    say("| Strategy | Accuracy | MB | Times fewer bytes | Seconds |\n|---|---|---|---|---|")
     for name, (score, spread, size, seconds) in rows.items():
-        cells = f"{score:.4f} ± {spread:.4f} | {size / 1e6:,.1f} | {fewer[name]:,.0f}"
-        print(f"| {name} | {cells} | {seconds:.1f} |")
+        cells = f"{score:.4f} ± {spread:.4f} | {size / 1e6:,.1f} | {rows[DENSE][2] / size:,.0f}"
+        say(f"| {name} | {cells} | {seconds:.1f} |")
     if plot:
         draw(rows, plot)
-    best = max([row[0] for name, row in rows.items() if fewer[name] >= 1000], default=0)
-    targets = {
-        "TopK: 0.855 with 200 times fewer": rows[TOPK][0] >= 0.855 and fewer[TOPK] >= 200,
-        "1,000 times fewer, within 0.005 of dense": best >= rows[DENSE][0] - 0.005,
-    }
-    for target, met in targets.items():
-        print(f"{target}: {'met' if met else 'MISSED'}")
-    return all(targets.values())
+    dense, topk, rare = (np.array(runs[name]).T for name in (DENSE, TOPK, RARE))
+    report("Accuracy with `every=10` and `TopK(0.01)`", topk[0], at_least=0.855, form="{:.3f}")
+    report("Times fewer bytes than dense syncs", dense[1] / topk[1], at_least=200, form="{:,.0f}")
+    name = "Accuracy lost with `every=300` and `Quantize(4)`"
+    report(name, dense[0] - rare[0], at_most=0.005, form="{:.4f}")
+    report("Times fewer bytes than dense syncs", dense[1] / rare[1], at_least=1000, form="{:,.0f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3, choices=range(2, 11))
     parser.add_argument("--plot", type=Path, help="where to write it, such as docs/strategies.png")
-    sys.exit(not main(**vars(parser.parse_args())))
+    main(**vars(parser.parse_args()))

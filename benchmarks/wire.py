@@ -1,15 +1,21 @@
-"""A sync with a served ParameterServer: against bare gloo, and against the manual's formula."""
+"""A served parameter server.
+
+One worker and a lock-step server, in two processes on loopback with one torch thread each. Bare
+gloo sends the floats there and back. A push and pull includes the server's update. A whole sync is
+a step with it less a step without. The script also checks the formula under
+[several machines](machines.md).
+"""
 
 import asyncio
 import logging
 import multiprocessing
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import structlog
 import torch
 import torch.distributed as dist
@@ -95,9 +101,10 @@ async def measure(line, marks, size, compression=None):
 async def main(line):
     marks = clock_the_exchanges()
     rounds = {size: await measure(line, marks, size) for size in (SMALL, MIDDLE, LARGE)}
-    print(f"bare gloo, 25M floats: {1000 * median(r[0] for r in rounds[LARGE]):.0f} ms")
-    met = report("a push and pull against it", [r[1] / r[0] for r in rounds[LARGE]], at_most=1.5)
-    report("the whole sync against it", [r[2] / r[0] for r in rounds[LARGE]])
+    bare, exchange, whole, _ = np.array(rounds[LARGE]).T
+    report("Bare gloo with 25M floats, in ms", 1000 * bare, form="{:.0f}")
+    report("A push and pull against its time", exchange / bare, at_most=1.5)
+    report("The whole sync, with the worker's subtraction and copies", whole / bare)
     for name, column in (("exchange", 1), ("whole sync", 2)):
         small, middle, large = (median(r[column] for r in each) for each in rounds.values())
         slope = (large - small) / (LARGE - SMALL)
@@ -113,7 +120,6 @@ async def main(line):
             f"{name}, 10M: {sent / (2 * each * MIDDLE):.3f} times the formula's bytes; "
             f"exchange {1000 * exchange:.0f} ms, whole sync {1000 * whole:.0f} ms"
         )
-    return met
 
 
 if __name__ == "__main__":
@@ -122,8 +128,7 @@ if __name__ == "__main__":
         ours, theirs = spawn.Pipe()
         (other := spawn.Process(target=other_end, args=(folder, theirs), daemon=True)).start()
         start(0, folder)
-        met = asyncio.run(main(ours))
+        asyncio.run(main(ours))
         ours.send(None)
         other.join()
         dist.destroy_process_group()
-    sys.exit(not met)

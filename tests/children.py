@@ -23,7 +23,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def _host_a_store():
+def host_a_store():
     listener = socket.create_server(("127.0.0.1", 0))
     where = listener.getsockname()
     return TCPStore(*where, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -66,7 +66,7 @@ class Children(ExitStack):
     def warm_up():
         heavy = ["asynctrain_plugins", "asynctrain.testing", "torch._dynamo", "pytest"]
         _CONTEXT.set_forkserver_preload(heavy)
-        _host_a_store()  # The first opens a pipe that libuv keeps for good.
+        host_a_store()  # The first opens a pipe that libuv keeps for good.
         (first := _CONTEXT.Process()).start()
         first.join()
         first.close()
@@ -78,7 +78,7 @@ class Children(ExitStack):
 
     def start_job(self, function, *args, size=2):
         """This process keeps the job's store, as torchrun would."""
-        self.callback((stores := [_host_a_store()]).clear)
+        self.callback((stores := [host_a_store()]).clear)
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": stores[0].port, "WORLD_SIZE": size}
         job["TORCHELASTIC_USE_AGENT_STORE"] = True
         return [self.start(function, *args, **job, RANK=rank) for rank in range(size)]

@@ -1,25 +1,29 @@
-"""The `asynctrain` command."""
+"""The `asynctrain` command. Each subcommand is an entry point, as `serve` belongs to a plugin."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import entry_points
-from pathlib import Path
+from importlib.metadata import entry_points, version
 
-from .inspection import inspect
+_COMMANDS = {
+    "perf": "measure how fast this machine trains",
+    "inspect": "verify checkpoints and say what they hold",
+    "plugins": "list the plugins that are installed",
+    "serve": "run a parameter server for workers elsewhere",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="asynctrain")
+    parser.add_argument("--version", action="version", version=version("asynctrain"))
     commands = parser.add_subparsers(dest="command", required=True)
-    inspecting = commands.add_parser(
-        "inspect",
-        help="verify checkpoints and say what they hold",
-        description="Exits with 1 if any checkpoint is unusable, or there is none.",
-    )
-    inspecting.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
-    commands.add_parser("serve", help="run a parameter server for workers elsewhere")
+    for name, purpose in _COMMANDS.items():
+        commands.add_parser(name, help=purpose, add_help=False)
     arguments = sys.argv[1:] if arguments is None else arguments
-    if list(arguments[:1]) == ["serve"]:  # The server is a plugin, and so is its command.
-        return int(entry_points(group="asynctrain.commands")["serve"].load()(arguments[1:]))
-    return inspect(parser.parse_args(arguments).path)
+    command = entry_points(group="asynctrain.commands")[parser.parse_args(arguments[:1]).command]
+    try:
+        return int(command.load()(arguments[1:]))
+    except BrokenPipeError:  # As under `head`. Python would try the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

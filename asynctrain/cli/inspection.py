@@ -1,7 +1,7 @@
 """`asynctrain inspect`."""
 
-import sys
-from collections.abc import Iterator
+import argparse
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -9,21 +9,27 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..runs.checkpoints.files import read
 from ..runs.checkpoints.manifest import is_checkpoint, read_manifest, scan
+from .printing import say
 
 
-def inspect(path: Path) -> int:
-    """Print what each checkpoint holds, and return the exit status."""
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="asynctrain inspect",
+        description="Exits with 1 if any checkpoint is unusable, or there is none.",
+    )
+    parser.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
+    path = parser.parse_args(arguments).path
     paths = [path] if path.is_file() or is_checkpoint(path) else scan(path)
     if not paths:
         why = "holds no checkpoints" if path.exists() else "does not exist"
-        _say(f"{path} {why}; give a checkpoint, or the folder that they are saved in", error=True)
+        say(f"{path} {why}; give a checkpoint, or the folder that they are saved in", error=True)
     status = 0 if paths else 1
     for each in paths:
         try:
             for line in list(_describe(each)):
-                _say(line)
+                say(line)
         except (CheckpointError, OSError) as error:
-            _say(str(error), error=True)
+            say(str(error), error=True)
             status = 1
     return status
 
@@ -50,9 +56,3 @@ def _describe(path: Path) -> Iterator[str]:
         fields["plugins"] = ", ".join(sorted({*state["plugins"], *first["plugins"]}))
     yield f"{path}: whole, {kind}, format version {checkpoint.version}, {size:,} bytes"
     yield from (f"  {name:<10} {text or 'none'}" for name, text in fields.items())
-
-
-def _say(line: str, error: bool = False) -> None:
-    """Names come from a file, so none of their characters may steer the terminal."""
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-    print(shown, file=sys.stderr if error else sys.stdout, flush=True)

@@ -1,0 +1,207 @@
+"""Training a benchmark network through the orchestrator, and timing each iteration."""
+
+import asyncio
+import gc
+import json
+import sys
+import threading
+import time
+from collections.abc import Callable, Set
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+
+from ..errors import WorkerError
+from ..events.context import Context
+from ..events.plugin import Plugin, hook
+from ..events.registry import GROUP, load_plugin
+from ..events.types import PostUpdate, RunStarted
+from ..runs.orchestrator import Orchestrator
+from ..runs.result import Timings
+from ..runtime.devices import open_device
+from ..runtime.executor import run_once
+from . import memory
+from .networks import make_network
+from .settings import Settings
+from .summary import WARM_UP, Speed, Summary, speed_of
+from .workload import CHANNELS_LAST, COMPILED, FUSED, GRAPHS, make_batch, make_recipe
+
+_TRIAL = WARM_UP + 3
+_GAIN = 1.02  # Less is noise.
+
+
+class Stopwatch(Plugin):
+    """Times the iterations, each of which is one update for each replica."""
+
+    def __init__(self, settings: Settings, say: Callable[[str], object] = lambda line: None):
+        self.seconds: list[float] = []
+        self._settings, self._say = settings, say
+        self._losses: list[float] = []
+        self._mutex = threading.Lock()
+        self._began = self._last = 0.0
+
+    @hook(RunStarted)
+    def start(self, event: RunStarted, ctx: Context) -> None:
+        self._began = self._last = time.perf_counter()
+
+    @hook(PostUpdate)
+    def lap(self, event: PostUpdate, ctx: Context) -> None:
+        with self._mutex:
+            self._losses.append(event.loss)
+            if len(self._losses) == ctx.replicas:
+                now = time.perf_counter()
+                self.seconds.append(now - self._last)
+                self._say(self._line(now - self._began, sum(self._losses) / ctx.replicas))
+                self._losses, self._last = [], time.perf_counter()
+
+    def _line(self, clock: float, loss: float) -> str:
+        size, number, seconds = self._settings.batch_size, len(self.seconds), self.seconds[-1]
+        epoch, done = divmod(number - 1, self._settings.iterations_per_epoch)
+        return (
+            f"[Epoch {epoch + 1} {(done + 1) * size}/{self._settings.records}]"
+            f"[Iteration {number}][Wall Clock {clock:.1f}s] Trained {size} records in "
+            f"{seconds:.{1 if seconds >= 1 else 3}f} seconds. Throughput is {size / seconds:.1f} "
+            f"records/second. Loss is {loss:.2f}."
+        )
+
+
+class Measurement:
+    """`say` is given each line of progress, on any thread."""
+
+    def __init__(self, settings: Settings, say: Callable[[str], object] = lambda line: None):
+        self._settings, self._say = settings, say
+        self._where = open_device(settings.device).where
+        self._sync = [] if settings.sync is None else [_find_sync(settings.sync)]
+        self._stopwatch = Stopwatch(settings, say)
+        self._tuning: list[str] = []
+        self._timings: Timings | None = None
+        self._peak = 0
+        self._baseline: Speed | None = None
+        self._finished = False
+
+    async def run(self) -> Summary:
+        """Raises MemoryError if the batch is too large. If cancelled, `summary` still works."""
+        settings = self._settings
+        await run_once(memory.check_room, settings, self._where)
+        try:
+            if settings.tuned:
+                await self._tune()
+            self._timings = await self._fit(self._stopwatch, set(self._tuning), None)
+        except Exception as error:
+            if memory.is_exhausted(error):
+                raise memory.too_large(settings, "an allocation failed") from error
+            raise
+        finally:
+            self._peak = await run_once(memory.peak, self._where)
+        if settings.baseline:
+            await self._run_the_baseline()
+        self._finished = True
+        return await run_once(self.summary)
+
+    def summary(self) -> Summary:
+        """What has been measured so far."""
+        settings, theirs = self._settings, self._baseline and self._baseline.records_per_second
+        speed = speed_of(self._stopwatch.seconds, settings.batch_size, self._peak)
+        ours = speed.records_per_second
+        with torch.device("meta"):
+            parameters = sum(each.numel() for each in make_network(settings.model).parameters())
+        return Summary(
+            **vars(speed),
+            settings=settings,
+            parameters=parameters,
+            dtype=str(settings.dtype).removeprefix("torch."),
+            device=str(self._where),
+            tuning=self._tuning if settings.tuned else None,
+            baseline=self._baseline,
+            ratio=ours / theirs if ours and theirs else None,
+            timings=self._timings,
+            interrupted=not self._finished,
+        )
+
+    async def _fit(self, stopwatch: Stopwatch, tuning: Set[str], steps: int | None) -> Timings:
+        settings, replicas = self._settings, self._settings.replicas
+        await run_once(self._clear_the_bench)
+        rows = settings.batch_size // replicas
+        batch = await run_once(make_batch, settings, rows, self._where, tuning)
+        orchestrator = Orchestrator(
+            make_recipe(settings, tuning),
+            replicas=replicas,
+            device=settings.device,
+            plugins=[*self._sync, stopwatch],
+        )
+        source = _Repeated(batch, settings.iterations_per_epoch * replicas)
+        epochs = None if steps else settings.max_epoch
+        return (await orchestrator.fit(source, epochs=epochs, max_steps=steps)).timings
+
+    async def _tune(self) -> None:
+        """Try each change on top of those that were kept."""
+
+        async def rate_with(*more: str) -> float:
+            stopwatch = Stopwatch(self._settings)
+            await self._fit(stopwatch, {*self._tuning, *more}, _TRIAL)
+            return speed_of(stopwatch.seconds, self._settings.batch_size, 0).records_per_second or 0
+
+        best = await rate_with()
+        self._say(f"Tuning from {best:.1f} records/second.")
+        for change in [CHANNELS_LAST, FUSED, COMPILED, *[GRAPHS] * (self._where.type == "cuda")]:
+            try:
+                rate = await rate_with(change)
+            except Exception as error:  # As where there is no compiler.
+                self._say(f"Tuning: {change} failed, and is left out: {error!r:.300}")
+                continue
+            verdict = "kept" if rate > best * _GAIN else "left out"
+            self._say(f"Tuning: {change} gives {rate:.1f} records/second, and is {verdict}.")
+            if rate > best * _GAIN:
+                best, self._tuning = rate, [*self._tuning, change]
+
+    async def _run_the_baseline(self) -> None:
+        settings, seconds = self._settings, list[float]()
+        await run_once(self._clear_the_bench)
+        self._say("Measuring a plain loop on the same work.")
+        child = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", f"{__package__}.baseline"),
+            *(json.dumps(asdict(settings)), str(self._where)),
+            stdout=asyncio.subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for this process, which then ends that one.
+        )
+        assert child.stdout is not None
+        try:
+            async for line in child.stdout:
+                took, peak = line.split()
+                seconds.append(float(took))
+                self._baseline = speed_of(seconds, settings.batch_size, int(peak))
+            if status := await child.wait():
+                raise WorkerError(f"the plain loop's process ended with status {status}")
+        finally:
+            with suppress(ProcessLookupError):
+                child.kill()
+            await child.wait()
+
+    def _clear_the_bench(self) -> None:
+        gc.collect()
+        memory.reset_peak(self._where)
+
+
+class _Repeated:
+    def __init__(self, batch: Any, count: int) -> None:
+        self._batch, self._count = batch, count
+
+    def __iter__(self) -> Any:
+        return (self._batch for _ in range(self._count))
+
+
+def _find_sync(name: str) -> Any:
+    if _is_sync(name):
+        return load_plugin(name)
+    choices = filter(_is_sync, sorted(entry_points(group=GROUP).names))
+    raise ValueError(f"sync must be one of {', '.join(choices)}; got {name!r}")
+
+
+def _is_sync(name: str) -> bool:
+    try:
+        return bool(load_plugin(name)().sync)
+    except Exception:  # One that is missing, is broken or needs arguments is not a choice.
+        return False

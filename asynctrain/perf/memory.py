@@ -1,0 +1,96 @@
+"""How much memory a measurement needs, has, and took."""
+
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from .settings import Settings
+from .workload import make_batch, make_recipe
+
+_META = torch.device("meta")
+
+
+def too_large(settings: Settings, why: str) -> MemoryError:
+    half = max(1, settings.batch_size // 2 // settings.replicas) * settings.replicas
+    return MemoryError(
+        f"a batch of {settings.batch_size} is too large for memory: {why}. Lower the batch size, "
+        f"as in --batchSize {half}"
+    )
+
+
+def is_exhausted(error: BaseException) -> bool:
+    said = any(words in str(error) for words in ("allocate memory", "bad_alloc", "not enough mem"))
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def check_room(settings: Settings, where: torch.device) -> None:
+    """Linux grants memory that it does not have, and later kills the process without a word."""
+    if where.type == "cpu" and (room := _available()) < (needed := estimate(settings)):
+        why = f"it needs about {needed / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB are free"
+        raise too_large(settings, why)
+
+
+def estimate(settings: Settings) -> int:
+    """Bytes on a CPU, from what a forward pass over two rows would keep, without computing it."""
+    kept: dict[int, Tensor] = {}
+    scratch = [0]
+
+    def keep(tensor: Tensor) -> None:
+        whole = tensor if tensor._base is None else tensor._base
+        if not isinstance(whole, nn.Parameter):
+            kept[id(whole)] = whole
+
+    def note(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        scratch.append(3 * output.nbytes)  # Its gradient, and copies in the kernel's own layout.
+        if isinstance(layer, nn.Conv2d) and output.dtype is torch.float64:
+            scratch[-1] += output[:, 0].nbytes * layer.weight[0].numel()  # The unrolled input.
+
+    with _META:
+        model = make_recipe(settings).model()
+    for layer in model.modules():
+        layer.register_forward_hook(note)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+        model(make_batch(settings, 2, _META)[0])
+    per_row = (sum(tensor.nbytes for tensor in kept.values()) + max(scratch)) // 2
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    copies = 3 if settings.sync else 2
+    return per_row * settings.batch_size + copies * weights * settings.replicas
+
+
+def reset_peak(where: torch.device) -> None:
+    if where.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(where)
+    elif sys.platform == "linux":
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak(where: torch.device) -> int:
+    """Bytes: of a GPU's tensors, or else of the whole process."""
+    if where.type == "cuda":
+        return torch.cuda.max_memory_allocated(where)
+    if sys.platform == "linux":  # Unlike getrusage, this can be reset, and is not inherited.
+        return _kilobytes("/proc/self/status", "VmHWM")
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _available() -> float:
+    room = float("inf")
+    with suppress(OSError):
+        room = _kilobytes("/proc/meminfo", "MemAvailable")
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's.
+        with suppress(OSError, ValueError):
+            ceiling = int(Path("/sys/fs/cgroup", limit).read_text())
+            room = min(room, ceiling - _kilobytes("/proc/self/status", "VmRSS"))
+    return room
+
+
+def _kilobytes(file: str, field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path(file).read_text())[0])

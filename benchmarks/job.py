@@ -1,0 +1,111 @@
+"""A whole job.
+
+Two epochs of Fashion-MNIST (Zalando Research) with a 784-256-10 MLP under Adam at batch 128. Every
+100 steps the 10,000 test images are scored, in batches of 1,000, and the model and optimizer are
+saved. The usual loop reads DataLoaders over a `TensorDataset`; the hand-tuned one slices tensors.
+Both use `torch.save`, which neither hashes nor flushes, as a `Checkpointer` does. asynctrain,
+Ignite and Lightning read `Arrays`. All have torch's default threads, and must reach 0.8 accuracy.
+"""
+
+import asyncio
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from common import interleave, report
+from peers import ignite_fit, lightning_fit
+from torch.utils.data import DataLoader, TensorDataset
+
+from asynctrain import Arrays, Orchestrator, Recipe, Validation, accuracy, supervised
+from asynctrain_plugins import Checkpointer
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+from fashion_mnist import load, mlp
+
+EPOCHS, EVERY, ROUNDS = 2, 100, 11
+TRAIN, TEST = load("train"), load("t10k")
+RECIPE = Recipe(
+    model=mlp,
+    optimizer=lambda model: torch.optim.Adam(model.parameters()),
+    loss=supervised(F.cross_entropy),
+    validation_loss=supervised(F.cross_entropy, metrics={"accuracy": accuracy}),
+)
+
+
+def by_hand(train, test, folder):
+    model, step = mlp(), 0
+    optimizer = RECIPE.optimizer(model)
+
+    @torch.no_grad()
+    def validate_and_save():
+        model.eval()
+        loss = hits = 0
+        for x, y in test():
+            output = model(x)
+            loss += F.cross_entropy(output, y, reduction="sum")
+            hits += (output.argmax(1) == y).sum()
+        model.train()
+        state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loss": loss}
+        torch.save(state, Path(folder, f"{step}.pt"))
+        Path(folder, f"{step - 2 * EVERY}.pt").unlink(missing_ok=True)
+        return hits / len(TEST[1])
+
+    for _ in range(EPOCHS):
+        for x, y in train():
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            step += 1
+            if step % EVERY == 0:
+                validate_and_save()
+    return validate_and_save()
+
+
+def usual(folder):
+    train = DataLoader(TensorDataset(*TRAIN), 128, shuffle=True)
+    test = DataLoader(TensorDataset(*TEST), 1000)
+    return by_hand(lambda: train, lambda: test, folder)
+
+
+def hand_tuned(folder):
+    def train():
+        for rows in torch.randperm(len(TRAIN[1])).split(128):
+            yield TRAIN[0].index_select(0, rows), TRAIN[1].index_select(0, rows)
+
+    return by_hand(train, lambda: zip(*(each.split(1000) for each in TEST), strict=True), folder)
+
+
+def arrays():
+    return Arrays(*TRAIN, batch_size=128, shuffle=True), Arrays(*TEST, batch_size=1000)
+
+
+def ours(folder):
+    train, test = arrays()
+    orchestrator = Orchestrator(RECIPE, device="cpu", plugins=[Checkpointer(folder, every=EVERY)])
+    result = asyncio.run(orchestrator.fit(train, Validation(test, every=EVERY), epochs=EPOCHS))
+    assert len(result.history) == result.steps // EVERY + 1
+    return result.metrics["accuracy"]
+
+
+def peer(fit, folder):
+    train, test = arrays()
+    return fit(RECIPE, train, epochs=EPOCHS, test=test, every=EVERY, folder=folder)
+
+
+def checked(job):
+    with tempfile.TemporaryDirectory() as folder:
+        assert job(folder) >= 0.8
+
+
+if __name__ == "__main__":
+    peers = {"Ignite": partial(peer, ignite_fit), "Lightning": partial(peer, lightning_fit)}
+    jobs = {"usual": usual, "tuned": hand_tuned, "ours": ours, **peers}
+    times = interleave({name: partial(checked, job) for name, job in jobs.items()}, ROUNDS)
+    report("The hand-tuned loop, in seconds", times["tuned"])
+    report("asynctrain against its time", times["ours"] / times["tuned"], at_most=1.0)
+    for name in peers:
+        report(f"{name} against its time", times[name] / times["tuned"])
+    report("asynctrain against the usual loop's time", times["ours"] / times["usual"], at_most=0.7)

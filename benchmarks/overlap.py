@@ -1,0 +1,69 @@
+"""Waiting and training at once.
+
+The stream: 150 batches for the CNN, on one torch thread, from an
+async source that sleeps before each for as long as a step takes. The runs: 32 runs of the small
+MLP, of 300 steps each, gathered on one loop or awaited one after another.
+"""
+
+import asyncio
+import time
+
+import torch
+import torch.nn.functional as F
+from common import cnn_batches, cnn_recipe, interleave, report, small_batches, small_recipe
+
+from asynctrain import Orchestrator
+
+BATCHES, RUNS, STEPS = 150, 32, 300
+
+
+async def slowly(batches, seconds):
+    for batch in batches:
+        await asyncio.sleep(seconds)
+        yield batch
+
+
+async def fetch_and_step(source):
+    recipe = cnn_recipe()
+    model = recipe.model()
+    optimizer = recipe.optimizer(model)
+    async for x, y in source:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+def stream():
+    batches, orchestrator = cnn_batches(BATCHES), Orchestrator(cnn_recipe(), device="cpu")
+    for _ in range(2):
+        started = time.perf_counter()
+        asyncio.run(fetch_and_step(slowly(batches, 0)))
+    step = (time.perf_counter() - started) / BATCHES
+    contenders = {
+        "ours": lambda: asyncio.run(orchestrator.fit(slowly(batches, step))),
+        "in turn": lambda: asyncio.run(fetch_and_step(slowly(batches, step))),
+    }
+    times = interleave(contenders, 7)
+    name = "A stream that waits as long as a step, against fetching and stepping in turn"
+    report(name, times["ours"] / times["in turn"], at_most=0.55)
+
+
+def many_runs():
+    batches, orchestrator = small_batches(STEPS), Orchestrator(small_recipe(), device="cpu")
+
+    async def at_once():
+        await asyncio.gather(*(orchestrator.fit(batches) for _ in range(RUNS)))
+
+    async def in_turn():
+        for _ in range(RUNS):
+            await orchestrator.fit(batches)
+
+    times = interleave({each: lambda f=each: asyncio.run(f()) for each in (at_once, in_turn)}, 9)
+    name = f"{RUNS} small runs at once, against the same in turn"
+    report(name, times[at_once] / times[in_turn], at_most=1.2)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    stream()
+    many_runs()

@@ -1,0 +1,80 @@
+"""The cost of a step.
+
+The small MLP on one torch thread, in rounds of 4,000 steps with start-up
+included. Each observer and hook is checked to have seen every step. The batches come from a list,
+or from a shuffling DataLoader without workers over a dataset written in Python. Ignite uses
+`create_supervised_trainer`, and Lightning `barebones=True`.
+"""
+
+import asyncio
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from common import interleave, report, small_batches, small_recipe
+from peers import ignite_fit, lightning_fit
+from torch.utils.data import DataLoader, Dataset
+
+from asynctrain import Orchestrator, PostUpdate, hook, observer
+
+STEPS, ROUNDS = 4000, 15
+
+
+class Rows(Dataset):
+    def __init__(self, rows):
+        self.x, self.y = torch.randn(rows, 64), torch.randint(10, (rows,))
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
+def plain(batches):
+    recipe = small_recipe()
+    model = recipe.model()
+    optimizer = recipe.optimizer(model)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+def ours(batches, decorate=observer, is_async=True, seed=None):
+    steps = []
+
+    def note(event, ctx):
+        steps.append(event.step)
+
+    async def note_on_the_loop(event, ctx):
+        steps.append(event.step)
+
+    plugins = [decorate(PostUpdate)(note_on_the_loop if is_async else note)]
+    orchestrator = Orchestrator(small_recipe(), device="cpu", threads=1, plugins=plugins, seed=seed)
+    asyncio.run(orchestrator.fit(batches))
+    assert steps == list(range(1, len(batches) + 1)), "events were lost"
+
+
+def compare(source, title, rows):
+    rows = {"plain": (plain, None)} | rows
+    rows["Ignite"] = (partial(ignite_fit, small_recipe()), None)
+    rows["Lightning"] = (partial(lightning_fit, small_recipe()), None)
+    times = interleave({name: partial(fit, source) for name, (fit, _) in rows.items()}, ROUNDS)
+    theirs = times.pop("plain")
+    report(f"A plain step {title}, in ms", theirs / STEPS * 1e3, form="{:.3f}")
+    for name, seconds in times.items():
+        report(f"Against its time: {name}", seconds / theirs, at_most=rows[name][1])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    from_a_list = {
+        "asynctrain with an async observer": (ours, 1.05),
+        "the same with `seed=`": (partial(ours, seed=0), None),
+        "asynctrain with a plain hook": (partial(ours, decorate=hook, is_async=False), 1.10),
+        "asynctrain with an async hook": (partial(ours, decorate=hook), 1.5),
+    }
+    compare(small_batches(STEPS), "from a list", from_a_list)
+    loader = DataLoader(Rows(32 * STEPS), 32, shuffle=True)
+    compare(loader, "from a DataLoader", {"asynctrain with an async observer": (ours, 1.10)})
