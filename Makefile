@@ -3,13 +3,13 @@ BIN := .venv/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 READY := .venv/.ready
 
-.PHONY: run test test-slow test-gpu test-two-machines lint bench chromium fashion-mnist
+.PHONY: run test test-slow test-gpu test-two-machines lint soak bench chromium fashion-mnist
 
 run: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY) chromium
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2
 
 test-slow: $(READY) fashion-mnist
 	$(BIN)/pytest -q -m slow -rP
@@ -24,6 +24,10 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+soak: $(READY)
+	$(BIN)/python tests/soak.py
 
 bench: $(READY) fashion-mnist
 	$(BIN)/pip install -q -e ".[bench]"

@@ -4,12 +4,16 @@ import asyncio
 
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 from torch import nn
 
 from asynctrain import Arrays, Orchestrator, Recipe, Validation, accuracy, supervised
 from asynctrain_plugins import ParameterServer, ParameterServerHook, Progress
+
+try:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from None
 
 RECIPE = Recipe(
     model=lambda: nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)),

@@ -13,14 +13,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_breast_cancer
 from torch import nn
 
 from asynctrain import Orchestrator, Partitions, Recipe, accuracy, supervised
 from asynctrain_plugins import Progress
+
+try:
+    import pandas as pd
+    from sklearn.datasets import load_breast_cancer
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from None
 
 
 def write_sample(folder: Path) -> None:

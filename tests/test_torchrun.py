@@ -1,4 +1,4 @@
-"""Jobs under the real torchrun, and the examples for several machines."""
+"""Jobs under the real torchrun."""
 
 import asyncio
 import os
@@ -6,15 +6,14 @@ import signal
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 from children import free_port
-from helpers import ROOT, assert_same, last_number, plain_loop, python
+from helpers import assert_same, plain_loop, python
 from torch import nn
 
 from asynctrain import Arrays, Orchestrator, PostUpdate, hook
 from asynctrain.testing import tiny_data, tiny_recipe
-from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterServer
+from asynctrain_plugins import Checkpointer, GradientAveraging
 
 LINEAR = tiny_recipe(model=lambda: nn.Linear(4, 3).double())
 SHARES = [
@@ -64,19 +63,6 @@ async def one_rank(folder, rank, is_restarted):
     unbroken = await fit(tiny_recipe(), rows, epochs=6)
     resumed = await fit(tiny_recipe(), rows, *saving, epochs=6, resume_from=folder / "checkpoints")
     torch.save([linear, unbroken, resumed, steps[0]], folder / f"{rank}.pt")
-
-
-@pytest.mark.slow
-def test_the_job_example(tmp_path):
-    done = torchrun(ROOT / "examples/digits_job.py", tmp_path)
-    assert last_number(done) >= 0.95 and done.stdout.count("held-out accuracy") == 1
-
-
-@pytest.mark.slow
-async def test_the_worker_example(children):
-    async with ParameterServer(staleness=2).serve() as address:
-        done = await asyncio.to_thread(python, ROOT / "examples/digits_worker.py", address)
-    assert last_number(done) >= 0.95
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Partitions:
         )
 
     def __iter__(self) -> Iterator[Any]:
-        """Outside a run: block while each window is loaded, on threads, with none loaded ahead."""
+        """Outside a run: block while each window is loaded, with none loaded ahead."""
         return iter(_LonePass(Feed(self, "training")))
 
 

@@ -7,13 +7,14 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import anyio
 
 from ..errors import Aborted, StateError, blame
 from ..events.plugin import is_async
 from ..events.types import DataReady, PartLoaded
+from ..runtime.children.caller import Caller
 from ..runtime.executor import Executor
 from ..runtime.guard import is_being_cancelled
 from ..runtime.supervisor import Supervisor
@@ -28,22 +29,12 @@ if TYPE_CHECKING:
 Role: TypeAlias = Literal["training", "validation"]
 
 
-class Process(Protocol):
-    """Calls a function in a child process. Its methods block, but for `kill`."""
-
-    def start(self) -> None: ...
-    def __call__(self, argument: Any) -> Any: ...
-    def kill(self) -> None: ...
-    def close(self) -> None: ...
-
-
 class Site(NamedTuple):
     """What a run lends to its data-prep workers."""
 
     supervisor: Supervisor
     loop: asyncio.AbstractEventLoop
     announce: Callable[[object], None] = lambda event: None
-    make_process: Callable[[Callable[[Any], Any]], Process] | None = None
 
 
 class Crew:
@@ -56,10 +47,10 @@ class Crew:
         name, size = f"asynctrain-{site.supervisor.name}-load", range(partitions.workers)
         self._threads = [Executor(name) for _ in size]
         self._busy: dict[int, int] = {}
-        self._processes: list[Process] = []
-        if partitions.processes and site.make_process is not None:
+        self._processes: list[Caller] = []
+        if partitions.processes:
             load = partitions.load
-            self._processes = [site.make_process(lambda part: Part(load(part))) for _ in size]
+            self._processes = [Caller(lambda part: Part(load(part))) for _ in size]
         self.closed = False
 
     def name(self, number: int) -> str:

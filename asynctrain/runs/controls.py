@@ -83,7 +83,7 @@ class Controls(Engine):
             if is_saving:
                 await self.saver.catch_up()
             self._parked = not ending
-            self.bus.flush()
+            self.bus.mail.flush()
             supervisor.changed.ring()
             activity = None if until() else waiting_for
             with (

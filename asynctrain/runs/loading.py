@@ -12,7 +12,6 @@ from ..data.sources import Batches, Source
 from ..runtime.rendezvous import Seat
 from ..runtime.supervisor import Supervisor
 from ..runtime.team import Team
-from .isolation.caller import Caller
 
 
 def for_one_run(batches: Batches, role: Role, seat: Seat, is_divided: bool = True) -> Batches:
@@ -33,7 +32,7 @@ async def load_partitions(
     announce: Callable[[object], None] = lambda event: None,
 ) -> None:
     """Get those of `sources` that are Partitions ready to be read, unless `wait` gives up."""
-    site = Site(supervisor, asyncio.get_running_loop(), announce, Caller)
+    site = Site(supervisor, asyncio.get_running_loop(), announce)
     await prepare([source.feed for source in sources if source.feed], site, wait)
     for source in sources:
         if source.feed and all(await team.gather(source.feed.is_empty)):

@@ -66,6 +66,8 @@ def read_timings(clock: Clock, first: Track, total: float) -> Timings:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """What `fit` and `run.wait()` return."""
+
     model: nn.Module = field(repr=False)
     """Replica 0's model: the very module that the recipe held or made."""
     reason: Literal["finished", "stopped"]

@@ -53,7 +53,7 @@ class Run:
         """Subscribe now to events of these types, or to all. Iterate with `async for`."""
         kinds = kinds or (object,)
         check_kinds(kinds, "run.events(PostUpdate, ValidationEnded)")
-        return self._engine.bus.subscribe(kinds)
+        return self._engine.bus.mail.subscribe(kinds)
 
     async def wait_for_step(self, step: int) -> None:
         """Wait until `self.step` is at least `step`. StateError if the run ends short of it."""

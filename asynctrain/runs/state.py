@@ -27,11 +27,14 @@ class RunState:
         self.length: int | None = None
         self.order_seed: int | None = None
         """What the processes of a job shuffle their common Arrays by."""
+        self.epochs = plan.epochs
+        """The epoch after which it is finished."""
         self.epoch = 0
         self.in_epoch = False
         self.dealer: Dealer | None = None
         self.resumed_at: Bookmark | None = None
         """Where the epoch that was broken off goes on, until it has been opened again."""
+        self.unconsumed: list[Any] = []
         self.validation_owed = False
         self.validated: object = None
         self._bus = bus

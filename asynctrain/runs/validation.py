@@ -70,7 +70,7 @@ class Validator:
         self._supervisor.tell("validated", step=job.step, metrics=metrics)
         async with self.reporting:
             self.history.append(event)
-            bus.post(event)
+            bus.mail.post(event)
             context = partial(PluginContext, bus, thread=thread, model=job.model, save=save)
             await bus.call_hooks(event, Place(thread, track, context))
             self.backlog.popleft()

@@ -106,12 +106,12 @@ class Replica:
         self._buffers.save()
         self.batches = tuple([self.device.receive(each) for each in staged])
         self.skip_requested = self.skips_together = False
-        if PreUpdate in bus.wanted:
+        if PreUpdate in bus.mail.wanted:
             yield from self._emit(PreUpdate(replica=self.number, step=step, epoch=epoch))
             self._buffers.save()
 
         parts = [] if self.skip_requested else self._backward(step)
-        if GradientsReady in bus.wanted:
+        if GradientsReady in bus.mail.wanted:
             weight = sum([part.weight for part in parts], 0.0)
             yield from self._emit(
                 GradientsReady(replica=self.number, step=step, epoch=epoch, weight=weight)
@@ -258,9 +258,9 @@ class Replica:
         return self.random
 
     def _emit(self, event: ReplicaEvent) -> Steps:
-        if type(event) in self._bus.observed or not isinstance(event, FREQUENT):
+        if type(event) in self._bus.mail.observed or not isinstance(event, FREQUENT):
             self.reports.settle()
-            self._bus.post(event)
+            self._bus.mail.post(event)
         yield from self._call_hooks(event)
 
     def _call_hooks(self, event: object) -> Steps:

@@ -93,5 +93,5 @@ class Reports:
             lr=lr,
             skipped=skipped,
         )
-        if PostUpdate in self._bus.wanted:
-            self._bus.post(self.last)
+        if PostUpdate in self._bus.mail.wanted:
+            self._bus.mail.post(self.last)

@@ -184,7 +184,7 @@ class Trainer:
             if not survivable:
                 self._bus.supervisor.fail(error)
             raise
-        self._bus.flush()
+        self._bus.mail.flush()
         assert replica.reports.last is not None
         return replica.reports.last
 

@@ -3,8 +3,12 @@
 import argparse
 from pathlib import Path
 
-import uvicorn
-from app import MAX_SAMPLES, make_app
+try:
+    import uvicorn
+    from app import MAX_SAMPLES, make_app
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from None
+
 
 LOOPBACK = ["127.0.0.1", "localhost", "::1"]
 

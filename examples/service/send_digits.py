@@ -6,7 +6,10 @@ import time
 from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
-from sklearn.datasets import load_digits
+try:
+    from sklearn.datasets import load_digits
+except ImportError as error:
+    raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from None
 
 
 def post(url: str, body: object) -> dict:

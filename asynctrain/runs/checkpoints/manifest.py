@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from ...errors import CheckpointError
 
@@ -118,7 +118,7 @@ def read_manifest(path: Path) -> Checkpoint:
         raise damaged(path, f"{MANIFEST} is not JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise damaged(path, f"{MANIFEST} is not asynctrain's")
-    if isinstance(version := fields.get("version"), int) and version > VERSION:
+    if _is_count(version := fields.get("version")) and version > VERSION:
         raise NewerFormat(
             f"the checkpoint {path} has format version {version}, newer than the {VERSION} that "
             "this asynctrain reads; upgrade asynctrain"
@@ -137,18 +137,28 @@ def read_manifest(path: Path) -> Checkpoint:
 
 
 def _is_well_formed(fields: dict[str, Any]) -> bool:
-    kinds = {"version": int, "step": int, "epoch": int, "metrics": dict, "files": dict}
+    metrics, files = fields.get("metrics"), fields.get("files")
     return (
-        all(isinstance(fields.get(name), kind) for name, kind in kinds.items())
-        and all(isinstance(value, int | float | None) for value in fields["metrics"].values())
-        and WEIGHTS in fields["files"]
+        all(_is_count(fields.get(name)) for name in ("version", "step", "epoch"))
+        and isinstance(metrics, dict)
         and all(
-            re.fullmatch(r"[a-z0-9-]+\.[a-z]+", name)
+            isinstance(value, float | None) or (type(value) is int and abs(value) < 1e308)
+            for value in metrics.values()
+        )
+        and isinstance(files, dict)
+        and WEIGHTS in files
+        and all(
+            re.fullmatch(r"[a-z0-9-]{1,64}\.[a-z]{1,16}", name)
             and isinstance(entry, dict)
             and entry.keys() == {"bytes", "sha256"}
-            for name, entry in fields["files"].items()
+            and _is_count(entry["bytes"])
+            for name, entry in files.items()
         )
     )
+
+
+def _is_count(value: object) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 2**63
 
 
 def _hash_fields(fields: dict[str, Any]) -> str:

@@ -11,15 +11,15 @@ import structlog
 from ...errors import StateError
 from ...events.mailbox import Mailbox
 from ...events.types import FREQUENT, PostUpdate, Span
+from ...runtime.children.packing import pack_error
+from ...runtime.children.process import die, watch_the_host
 from ...runtime.executor import run_once
 from ...signals import Election
 from ..engine import Over
 from ..loop import RunLoop
 from ..serving import Prediction, Snapshot
 from .job import Job, Outcome, pack_result, unpack_job
-from .packing import pack_error
 from .peer import Peer
-from .process import die, watch_the_host
 from .streams import Inlet
 
 
@@ -63,7 +63,7 @@ class Child:
         supervisor = loop.supervisor
         self._tap = Mailbox(supervisor, "the host", (object, Span))
         self._tap.lossless, self._tap.ignored = True, {Span}
-        loop.bus.listen(self._tap)
+        loop.bus.mail.listen(self._tap)
         if job.host_has_state:
             loop.saver.plugins_elsewhere = self._host_states
         forwarder = asyncio.create_task(self._forward_events())
@@ -131,7 +131,7 @@ class Child:
     def on_listen(self, kinds: frozenset[type]) -> None:
         # The host learns the step from PostUpdate, whoever else listens.
         self._tap.ignored = {*FREQUENT, Span} - kinds - {PostUpdate}
-        self._loop.bus.listen()
+        self._loop.bus.mail.listen()
 
     def on_stop(self, message: str, hurried: bool, aborted: bool) -> None:
         supervisor = self._loop.supervisor

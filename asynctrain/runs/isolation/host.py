@@ -14,6 +14,8 @@ from ...events.plugin import Plugin
 from ...events.registry import Registered
 from ...events.roster import load_state_dicts, stateful
 from ...events.types import RunEnded
+from ...runtime.children.packing import unpack_error
+from ...runtime.children.process import ChildProcess
 from ...signals import Election
 from ...training.models import claim_model
 from ..engine import Engine, Over
@@ -21,9 +23,7 @@ from ..plan import Plan, Setup
 from ..result import Result
 from ..serving import Prediction, Snapshot
 from .job import Outcome, pack_job, unpack_result
-from .packing import unpack_error
 from .peer import Peer
-from .process import ChildProcess
 from .streams import Outlet
 
 _Status = tuple[int, float, str | None]
@@ -68,8 +68,8 @@ class IsolatedRun(Engine):
         if self._resumed is not None:
             await self._thread.run(bus.plugins.load_state_dicts, self._resumed)
             bus.rate, bus.forward = self, lambda event: self._peer.tell("publish", event)
-            bus.on_listen = lambda: self._peer.tell("listen", bus.observed)
-            bus.on_listen()
+            bus.mail.on_listen = lambda: self._peer.tell("listen", bus.mail.observed)
+            bus.mail.on_listen()
             await self.hand_over()
             supervisor.watch(self._pass_on_the_stop)
             self._pass_on_the_stop()
@@ -130,7 +130,7 @@ class IsolatedRun(Engine):
         job = await self._thread.run(
             pack_job, setup, plan, self._copied, self._outlets, self.supervisor.pausing, has_state
         )
-        self._starting = self._thread.submit(ChildProcess)
+        self._starting = self._thread.submit(ChildProcess, f"{__package__}.child")
         supervisor.defer(self._end_the_child)
         with anyio.CancelScope(shield=True):
             child = await self._starting.wait()
@@ -168,7 +168,7 @@ class IsolatedRun(Engine):
                 with supervisor.guard():
                     await outlet.close()
         if self.ready and not self._heard_the_end:
-            self.bus.post(
+            self.bus.mail.post(
                 RunEnded(step=self._step, reason="failed", message=repr(supervisor.failure))
             )
 
@@ -219,7 +219,7 @@ class IsolatedRun(Engine):
                     event = RunEnded(
                         step=event.step, reason="failed", message=repr(self.supervisor.failure)
                     )
-            self.bus.post(event)
+            self.bus.mail.post(event)
         with suppress(Aborted):
             await self.bus.catch_up()
 

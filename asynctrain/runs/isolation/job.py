@@ -10,11 +10,11 @@ from torch import nn
 
 from ...data.sources import Source
 from ...events.registry import Registered
+from ...runtime.children.packing import pack, pack_named, unpack, unpack_named
 from ...runtime.randomness import RandomStream
 from ...training.recipe import Recipe, make_model
 from ..plan import Plan, Setup, Validation
 from ..result import Result
-from .packing import pack, pack_named, unpack, unpack_named
 from .peer import Peer
 from .streams import Handle, Inlet, OneShotInlet, Outlet
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from ...runtime.children.packing import pack_error, pack_named, unpack_error, unpack_named
 from ...runtime.executor import Executor
 from ...signals import Election
 from ..engine import Over
-from .packing import pack_error, pack_named, unpack_error, unpack_named
 
 _SIZES = struct.Struct("<QQ")
 

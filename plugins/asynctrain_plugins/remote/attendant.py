@@ -9,7 +9,7 @@ from ..compression import BUNDLED, Compression
 from ..parameter_server.hub import Hub, Member
 from ..parameter_server.messages import Hello, Parcel, Push
 from ..tensors import Layout
-from .handshake import take
+from .handshake import explain, take
 from .line import Line, check_size, read_shapes
 
 
@@ -67,7 +67,7 @@ class Attendant:
         self.leave()
         self._line.timeout = min(self._line.timeout, 2.0)  # It may be sending, and not listening.
         with suppress(ConnectionError, ValueError):
-            self._line.send({"error": str(error)[:1000]})
+            self._line.send({"error": explain(error)})
 
     def leave(self) -> None:
         if self.member is not None:

@@ -13,7 +13,7 @@ from ..checks import check_seconds
 from ..compression import BUNDLED, Compression
 from ..parameter_server.messages import Hello, Parcel, Push, Welcome
 from .dialling import Dialler
-from .handshake import find_token, take
+from .handshake import explain, find_token, take
 from .line import Line, read_shapes
 
 if TYPE_CHECKING:
@@ -187,7 +187,7 @@ def _ask(
     line.send(request, parcel)
     fields, reply = line.receive()
     if "error" in fields:
-        raise ValueError(fields["error"])
+        raise ValueError(explain(fields["error"]))
     return fields, reply
 
 

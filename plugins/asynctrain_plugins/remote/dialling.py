@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from . import handshake
-from .handshake import GREETING, KNOCKS, PROTOCOL, SECONDS, take
+from .handshake import GREETING, KNOCKS, PROTOCOL, SECONDS, explain
 from .line import WORKER, Line
 
 T = TypeVar("T")
@@ -41,13 +41,11 @@ class Dialler:
         self._store.set_timeout(timedelta(seconds=SECONDS))
         if not self._store.check([GREETING]):
             raise ConnectionError("what listens there is not a parameter server")
-        greeting = handshake.parse(self._store.get(GREETING))
-        handshake.check_protocol(greeting, "server", "worker")
-        return greeting
+        return handshake.read_greeting(self._store.get(GREETING))
 
     def _knock(self, token: str | None) -> tuple[dict[str, Any], Line]:
         greeting, name = self._greet(), secrets.token_hex(16)
-        proof = handshake.prove(token, take(greeting, "challenge", str), name)
+        proof = handshake.prove(token, greeting["challenge"], name)
         knock = {"protocol": PROTOCOL, "name": name, "proof": proof, "dialled": self._theirs}
         self._store.queue_push(KNOCKS, json.dumps(knock))
         while not self._store.check([f"{name}/answer"]):
@@ -57,9 +55,8 @@ class Dialler:
         if "error" in answer:
             self._store.delete_key(f"{name}/answer")
             raise _Refused(answer)
-        timeout, limit = take(greeting, "timeout", int | float), take(greeting, "max_bytes", int)
         own = dist.PrefixStore(name, self._store)
-        return greeting, Line(own, WORKER, self._ours, timeout, limit)
+        return greeting, Line(own, WORKER, self._ours, greeting["timeout"], greeting["max_bytes"])
 
     def _in_time(self, call: Callable[[], T]) -> T:
         """The store waits for ever on a peer that accepts and is then silent, so use a thread."""
@@ -70,7 +67,7 @@ class Dialler:
                 outcome.set_result(call())
             except _Refused as refused:
                 kind = PermissionError if refused.args[0].get("is_token") else ValueError
-                outcome.set_exception(kind(refused.args[0]["error"]))
+                outcome.set_exception(kind(explain(refused.args[0]["error"])))
             except (OSError, RuntimeError) as error:
                 outcome.set_exception(ConnectionError(str(error).partition("\n")[0]))
             except Exception as error:

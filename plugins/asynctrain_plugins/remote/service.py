@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import ipaddress
 import json
-import re
 import secrets
 import socket
 import threading
@@ -26,7 +25,7 @@ from ..parameter_server.hub import Hub
 from . import handshake
 from .archive import Archive
 from .attendant import Attendant
-from .handshake import GREETING, KNOCKS, PROTOCOL, TOKEN_VARIABLE, take
+from .handshake import GREETING, KNOCKS, PROTOCOL, TOKEN_VARIABLE, explain, take
 from .line import SERVER, Line
 
 _POLL = 0.02
@@ -143,9 +142,7 @@ class Service:
         name, answer = None, {}
         try:
             knock = handshake.parse(raw[:_MAX_KNOCK])
-            if not re.fullmatch("[0-9a-f]{32}", take(knock, "name", str)):
-                raise ValueError("a message has no valid 'name'")
-            name = knock["name"]
+            name = handshake.take_name(knock, "name")
             handshake.check_protocol(knock, "worker", "server")
             proof = take(knock, "proof", str).encode(errors="replace")
             expected = handshake.prove(self.token, self._challenge, name).encode()
@@ -158,8 +155,8 @@ class Service:
             dialled = ipaddress.ip_address(take(knock, "dialled", str))
             host = str(dialled if self._ip.is_unspecified else self._ip)
         except (ValueError, PermissionError) as error:
-            self._log.warning("refused a worker", why=str(error))
-            answer = {"error": str(error), "is_token": isinstance(error, PermissionError)}
+            self._log.warning("refused a worker", why=explain(error))
+            answer = {"error": explain(error), "is_token": isinstance(error, PermissionError)}
         else:
             thread = threading.Thread(target=self._attend, args=(name, host), daemon=True)
             self._workers[thread] = None
@@ -180,9 +177,9 @@ class Service:
             if self._stopping.is_set() or (attendant and attendant.is_done):
                 log.info("a worker left")
             else:
-                log.warning("dropped a worker", why=str(error))
+                log.warning("dropped a worker", why=explain(error))
         except Exception as error:
-            log.warning("refused a worker", why=str(error))
+            log.warning("refused a worker", why=explain(error))
             if attendant is not None:
                 attendant.refuse(error)
         finally:

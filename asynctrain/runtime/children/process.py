@@ -13,14 +13,14 @@ from typing import NoReturn
 # Not multiprocessing: a fork of a threaded host can hang, and a spawn runs the main script again.
 _START = (
     "import sys; _, line, host, *sys.path[:] = sys.argv; del sys.argv[1:]; "
-    "from asynctrain.runs.isolation.{} import main; main(int(line), int(host))"
+    "from {} import main; main(int(line), int(host))"
 )
 
 
 class ChildProcess:
-    """Runs the `main` of a module of this package. Its methods block, but for `kill`."""
+    """Runs the `main` of a module. Its methods block, but for `kill`."""
 
-    def __init__(self, module: str = "child") -> None:
+    def __init__(self, module: str) -> None:
         command = [sys.executable, "-c", _START.format(module)]
         self.line, theirs = socket.socketpair()
         self.line.settimeout(None)

@@ -28,7 +28,7 @@ class Caller:
         """Return once the process has imported what it needs. Later calls do nothing."""
         if self._child is None:
             setup = _copy((self._function, torch.get_default_dtype()))
-            self._child = ChildProcess("caller")
+            self._child = ChildProcess(__name__)
             self._line = Connection(self._child.line.detach())
             if self._killed:
                 raise Aborted

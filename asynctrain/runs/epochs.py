@@ -1,0 +1,153 @@
+"""The training part of a run: epoch after epoch, and within one, burst after burst."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from ..data.arrays import Arrays
+from ..data.bookmark import mark
+from ..data.dealer import Dealer
+from ..data.job_dealer import JobDealer
+from ..errors import blame
+from ..events.hooks import Steps, drive
+from ..events.types import EpochEnded, EpochStarted, StepEnded
+from ..loss import Means
+from ..runtime.clock import DATA, SYNC
+from ..runtime.randomness import derive_seed
+from ..training.replica import Replica
+from .agreement import vote
+from .announcer import Announcer
+from .controls import Controls
+from .examiner import Examiner
+
+
+class Epochs:
+    """Between calls of `_advance`, every replica is parked."""
+
+    def __init__(self, run: Controls, announcer: Announcer, examiner: Examiner) -> None:
+        self._run, self._announcer, self._examiner = run, announcer, examiner
+        self._thread = run.state.replicas[0].thread
+        for replica in [] if run.bus.plugins.in_lockstep else run.state.replicas:
+            replica.schedule.pace = partial(self._pace, replica)
+
+    async def train(self) -> bool:
+        """Train until the plan is met, and return True, or until the run is stopped."""
+        run, plan, state = self._run, self._run.plan, self._run.state
+        self._examiner.start()
+        while state.epoch - state.in_epoch < state.epochs and run.step < plan.max_steps:
+            await self._examiner.validate_if_owed()
+            if not await run.rest():
+                return False
+            if not state.in_epoch:
+                state.epoch, state.in_epoch, state.dealer = state.epoch + 1, True, None
+                await self._announcer.emit(EpochStarted(step=run.step, epoch=state.epoch))
+            dealer = await self._open_epoch()
+            try:
+                while run.step < plan.max_steps and not dealer.exhausted and await run.rest():
+                    await self._advance(dealer)
+                ran_out = run.step < plan.max_steps
+                if not ran_out and dealer.bookmark().batches == state.length:
+                    ran_out = await self._thread.run(dealer.is_at_the_end)
+            finally:
+                state.unconsumed = await dealer.close()
+            stopping, had_data, has_more = await run.team.any_of(
+                run.supervisor.stopping, dealer.bookmark().batches, not ran_out
+            )
+            if stopping:
+                return False
+            if not had_data:
+                if state.epoch > 1 and (plan.goes_on or plan.epochs == math.inf):
+                    return True  # A stream that has no more to give.
+                raise blame(plan.source.emptiness(), f"the training source, in epoch {state.epoch}")
+            if not has_more:
+                await self._end_epoch()
+        return True
+
+    async def _open_epoch(self) -> Dealer:
+        run, plan, state = self._run, self._run.plan, self._run.state
+        if run.team.size > 1:
+            await self._thread.run(plan.source.tell_the_sampler, state.epoch - 1)
+        start = state.resumed_at or await self._thread.run(mark, plan.source)
+        state.resumed_at = None
+        team, seed = run.team, run.setup.seed
+        make: Callable[..., Dealer] = Dealer
+        if team.size > 1:
+            make = partial(JobDealer, vote=partial(vote, team, state.replicas[0].rate))
+            is_common = isinstance(plan.source.batches, Arrays)
+            seed = state.order_seed if is_common else derive_seed(seed, "rank", team.rank)
+        state.dealer = make(
+            run.supervisor,
+            plan.source,
+            [replica.device for replica in state.replicas],
+            seed=derive_seed(seed, "data", state.epoch),
+            start=start,
+            accumulate=plan.accumulate,
+            prefetch=plan.prefetch,
+            max_rounds=plan.max_steps - run.step,
+            in_lockstep=run.bus.plugins.in_lockstep,
+            where=lambda: f"epoch {state.epoch}, with replica 0 at step {run.step}",
+        )
+        return state.dealer
+
+    async def _advance(self, dealer: Dealer) -> None:
+        """Let the replicas run to the next step at which all of them must be parked."""
+        run, plan, state = self._run, self._run.plan, self._run.state
+        before = run.step
+        every = plan.validation.every if plan.validation else None
+        intervals = [every, *(handler.every for _, handler in run.bus.hooks.on(StepEnded))]
+        dealer.allow(min([plan.max_steps - before, *(n - before % n for n in intervals if n)]))
+        if run.requests or run.supervisor.pausing:  # Since the processes last met.
+            dealer.halt()
+        await run.supervisor.together(
+            *(partial(drive, each.thread, self._updates(each, dealer)) for each in state.replicas)
+        )
+        if run.step > before:
+            state.validation_owed = bool(every and run.step % every == 0)
+            await self._announcer.call_hooks(StepEnded(step=run.step, epoch=state.epoch))
+            if run.step < plan.max_steps:
+                await self._examiner.validate_if_owed()
+
+    def _updates(self, replica: Replica, dealer: Dealer) -> Steps:
+        """What a replica's thread does, in one burst unless an async hook falls due."""
+        bus, epoch = self._run.bus, self._run.state.epoch
+
+        def hand_over() -> None:
+            replica.reports.settle()
+            bus.mail.flush_soon()
+
+        def before_idling() -> None:
+            hand_over()
+            replica.track.switch(SYNC if replica.is_held() or dealer.is_uneven else DATA)
+
+        replica.wake, is_held = dealer.wake, replica.is_held
+        replica.track.switch(DATA)
+        while (batches := dealer.take(replica.index, before_idling, is_held)) is not None:
+            yield from replica.update(batches, epoch)
+            replica.track.switch(DATA)
+            del batches
+            if dealer.finish(replica.index) and StepEnded in bus.mail.observed:
+                replica.reports.settle()
+                bus.mail.post(StepEnded(step=replica.step, epoch=epoch))
+        replica.track.switch(None)
+        hand_over()
+
+    def _pace(self, updating: Replica) -> int:
+        """Where independent replicas are in the schedule: it follows whatever ends the run."""
+        run = self._run
+        steps = [each.step + (each is updating) for each in run.state.replicas]
+        if run.plan.epochs == math.inf or (run.plan.goes_on and run.plan.max_steps < math.inf):
+            return steps[0]
+        return int(min(sum(steps) // len(steps), run.plan.max_steps))
+
+    async def _end_epoch(self) -> None:
+        run, plan, state, means = self._run, self._run.plan, self._run.state, Means()
+        for process in await run.team.gather([r.reports.means.entries for r in state.replicas]):
+            for entries in process:
+                means.merge(entries)
+        for replica in state.replicas:
+            replica.reports.means = Means()
+        metrics = means.result() or {"loss": math.nan}
+        state.in_epoch = False
+        state.validation_owed |= plan.validation is not None and plan.validation.every is None
+        run.supervisor.tell("epoch ended", step=run.step, epoch=state.epoch, metrics=metrics)
+        await self._announcer.emit(EpochEnded(step=run.step, epoch=state.epoch, metrics=metrics))

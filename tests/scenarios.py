@@ -1,0 +1,194 @@
+"""The runs that the fault campaign draws: their replicas, data and scripted failure."""
+
+import asyncio
+import itertools
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from helpers import Boom, server
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
+
+from asynctrain import (
+    Arrays,
+    Orchestrator,
+    Partitions,
+    PostUpdate,
+    PreUpdate,
+    StepEnded,
+    Validation,
+    hook,
+)
+from asynctrain.testing import tiny_data, tiny_recipe
+from asynctrain_plugins import GradientAveraging, ParameterAveraging, TopK
+
+STEPS, PREFETCH, SAVE_EVERY = 24, 4, 4
+BATCHES = tiny_data(7)
+X, Y = map(torch.cat, zip(*BATCHES, strict=True))
+
+SYNCS = {
+    "none": list,
+    "gradients": lambda: [GradientAveraging()],
+    "parameters": lambda: [ParameterAveraging(every=3)],
+    "server": lambda: [server()],
+    "compressed": lambda: [server(2, TopK(0.3))],
+    "stale": lambda: [server(staleness=1)],
+    "unbounded": lambda: [server(2, staleness=None)],
+}
+BLAMED = {
+    "source": "source",
+    "loss": "the loss",
+    "plain hook": "the hook plain",
+    "async hook": "the hook on_the_loop",
+    "run-wide hook": "the hook run_wide",
+    "validation": "validation",
+    "writer": "the checkpoint writer",
+}
+
+
+class Stream:
+    """An endless async source that can be resumed."""
+
+    def __init__(self, trip):
+        self.place, self.trip = 0, trip
+
+    async def __aiter__(self):
+        while True:
+            await asyncio.sleep(0)
+            self.trip()
+            self.place += 1
+            yield BATCHES[self.place % len(BATCHES)]
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def _loader(trip):
+    def collate(rows):
+        trip()
+        return torch.utils.data.default_collate(rows)
+
+    return DataLoader(TensorDataset(X, Y), 8, shuffle=True, collate_fn=collate)
+
+
+def _partitions(trip):
+    def load(part):
+        trip()
+        return BATCHES[part]
+
+    return Partitions(range(7), load=load, batch_size=8, shuffle=True, window=2, workers=2)
+
+
+SOURCES = {
+    "list": lambda trip: BATCHES,
+    "arrays": lambda trip: Arrays(X, Y, batch_size=8, shuffle=True),
+    "loader": _loader,
+    "stream": Stream,
+    "partitions": _partitions,
+}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    isolation: str
+    replicas: int
+    sync: str
+    source: str
+    accumulate: int
+    background: bool
+    fault: str | None
+    call: int
+
+    @property
+    def repeats(self):
+        return self.sync not in ("stale", "unbounded")
+
+    def make(self, folder=None, model=None, plugins=()):
+        """The orchestrator, and the arguments of its run. Without a `folder`, nothing fails.
+
+        With one, steps are slow enough to be interrupted, and a failure leaves a file in it.
+        """
+        fault, call = (self.fault, self.call) if folder else (None, 0)
+
+        def tripwire(part):
+            calls = itertools.count(1)
+
+            def trip():
+                if part == fault and next(calls) == call:
+                    Path(folder, "fired").touch()
+                    raise Boom(part)
+
+            return trip
+
+        trips, supervised = {part: tripwire(part) for part in BLAMED}, tiny_recipe().loss
+
+        def loss(model, batch):
+            trips["loss" if model.training else "validation"]()
+            time.sleep(0.001 if folder else 0)
+            return supervised(model, batch)
+
+        def plain(event, ctx):
+            trips["plain hook"]()
+
+        async def on_the_loop(event, ctx):
+            await asyncio.sleep(0)
+            trips["async hook"]()
+
+        def run_wide(event, ctx):
+            trips["run-wide hook"]()
+
+        def block_the_writer(event, ctx):
+            if event.step == -(-call // SAVE_EVERY) * SAVE_EVERY:
+                for revision in ("", *(f".{n}" for n in range(1, 30))):
+                    name = f".asynctrain-partial-step-{event.step:08d}{revision}"
+                    Path(folder, "saved", name).touch()
+                Path(folder, "fired").touch()
+
+        hooks = {
+            "plain hook": hook(PostUpdate)(plain),
+            "async hook": hook(PreUpdate)(on_the_loop),
+            "run-wide hook": hook(StepEnded)(run_wide),
+            "writer": hook(StepEnded, every=SAVE_EVERY)(block_the_writer),
+        }
+        orchestrator = Orchestrator(
+            tiny_recipe(loss=loss, model=model or first_model()),
+            replicas=self.replicas,
+            device="cpu",
+            threads=1,
+            seed=0,
+            isolation=self.isolation if folder else "thread",
+            plugins=[*SYNCS[self.sync](), *([hooks[fault]] if fault in hooks else []), *plugins],
+        )
+        return orchestrator, {
+            "train": SOURCES[self.source](trips["source"]),
+            "validation": Validation(BATCHES[:2], every=3, background=self.background),
+            "accumulate": self.accumulate,
+            "prefetch": PREFETCH,
+        }
+
+
+def first_model():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return tiny_recipe().model()
+
+
+@st.composite
+def scenarios(draw, isolation):
+    sync = draw(st.sampled_from(list(SYNCS)))
+    fault = draw(st.sampled_from([None, None, None, *BLAMED]))
+    return Scenario(
+        isolation=isolation,
+        replicas=1 if sync == "none" else draw(st.sampled_from([2, 1, 3])),
+        sync=sync,
+        source=draw(st.sampled_from(list(SOURCES)[2 if fault == "source" else 0 :])),
+        accumulate=draw(st.integers(1, 2)),
+        background=draw(st.booleans()),
+        fault=fault,
+        call=draw(st.integers(1, 12)),
+    )

@@ -1,0 +1,114 @@
+"""The fault campaign at length, and then many runs in one process. Linux only.
+
+asyncio's loop and uvloop each get a process, half of the sequences, and all of the runs.
+"""
+
+import argparse
+import asyncio
+import gc
+import itertools
+import os
+import resource
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import structlog
+import uvloop
+from campaign import run_campaign
+from helpers import Boom
+from scenarios import BLAMED, SAVE_EVERY, SOURCES, SYNCS, Scenario, X
+
+from asynctrain import StateError
+from asynctrain_plugins import Checkpointer
+
+LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
+IN_A_CHILD = 20  # One sequence in so many, since a child takes seconds to import torch.
+MEGABYTES, OBJECTS = 10, 1000
+
+
+class Census(NamedTuple):
+    threads: int
+    descriptors: int
+    objects: int
+    megabytes: float
+
+
+def census():
+    gc.collect()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return Census(
+        threading.active_count(),
+        len(os.listdir("/proc/self/fd")),
+        len(gc.get_objects()),
+        round(pages * resource.getpagesize() / 1e6, 1),
+    )
+
+
+async def one_run(number, sync, source, fault):
+    replicas = 1 if sync == "none" else 2
+    scenario = Scenario("thread", replicas, sync, source, 1, bool(number % 2), fault, 2)
+    with tempfile.TemporaryDirectory() as folder, suppress(Boom, OSError, StateError):
+        saver = Checkpointer(Path(folder, "saved"), every=SAVE_EVERY)
+        orchestrator, arguments = scenario.make(folder, plugins=[saver])
+        async with (
+            asyncio.timeout(None) as limit,
+            orchestrator.open_run(**arguments, max_steps=6) as run,
+        ):
+            await run.wait_for_step(1)
+            await run.predict(X)
+            if number % 3 == 0:
+                limit.reschedule(0)
+            if number % 3 < 2:
+                await run.wait()
+
+
+async def many_runs(count):
+    """They finish, stop, fail and are cancelled. Returns a census after a fifth, and at the end."""
+    kinds = map(itertools.cycle, (SYNCS, SOURCES, [None, *BLAMED]))
+    for number, kind in enumerate(itertools.islice(zip(*kinds, strict=False), count)):
+        if number == count // 5:
+            before = census()
+        await one_run(number, *kind)
+    return before, census()
+
+
+def drop(*entry):
+    raise structlog.DropEvent
+
+
+def soak(loop, sequences, runs, seed):
+    resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
+    structlog.configure(processors=[drop])
+    shares = {"thread": sequences - sequences // IN_A_CHILD, "process": sequences // IN_A_CHILD}
+    for isolation, share in shares.items():
+        done = run_campaign(LOOPS[loop], isolation, share, seed) if share else 0
+        print(f"{loop}: {done} sequences with isolation={isolation!r} passed", flush=True)
+    with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
+        before, after = runner.run(many_runs(runs))
+    print(f"{loop}: after {runs // 5} runs {before}, and after {runs} {after}")
+    assert (after.threads, after.descriptors) == (before.threads, before.descriptors)
+    assert after.objects - before.objects < OBJECTS
+    assert after.megabytes - before.megabytes < MEGABYTES
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sequences", type=int, default=2000)
+    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    parser.add_argument("--loop", choices=LOOPS, help="do this loop's half alone")
+    options = parser.parse_args()
+    if options.loop:
+        seed = 2 * options.seed + (options.loop == "uvloop")
+        soak(options.loop, options.sequences // 2, options.runs, seed)
+    else:
+        print(f"--seed {options.seed}", flush=True)
+        command = [sys.executable, *sys.argv, "--seed", str(options.seed), "--loop"]
+        halves = [subprocess.Popen([*command, name]) for name in LOOPS]
+        sys.exit([half.wait() for half in halves] != [0, 0])
