@@ -1,6 +1,6 @@
 """On a GPU.
 
-Each round of a network is `asynctrain perf --baseline` for 30 iterations at batch 128. The
+The networks are measured as inception_v1 is above, with 30 iterations at batch 128. The
 launch-bound model has 64 layers of width 64 at batch 32, and a fused SGD: rounds of 300 steps with
 `compile="reduce-overhead"` alternate with an eager plain loop. Without a GPU nothing is measured.
 """
@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from common import not_run, report, small_batches, small_recipe
-from networks import perf
+from networks import against_plain
 from torch import nn
 
 from asynctrain import Orchestrator, PostUpdate, hook
@@ -66,7 +66,6 @@ if __name__ == "__main__":
         not_run(graphs, at_least=2)
     else:
         for name in ("inception_v1", "inception_v2", "vgg16", "vgg19"):
-            flags = ("-m", name, "--device", "cuda", "--records", 128 * 30, "--baseline")
-            ratios = [perf(*flags)["ratio"] for _ in range(ROUNDS)]
+            ratios = against_plain(name, "cuda", 128, 30, ROUNDS)[1]
             report(f"{name}, against a plain loop's throughput", ratios, at_least=0.99)
         report(graphs, graph_gains("cuda"), at_least=2)

@@ -1,8 +1,8 @@
 """Waiting and training at once.
 
-The stream: 150 batches for the CNN, on one torch thread, from an
-async source that sleeps before each for as long as a step takes. The runs: 32 runs of the small
-MLP, of 300 steps each, gathered on one loop or awaited one after another.
+All on one torch thread. The stream has 150 batches for the CNN, and sleeps before each for as long
+as a step takes. The runs are of the small MLP, with 300 steps each, gathered on one loop or awaited
+one after another.
 """
 
 import asyncio

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 import structlog
 import torch
+import torch._dynamo  # Or whichever test first made an optimizer would import it on its loop.
 import uvloop
 from blockbuster import blockbuster_ctx
 from children import Children

@@ -150,7 +150,8 @@ def test_ctrl_c_prints_the_summary_so_far():
 
 async def test_a_batch_too_large_is_refused_before_it_is_made(capsys):
     assert await command("-b 10000000") == 1
-    assert re.search("needs about .* GB.*Lower the batch size", capsys.readouterr().err)
+    advice = re.search(r"needs about .* GB.*Lower the batch size.* (\d+)", capsys.readouterr().err)
+    memory.check_room(Settings(batch_size=int(advice[1])), torch.device("cpu"))
 
 
 async def test_so_is_one_that_only_the_allocator_refuses(monkeypatch):

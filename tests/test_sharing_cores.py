@@ -10,13 +10,14 @@ from torch.utils.data import DataLoader
 
 from asynctrain import Orchestrator
 from asynctrain.runtime import floor
+from asynctrain.runtime.clock import Clock
 from asynctrain.testing import Gate, tiny_data, tiny_recipe
 
 
 @pytest.fixture(autouse=True)
 def _the_floor_is_left_empty():
     yield
-    assert not floor._queue
+    assert not floor._queue and not floor._brief
 
 
 async def test_many_runs_at_once_each_equal_a_plain_loop():
@@ -52,11 +53,11 @@ async def test_runs_go_on_when_the_floor_is_taken_from_everyone_at_once(monkeypa
 
 def test_the_floor_has_one_holder_and_passes_in_order(monkeypatch):
     monkeypatch.setattr(floor, "_STALL", 1000)
-    order, first = [], floor.Speaker(lambda: False)
+    order, first = [], floor.Speaker(lambda: False, Clock()["a"])
     first.take()
 
     def speak(name, queued):
-        speaker = floor.Speaker(lambda: queued.set())
+        speaker = floor.Speaker(lambda: queued.set(), Clock()[name])
         speaker.take()
         order.append(name)
         speaker.leave()
@@ -81,7 +82,7 @@ def test_work_that_is_large_or_waits_leaves_the_floor(monkeypatch, computes, tak
     piece = 0
     monkeypatch.setattr(floor, "perf_counter", lambda: 1 + piece * takes)
     monkeypatch.setattr(floor, "thread_time", lambda: piece * computes)
-    speaker = floor.Speaker(lambda: False)
+    speaker = floor.Speaker(lambda: False, Clock()["a"])
     for piece in range(90):  # noqa: B007
         speaker.take()
     assert bool(floor._queue) == stays
@@ -125,3 +126,53 @@ def test_only_the_replica_keeps_openmp_workers_and_the_host_gets_its_own_back():
         """
     )
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("before", ["import asynctrain", "pass"])
+def test_a_process_that_was_forked_after_a_parallel_call_can_train(before):
+    done = python(
+        source=f"""
+        import asyncio, os, signal, torch
+        {before}
+        torch.set_num_threads(2)
+        torch.ones(2000, 2000).sum()
+        if not os.fork():
+            signal.alarm(60)
+            from asynctrain import Orchestrator
+            from asynctrain.testing import tiny_data, tiny_recipe
+            print(asyncio.run(Orchestrator(tiny_recipe(), device="cpu").fit(tiny_data(3))).steps)
+        else:
+            os.wait()
+        """
+    )
+    assert done.stdout == "3\n", done.stderr
+
+
+@pytest.mark.parametrize(("is_brief", "pieces"), [(False, 41), (True, 5)])
+def test_slices_are_short_for_one_that_parks_often_and_its_wait_is_not_for_data(
+    monkeypatch, is_brief, pieces
+):
+    piece, queued, clock = 0, threading.Event(), Clock()
+    for name in ("perf_counter", "thread_time"):
+        monkeypatch.setattr(floor, name, lambda: 1 + piece * 0.00049)
+    holder, waiter = floor.Speaker(bool, clock["a"]), floor.Speaker(queued.set, clock["b"])
+    served_at, spans = [], []
+
+    def wait():
+        with clock["b"].doing("data"):
+            waiter.take()
+            served_at.append(piece)
+            waiter.leave()
+
+    if is_brief:
+        wait()
+    clock.listener = lambda *span: spans.append(span)
+    holder.take()
+    (thread := threading.Thread(target=wait)).start()
+    queued.wait()
+    assert len(spans) == 1
+    for piece in range(1, 50):  # noqa: B007
+        holder.take()
+    holder.leave()
+    thread.join()
+    assert served_at[-1] == pieces

@@ -61,7 +61,7 @@ async def test_each_part_is_charged_its_own_time(orchestrate, tmp_path):
     assert timings.saving > 0 == timings.sync and timings.other >= 0
     parts = [timings.computing, timings.data, timings.validation, timings.saving, timings.other]
     hooks.pop("Checkpointer.save_best")
-    assert sum([*parts, *hooks.values()]) == pytest.approx(timings.total)
+    assert sum([timings.starting, *parts, *hooks.values()]) == pytest.approx(timings.total)
     assert "hook on_the_loop" in str(timings)
 
 

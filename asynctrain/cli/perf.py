@@ -22,15 +22,17 @@ def main(arguments: Sequence[str]) -> int:
         measurement = Measurement(Settings(**options), say)
     except ValueError as error:
         parser.error(str(error))
+    status = 0
     try:
-        summary = asyncio.run(measurement.run())
+        asyncio.run(measurement.run())
     except KeyboardInterrupt:
-        summary = measurement.summary()
+        status = 130
     except (MemoryError, WorkerError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
-        return 1
-    print(json.dumps(asdict(summary)) if as_json else f"\n{summary}")
-    return 130 if summary.interrupted else 0
+        status = 1
+    if (summary := measurement.summary()).iterations or status != 1:
+        print(json.dumps(asdict(summary)) if as_json else f"\n{summary}")
+    return status
 
 
 def _make_parser() -> argparse.ArgumentParser:

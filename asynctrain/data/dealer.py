@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..runtime.clock import Track
 from ..runtime.devices import Device, Staged
 from ..runtime.floor import Speaker
 from ..runtime.supervisor import Supervisor
@@ -37,6 +38,7 @@ class Dealer:
         prefetch: int,
         max_rounds: float = math.inf,
         in_lockstep: bool = True,
+        track: Track,
         where: Callable[[], str],
     ) -> None:
         self.rounds = 0
@@ -56,7 +58,7 @@ class Dealer:
         self._finished = [0] * len(devices)
         self._bells = [ThreadBell() for _ in devices]
         # Replicas that wait for each other at every step cannot take the floor in turn.
-        self._speaker = Speaker(self._is_halting) if len(devices) == 1 else None
+        self._speaker = Speaker(self._is_halting, track) if len(devices) == 1 else None
         self._reader = Prefetch(supervisor, source, devices, seed, start, self.wake, where)
 
     @property
@@ -87,6 +89,8 @@ class Dealer:
 
     def halt(self) -> None:
         self._limit = 0
+        if self._speaker is not None:
+            self._speaker.wake()
         self.wake()
 
     def wake(self) -> None:

@@ -58,6 +58,7 @@ class Prefetch:
         self._wake = wake
         self._where = where
         self._track = supervisor.clock[f"{source.role} source"]
+        self._speaker = Speaker(lambda: self._closed, self._track)
         self._allowed = 0
         self._closed = False
         self._iterator: Iterator[Any] | None = None
@@ -91,6 +92,7 @@ class Prefetch:
         if self._closed:
             return
         self._closed = True
+        self._speaker.wake()
         self._thread_bell.ring()
         self._task_bell.ring()
         if self._pass is not None:
@@ -114,7 +116,7 @@ class Prefetch:
             )
 
     def _read_on_thread(self) -> None:
-        speaker = Speaker(lambda: self._closed)
+        speaker = self._speaker
         try:
             try:
                 while not (self._closed or self.exhausted):

@@ -80,7 +80,7 @@ class Measurement:
         self._timings: Timings | None = None
         self._peak = 0
         self._baseline: Speed | None = None
-        self._finished = False
+        self._is_tuned = self._finished = False
 
     async def run(self) -> Summary:
         """Raises MemoryError if the batch is too large. If cancelled, `summary` still works."""
@@ -89,10 +89,12 @@ class Measurement:
         try:
             if settings.tuned:
                 await self._tune()
+                self._is_tuned = True
             self._timings = await self._fit(self._stopwatch, set(self._tuning), None)
         except Exception as error:
             if memory.is_exhausted(error):
-                raise memory.too_large(settings, "an allocation failed") from error
+                why, half = "an allocation failed", settings.batch_size / 2
+                raise memory.too_large(settings, why, half) from error
             raise
         finally:
             self._peak = await run_once(memory.peak, self._where)
@@ -114,7 +116,7 @@ class Measurement:
             parameters=parameters,
             dtype=str(settings.dtype).removeprefix("torch."),
             device=str(self._where),
-            tuning=self._tuning if settings.tuned else None,
+            tuning=self._tuning if self._is_tuned else None,
             baseline=self._baseline,
             ratio=ours / theirs if ours and theirs else None,
             timings=self._timings,

@@ -14,12 +14,12 @@ from .workload import make_batch, make_recipe
 _META = torch.device("meta")
 
 
-def too_large(settings: Settings, why: str) -> MemoryError:
-    half = max(1, settings.batch_size // 2 // settings.replicas) * settings.replicas
-    return MemoryError(
-        f"a batch of {settings.batch_size} is too large for memory: {why}. Lower the batch size, "
-        f"as in --batchSize {half}"
-    )
+def too_large(settings: Settings, why: str, fits: float) -> MemoryError:
+    size = int(fits // settings.replicas * settings.replicas)
+    fix = f"Lower the batch size, as in --batchSize {size}"
+    if size < 1:
+        fix = "No lower batch size would fit: use a smaller model, float, or fewer replicas"
+    return MemoryError(f"a batch of {settings.batch_size} is too large for memory: {why}. {fix}")
 
 
 def is_exhausted(error: BaseException) -> bool:
@@ -29,13 +29,15 @@ def is_exhausted(error: BaseException) -> bool:
 
 def check_room(settings: Settings, where: torch.device) -> None:
     """Linux grants memory that it does not have, and later kills the process without a word."""
-    if where.type == "cpu" and (room := _available()) < (needed := estimate(settings)):
-        why = f"it needs about {needed / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB are free"
-        raise too_large(settings, why)
+    if where.type == "cpu":
+        (fixed, per_row), room = estimate(settings), _available()
+        if (needed := fixed + per_row * settings.batch_size) > room:
+            why = f"it needs about {needed / 1e9:,.1f} GB, and {room / 1e9:,.1f} GB are free"
+            raise too_large(settings, why, (0.7 * room - fixed) / per_row)
 
 
-def estimate(settings: Settings) -> int:
-    """Bytes on a CPU, from what a forward pass over two rows would keep, without computing it."""
+def estimate(settings: Settings) -> tuple[int, int]:
+    """Bytes on a CPU for the weights and for a row, from a forward pass that computes nothing."""
     kept: dict[int, Tensor] = {}
     scratch = [0]
 
@@ -58,7 +60,7 @@ def estimate(settings: Settings) -> int:
     per_row = (sum(tensor.nbytes for tensor in kept.values()) + max(scratch)) // 2
     weights = sum(parameter.nbytes for parameter in model.parameters())
     copies = 3 if settings.sync else 2
-    return per_row * settings.batch_size + copies * weights * settings.replicas
+    return copies * weights * settings.replicas, per_row
 
 
 def reset_peak(where: torch.device) -> None:

@@ -54,7 +54,7 @@ class Summary(Speed):
     dtype: str
     device: str
     tuning: list[str] | None
-    """With `tuned`, the changes that measured faster and were kept."""
+    """Once tuning has ended, the changes that measured faster and were kept."""
     baseline: Speed | None
     ratio: float | None
     """The throughput against the plain loop's: above 1, asynctrain was faster."""

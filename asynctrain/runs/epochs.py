@@ -85,6 +85,7 @@ class Epochs:
             prefetch=plan.prefetch,
             max_rounds=plan.max_steps - run.step,
             in_lockstep=run.bus.plugins.in_lockstep,
+            track=state.replicas[0].track,
             where=lambda: f"epoch {state.epoch}, with replica 0 at step {run.step}",
         )
         return state.dealer

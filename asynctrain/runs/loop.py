@@ -35,7 +35,7 @@ class RunLoop(Controls):
         self.resumed_plugins: dict[str, Any] = {}
         self._longest: int | None = None
         self._samples_elsewhere = 0
-        self._began, self._seconds = time.perf_counter(), 0.0
+        self._began, self._starting, self._seconds = time.perf_counter(), 0.0, 0.0
 
     async def run(self) -> None:
         supervisor, bus, state, team = self.supervisor, self.bus, self.state, self.team
@@ -43,6 +43,7 @@ class RunLoop(Controls):
             await self._open()
             announcer, examiner = Announcer(self), Examiner(self)
             epochs = Epochs(self, announcer, examiner)
+            self._starting = time.perf_counter() - self._began
             await self.hand_over()
 
             await announcer.emit_on_replicas(TrainerStarted)
@@ -92,7 +93,9 @@ class RunLoop(Controls):
             metrics=dict(history[-1].metrics) if history else {},
             history=history,
             unconsumed=self.state.unconsumed,
-            timings=read_timings(self.supervisor.clock, replicas[0].track, self._seconds),
+            timings=read_timings(
+                self.supervisor.clock, replicas[0].track, self._starting, self._seconds
+            ),
         )
 
     async def _open(self) -> None:

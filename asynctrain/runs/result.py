@@ -14,6 +14,8 @@ class Timings:
     """Where the `total` seconds of a run went, as its first replica spent them. Print it."""
 
     total: float
+    starting: float
+    """Building the plugins and replicas, and resuming. torch's first optimizer takes seconds."""
     computing: float
     """In updates, less their hooks."""
     data: float
@@ -25,14 +27,14 @@ class Timings:
     saving: float
     """Held up by checkpoints: copying the state, and waiting for the disk."""
     other: float
-    """Starting, pausing, serving snapshots, and passing between the loop and the thread."""
+    """Pausing, serving snapshots, and passing between the loop and the thread."""
     hooks: dict[str, float]
     """By name. For one that ran in several places, the most that a replica or worker spent."""
     background: dict[str, float]
     """How long the workers took over "validation" and "saving", whether training waited or not."""
 
     def __str__(self) -> str:
-        rows = {name: getattr(self, name) for name in _PARTS}
+        rows = {name: getattr(self, name) for name in ("starting", *_PARTS)}
         rows |= {f"hook {name}": seconds for name, seconds in self.hooks.items()}
         rows |= {"other": self.other}
         rows |= {f"({name}, by its worker)": s for name, s in self.background.items() if s}
@@ -46,7 +48,7 @@ class Timings:
 _PARTS = (COMPUTING, DATA, SYNC, VALIDATION, SAVING)
 
 
-def read_timings(clock: Clock, first: Track, total: float) -> Timings:
+def read_timings(clock: Clock, first: Track, starting: float, total: float) -> Timings:
     hooks: dict[str, float] = {}
     for track in list(clock.values()):
         for name, seconds in list(track.seconds.items()):
@@ -54,8 +56,9 @@ def read_timings(clock: Clock, first: Track, total: float) -> Timings:
                 hooks[name[5:]] = max(seconds, hooks.get(name[5:], 0.0))
     return Timings(
         total=total,
+        starting=starting,
         **{part: first.seconds[part] for part in _PARTS},
-        other=total - sum(seconds for name, seconds in first.seconds.items() if name),
+        other=total - starting - sum(seconds for name, seconds in first.seconds.items() if name),
         hooks=hooks,
         background={
             VALIDATION: clock["validation"].seconds[VALIDATION],

@@ -49,7 +49,7 @@ class Scorer:
         self._custom = validation.score
         self._prefetch = prefetch
         self._dealer: Dealer | None = None
-        supervisor.watch(lambda: None if self._dealer is None else self._dealer.wake())
+        supervisor.watch(lambda: None if self._dealer is None else self._dealer.halt())
 
     async def open(self) -> None:
         await self.thread.run(set_thread_count, self._setup.threads, len(self._setup.devices))
@@ -94,6 +94,7 @@ class Scorer:
             [self.device],
             seed=derive_seed(self._setup.seed, "validation data", step),
             prefetch=self._prefetch,
+            track=self._supervisor.clock["validation"],
             where=lambda: f"scoring {where}",
         )
         try:

@@ -11,40 +11,54 @@ from collections.abc import Callable
 from time import perf_counter, thread_time
 
 from ..signals import ThreadBell
+from .clock import Track
 
 _SMALL = 0.001  # Processor seconds for a step or a batch. Larger ones gain from running at once.
 _SLICE = 0.02
+_SHORT_SLICE = 0.002
 _STALL = 0.005
 _ABSENCE = 0.5
-_PULSE = 0.1
 
 _mutex = threading.Lock()
 _queue: deque["Speaker"] = deque()
 """The holder, and then those who wait."""
+_brief: set["Speaker"] = set()
+"""Those who wait, and left early the last time. For their sake, slices are short."""
 
 
 class Speaker:
     """One thread's place in the queue. It calls `take` before each piece of work."""
 
-    def __init__(self, give_up: Callable[[], bool]) -> None:
+    def __init__(self, give_up: Callable[[], bool], track: Track) -> None:
+        self._track = track
         self._give_up = give_up
         self._bell = ThreadBell()
         self._is_queued = self._holds = False
-        self._abstains = False
+        self._abstains = self._has_spoken = False
         self._seen = self._review_at = 0.0
         self._pieces, self._held, self._spent = 0, 0.0, 0.0
         self._began: tuple[float, float] | None = None
 
     def take(self) -> None:
         self._seen = now = perf_counter()
-        if now > self._review_at or self._began is None or not (self._holds or self._abstains):
+        began = self._began
+        if (
+            began is None
+            or now > self._review_at
+            or not (self._holds or self._abstains)
+            or (_brief and self._holds and now > began[0] + _SHORT_SLICE)
+        ):
             self.leave()
             if now > self._review_at:
                 self._review(now)
             if not self._abstains:
-                self._wait()
-            self._began = perf_counter(), thread_time()
+                self._wait(is_brief=began is None and self._has_spoken)
+            self._began, self._has_spoken = (perf_counter(), thread_time()), True
         self._pieces += 1
+
+    def wake(self) -> None:
+        """Have it look again at whether to give up. From any thread."""
+        self._bell.ring()
 
     def leave(self) -> None:
         """Call before waiting for anything else."""
@@ -70,11 +84,15 @@ class Speaker:
             self._pieces, self._held, self._spent = 0, 0.0, 0.0
         self._review_at = now + (_ABSENCE if self._abstains else _SLICE)
 
-    def _wait(self) -> None:
+    def _wait(self, is_brief: bool) -> None:
         with _mutex:
             _queue.append(self)
             self._is_queued, self._holds = True, len(_queue) == 1
-        began = perf_counter()
+            if self._holds:
+                return
+            if is_brief:
+                _brief.add(self)
+        began, activity = perf_counter(), self._track.switch(None)
         # One that is given the floor, and slow to wake, may have lost it again: it then goes ahead.
         while self._is_queued and not (self._holds or self._give_up()):
             with _mutex:
@@ -82,15 +100,18 @@ class Speaker:
                 if is_next and perf_counter() - _queue[0]._seen > _STALL:
                     _queue[0]._step_down()
             if self._is_queued and not self._holds:
-                self._bell.wait(_STALL if is_next else _PULSE)
+                self._bell.wait(_STALL if is_next else _ABSENCE)
+        self._track.switch(activity)
         self._review_at += perf_counter() - began
 
     def _step_down(self) -> None:
         if self._is_queued:
             _queue.remove(self)
+            _brief.discard(self)
         self._is_queued = self._holds = False
         if _queue and not _queue[0]._holds:
             _queue[0]._seen, _queue[0]._holds = perf_counter(), True
+            _brief.discard(_queue[0])
             _queue[0]._bell.ring()
         if len(_queue) > 1:
             _queue[1]._bell.ring()

@@ -5,9 +5,10 @@ from threading import Lock
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..batch import tensors_in
+from ..loss import Scalars
 from ..runtime.devices import Device
 from .gradients import Gradients
 
@@ -27,16 +28,19 @@ class Compiled:
             torch.compiler.cudagraph_mark_step_begin()
         return self._model
 
-    def keep(self, gradients: Gradients) -> None:
-        """Before an update's second batch, whose replay would overwrite the first one's results."""
+    def keep(self, gradients: Gradients, scalars: Scalars, is_first_of_many: bool) -> None:
+        """After each batch, since a later replay overwrites what this one has left."""
         if self._replays:
-            gradients.move_to_new_memory()
+            scalars.update({k: v.clone() for k, v in scalars.items() if isinstance(v, Tensor)})
+            if is_first_of_many:
+                gradients.move_to_new_memory()
 
-    def may_compile_for(self, batches: tuple[Any, ...]) -> bool:
+    def must_be_alone(self, batches: tuple[Any, ...]) -> bool:
+        """Compiling rewinds the generator under other threads, and graphs share one step count."""
         known = len(self._shapes)
         if known < _MAX_SHAPES:
             self._shapes.add(tuple(tensor.shape for tensor in tensors_in(batches)))
-        return len(self._shapes) > known
+        return self._replays or len(self._shapes) > known
 
 
 def _make_room_for_graphs() -> None:

@@ -87,7 +87,7 @@ class Replica:
         self._bus = bus
         self._holds: set[Future[Any]] = set()
         self._buffers, self._batch_buffers = BufferBackup(model), BufferBackup(model)
-        self._forward = Compiled(model, recipe.compile, device) if recipe.compile else None
+        self._compiled = Compiled(model, recipe.compile, device) if recipe.compile else None
         self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
         self._probed = False
         self._run_backward, self._step_optimizer = Backward(), Stepper(self.optimizer)
@@ -217,14 +217,12 @@ class Replica:
         # The total weight is known only at the end. Guessing that all batches weigh as much as
         # the first gives equal ones the very bits of (loss / n).backward().
         guess = total = 0.0
-        model = self.model if self._forward is None else self._forward.for_an_update()
         with self._turn():
+            model = self.model if self._compiled is None else self._compiled.for_an_update()
             for batch in self.batches:
                 backup = self._batch_buffers if parts else self._buffers
                 if parts:
                     backup.save()
-                    if self._forward is not None and len(parts) == 1:
-                        self._forward.keep(self.gradients)
                 try:
                     returned = self._loss(model, batch)
                     value, weight, scalars = unpack(returned, batch, read=not self.device.is_async)
@@ -233,6 +231,9 @@ class Replica:
                         guess, total = guess or weight * len(self.batches), total + weight
                         factor = scale * (weight / guess)
                         self._run_backward(value if factor == 1 else value * factor)
+                        if self._compiled is not None:
+                            is_first_of_many = not parts and len(self.batches) > 1
+                            self._compiled.keep(self.gradients, scalars, is_first_of_many)
                         parts.append(Part(weight, scalars))
                     else:
                         backup.restore()
@@ -250,8 +251,8 @@ class Replica:
         return bool(finite) and math.isfinite(sum([part.scalars["loss"] for part in parts]))
 
     def _turn(self) -> AbstractContextManager[object]:
-        if self._forward is not None and self._forward.may_compile_for(self.batches):
-            return self.random.alone()  # Compiling rewinds the generator under other threads.
+        if self._compiled is not None and self._compiled.must_be_alone(self.batches):
+            return self.random.alone()
         if self.batches and not self._probed:
             self._probed = True
             return self.random.probing()

@@ -1,10 +1,10 @@
 """A trace of where a run's time goes."""
 
 import json
+import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from os import PathLike
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,7 +19,7 @@ class Timeline(Plugin):
 
     _file: TextIO
 
-    def __init__(self, path: str | PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._tracks: dict[str, int] = {}
         self._origin = 0.0
@@ -46,11 +46,10 @@ class Timeline(Plugin):
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("w", encoding="ascii")
         self._tracks, self._origin = {}, time.perf_counter()
-        name = {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"rank {rank}"}}
-        self._file.write(f"[{json.dumps(name)}")
+        self._add("[", ph="M", name="process_name", args={"name": f"rank {rank}"})
 
-    def _add(self, **fields: Any) -> None:
-        self._file.write(f",\n{json.dumps(fields | {'pid': 1})}")
+    def _add(self, before: str = ",\n", **fields: Any) -> None:
+        self._file.write(before + json.dumps(fields | {"pid": os.getpid()}))
 
     def _close(self) -> None:
         with self._file:
