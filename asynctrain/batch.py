@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _ONLY_TENSORS = frozenset([Tensor])
+_PLAIN = (tuple, list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ def map_tensors(
     Containers keep their types, the original is never altered, and what did not change is reused.
     A read-only array, such as a memory map, is copied unless its tensor will be `only_read`.
     """
-    if type(batch) is tuple and change is None and _ONLY_TENSORS.issuperset(map(type, batch)):
+    if type(batch) in _PLAIN and change is None and _ONLY_TENSORS.issuperset(map(type, batch)):
         return batch  # The usual case, on every step's path.
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
         if only_read and not batch.flags.writeable:
@@ -74,7 +75,7 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
 
 def count_rows(batch: Any) -> int | None:
     """The first dimension of the first tensor of `batch` that has one."""
-    if type(batch) is tuple and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
+    if type(batch) in _PLAIN and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
         return shape[0]
     if isinstance(batch, Tensor):
         return batch.shape[0] if batch.ndim else None

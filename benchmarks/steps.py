@@ -1,8 +1,8 @@
 """The cost of a step.
 
-The small MLP on one torch thread, in rounds of 4,000 steps with start-up
+The small MLP on one torch thread, in rounds of 2,500 steps with start-up
 included. Each observer and hook is checked to have seen every step. The batches come from a list,
-or from a shuffling DataLoader without workers over a dataset written in Python. Ignite uses
+or from a shuffling DataLoader without workers. Ignite uses
 `create_supervised_trainer`, and Lightning `barebones=True`.
 """
 
@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from common import interleave, report, small_batches, small_recipe
 from peers import ignite_fit, lightning_fit
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from asynctrain import Orchestrator, PostUpdate, hook, observer
 
-STEPS, ROUNDS = 4000, 15
+STEPS, ROUNDS = 2500, 15
 
 
 class Rows(Dataset):
@@ -76,5 +76,7 @@ if __name__ == "__main__":
         "asynctrain with an async hook": (partial(ours, decorate=hook), 1.5),
     }
     compare(small_batches(STEPS), "from a list", from_a_list)
-    loader = DataLoader(Rows(32 * STEPS), 32, shuffle=True)
-    compare(loader, "from a DataLoader", {"asynctrain with an async observer": (ours, 1.10)})
+    rows, targets = Rows(32 * STEPS), {"asynctrain with an async observer": (ours, 1.10)}
+    datasets = {"a `TensorDataset`": TensorDataset(rows.x, rows.y), "a Python dataset": rows}
+    for name, dataset in datasets.items():
+        compare(DataLoader(dataset, 32, shuffle=True), f"from a DataLoader over {name}", targets)

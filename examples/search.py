@@ -9,7 +9,7 @@ from statistics import median
 import torch
 from digits import RECIPE, load
 
-from asynctrain import Orchestrator, Result, Validation, ValidationEnded, hook
+from asynctrain import NonFiniteError, Orchestrator, Result, Validation, ValidationEnded, hook
 
 AT_ONCE, STEPS, RUNG = 4, 600, 100
 GRID = list(itertools.product([1e-2, 1e-5, 1e-3, 1e-4, 1e-1, 1.0], [0.0, 0.1, 1.0, 10.0]))
@@ -28,18 +28,22 @@ async def main() -> None:
             ctx.stop("worse than the median")
         rivals.append(loss)
 
-    async def trial(lr: float, decay: float) -> Result:
+    async def trial(lr: float, decay: float) -> Result | None:
         def optimizer(model):
             return torch.optim.AdamW(model.parameters(), lr, weight_decay=decay)
 
         recipe = replace(RECIPE, optimizer=optimizer)
         async with slots:
             orchestrator = Orchestrator(recipe, threads=1, plugins=[stop_if_losing], seed=0)
-            return await orchestrator.fit(train, validation, max_steps=STEPS)
+            try:
+                return await orchestrator.fit(train, validation, max_steps=STEPS)
+            except NonFiniteError:
+                print(f"lr {lr:<6} decay {decay:<4}  diverged")
+                return None
 
-    async with asyncio.TaskGroup() as group:  # A failure, or Ctrl-C, ends all the runs.
+    async with asyncio.TaskGroup() as group:  # Any other failure, or Ctrl-C, ends all the runs.
         trials = {point: group.create_task(trial(*point)) for point in GRID}
-    results = {point: task.result() for point, task in trials.items()}
+    results = {point: task.result() for point, task in trials.items() if task.result()}
     for (lr, decay), result in results.items():
         scores = "  ".join(f"{name} {value:.3f}" for name, value in result.metrics.items())
         print(f"lr {lr:<6} decay {decay:<4}  {scores}  {result.reason} at step {result.steps}")

@@ -155,7 +155,7 @@ def test_slices_are_short_for_one_that_parks_often_and_its_wait_is_not_for_data(
     piece, queued, clock = 0, threading.Event(), Clock()
     for name in ("perf_counter", "thread_time"):
         monkeypatch.setattr(floor, name, lambda: 1 + piece * 0.00049)
-    holder, waiter = floor.Speaker(bool, clock["a"]), floor.Speaker(queued.set, clock["b"])
+    holder, waiter = floor.Speaker(bool, Clock()["a"]), floor.Speaker(queued.set, clock["b"])
     served_at, spans = [], []
 
     def wait():

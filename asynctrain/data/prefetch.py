@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Generator, Iterator
 from contextlib import nullcontext
 from time import perf_counter
 from typing import Any, cast
@@ -19,6 +19,7 @@ from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch, ThreadBell
 from .bookmark import Bookmark, state_of
 from .feed import Pass
+from .loaders import in_bulk
 from .sources import Source, close_pass, end_workers
 
 _END: Any = object()
@@ -122,12 +123,14 @@ class Prefetch:
                 while not (self._closed or self.exhausted):
                     if self.count < self._allowed:
                         speaker.take()
-                        with self._track.doing("reading"):
-                            self._read_one()
+                        self._track.switch("reading")
+                        self._read_one()
                     else:
+                        self._track.switch(None)
                         speaker.leave()
                         self._thread_bell.wait()
             finally:
+                self._track.switch(None)
                 speaker.leave()
                 # An iterator that the user gave stays open.
                 iterator, self._iterator = self._iterator, None
@@ -148,7 +151,7 @@ class Prefetch:
                     self._random.states = [self.opening]
                 with self._random if source.draws_to_open else nullcontext():
                     self.opening = torch.get_rng_state() if source.draws_to_open else None
-                    self._iterator = iter(self._pass or cast(Iterable[Any], source.batches))
+                    self._iterator = iter(self._pass or in_bulk(source.batches))
             while True:
                 if source.draws_to_read:
                     with self._random:

@@ -25,7 +25,7 @@ class Track:
     def __init__(self, name: str, clock: Clock) -> None:
         self.seconds: defaultdict[str | None, float] = defaultdict(float)
         self._name = name
-        self._clock = clock
+        self.clock = clock
         self._activity: str | None = None
         self._since = perf_counter()
 
@@ -34,7 +34,7 @@ class Track:
         before, since, now = self._activity, self._since, perf_counter()
         self._activity, self._since = activity, now
         self.seconds[before] += now - since
-        if before is not None and (listener := self._clock.listener) is not None:
+        if before is not None and (listener := self.clock.listener) is not None:
             listener(self._name, before, since, now - since)
         return before
 

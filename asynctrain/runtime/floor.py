@@ -23,7 +23,7 @@ _mutex = threading.Lock()
 _queue: deque["Speaker"] = deque()
 """The holder, and then those who wait."""
 _brief: set["Speaker"] = set()
-"""Those who wait, and left early the last time. For their sake, slices are short."""
+"""Those who wait, and left early the last time. For them, other runs' slices are short."""
 
 
 class Speaker:
@@ -46,7 +46,7 @@ class Speaker:
             began is None
             or now > self._review_at
             or not (self._holds or self._abstains)
-            or (_brief and self._holds and now > began[0] + _SHORT_SLICE)
+            or (_brief and self._holds and now > began[0] + _SHORT_SLICE and self._keeps_out())
         ):
             self.leave()
             if now > self._review_at:
@@ -73,6 +73,9 @@ class Speaker:
         if self._is_queued:
             with _mutex:
                 self._step_down()
+
+    def _keeps_out(self) -> bool:
+        return any(other._track.clock is not self._track.clock for other in tuple(_brief))
 
     def _review(self, now: float) -> None:
         """Work that is large, or that mostly waits, is better done beside the others'."""
