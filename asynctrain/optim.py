@@ -1,6 +1,5 @@
 """An optimizer that is a chain of stages, and what a stage works on."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
+
+from .callables import is_plain
 
 StageFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -262,7 +263,7 @@ class _GroupWithoutRate(dict[str, Any]):
 class _Function(Stage):
     def __init__(self, function: StageFunction) -> None:
         self._function = function
-        if not _takes_three(function):
+        if isinstance(function, type) or not is_plain(function, 3):
             raise TypeError(
                 "each stage is an argument of its own, and is a Stage instance or a plain function "
                 f"(weight, original_delta, delta) -> delta, as in {_CHAIN}; got {function!r}"
@@ -278,18 +279,6 @@ class _Function(Stage):
             rows = zip(group.weights, group.original_deltas, group.deltas, strict=True)
             # Copies, so that working in place reaches neither `.grad` nor another stage's state.
             group.replace([self._function(w, first.clone(), d.clone()) for w, first, d in rows])
-
-
-def _takes_three(function: Any) -> bool:
-    if isinstance(function, type) or inspect.iscoroutinefunction(function):
-        return False
-    try:
-        inspect.signature(function).bind(None, None, None)
-    except TypeError:
-        return False
-    except ValueError:  # A built-in may have no signature to read.
-        pass
-    return True
 
 
 def _working_dtype(weight: Tensor) -> torch.dtype:

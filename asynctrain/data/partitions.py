@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from ..callables import is_async
 from ..errors import check_count, check_positive
-from ..events.plugin import is_async
 from ..runtime.supervisor import GRACE, Supervisor
 from .feed import Feed, Pass
 from .preparation import Crew, Preparation, Site

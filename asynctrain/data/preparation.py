@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import anyio
 
+from ..callables import is_async
 from ..errors import Aborted, StateError, blame
-from ..events.plugin import is_async
 from ..events.types import DataReady, PartLoaded
 from ..runtime.children.caller import Caller
 from ..runtime.executor import Executor

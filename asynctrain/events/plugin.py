@@ -1,12 +1,12 @@
 """How plugins are written: the `Plugin` base class, and the `hook` and `observer` decorators."""
 
 import functools
-import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
+from ..callables import is_async
 from ..errors import check_count, check_positive
 from .context import Context
 from .types import ReplicaEvent, Span
@@ -95,10 +95,6 @@ def observer(
     One that falls far behind loses update events. With `lossless`, training waits for it instead.
     """
     return _declare("observer", Interest(kinds, False, every, replica, lossless=lossless))
-
-
-def is_async(function: Callable[..., Any]) -> bool:
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
 def check_kinds(kinds: tuple[type, ...], example: str) -> None:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
+from ..callables import accepts, is_async
 from ..errors import check_count
 from ..runtime.clock import SYNC
-from .plugin import Declared, Interest, Plugin, is_async
+from .plugin import Declared, Interest, Plugin
 from .types import FREQUENT, EpochEnded, EpochStarted, ReplicaEvent
 
 PluginEntry: TypeAlias = Plugin | str | Callable[..., Any]
@@ -86,17 +87,6 @@ class Registered:
     handlers: list[Handler]
     key: str = ""
     """Its name in checkpoints, which no other plugin of the run has."""
-
-
-def accepts(function: Callable[..., Any], *arguments: object) -> bool:
-    """Whether `function` can be called so. One whose signature is hidden is trusted."""
-    try:
-        inspect.signature(function).bind(*arguments)
-    except TypeError:
-        return False
-    except ValueError:
-        pass
-    return True
 
 
 def check_plugins(entries: Sequence[PluginEntry], replicas: int) -> tuple[PluginEntry, ...]:

@@ -6,10 +6,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..callables import is_plain
 from ..data.sources import Batches, Source
 from ..errors import check_count
-from ..events.plugin import is_async
-from ..events.registry import PluginEntry, accepts
+from ..events.registry import PluginEntry
 from ..runtime.rendezvous import Seat
 from ..training.recipe import Recipe
 from .checkpoints.manifest import PathName
@@ -36,9 +36,7 @@ class Validation:
         if self.every is not None:
             check_count("every", self.every)
         score = self.score
-        if score is not None and not (
-            callable(score) and accepts(score, 0, 0) and not is_async(score)
-        ):
+        if score is not None and not is_plain(score, 2):
             raise TypeError(
                 f"score must be a plain function (model, batches) -> dict; got {score!r}"
             )

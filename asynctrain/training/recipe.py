@@ -10,9 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from ..callables import accepts, is_plain
 from ..errors import check_positive
-from ..events.plugin import is_async
-from ..events.registry import accepts
 from ..loss import LossFunction
 
 _OPTIMIZER = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
@@ -44,13 +43,13 @@ class Recipe:
     skip_nonfinite: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, nn.Module) and not _takes(self.model, 0):
+        if not isinstance(self.model, nn.Module) and not is_plain(self.model, 0):
             raise TypeError(
                 "model must be an nn.Module, or a function without arguments that returns one, "
                 f"as in model=lambda: Net(hidden=32); got {_show(self.model)}"
             )
         made_by = getattr(self.optimizer, "func", self.optimizer)
-        if not _takes(self.optimizer, 1) or _is_subclass(made_by, Optimizer):
+        if not is_plain(self.optimizer, 1) or _is_subclass(made_by, Optimizer):
             raise TypeError(
                 "optimizer must be a function of the model, since it is made once the model is "
                 f"on its device: {_OPTIMIZER}; got {_show(self.optimizer)}"
@@ -61,7 +60,7 @@ class Recipe:
         plateau = getattr(self.scheduler, "func", self.scheduler)
         if isinstance(plateau, ReduceLROnPlateau) or _is_subclass(plateau, ReduceLROnPlateau):
             raise TypeError(_PLATEAU)
-        if self.scheduler is not None and not _takes(self.scheduler, 1):
+        if self.scheduler is not None and not is_plain(self.scheduler, 1):
             raise TypeError(
                 f"scheduler must be a function of the optimizer: {_SCHEDULER}; "
                 f"got {_show(self.scheduler)}"
@@ -131,7 +130,7 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> tuple[Optimizer, LRSched
 
 def _check_loss(name: str, loss: Any) -> None:
     function = loss.forward if isinstance(loss, nn.Module) else loss
-    if not _takes(function, 2) or _is_criterion(function):
+    if not is_plain(function, 2) or _is_criterion(function):
         raise TypeError(
             f"{name} must be a plain function (model, batch) -> loss; got {_show(loss)}. For a "
             f"criterion of (output, labels), write {name}=supervised(F.cross_entropy)"
@@ -143,10 +142,6 @@ def _is_criterion(function: Any) -> bool:
     if (getattr(function, "__module__", None) or "").startswith("torch.nn."):
         return True
     return inspect.isfunction(function) and function.__code__.co_varnames[:2] == ("input", "target")
-
-
-def _takes(function: Any, count: int) -> bool:
-    return callable(function) and not is_async(function) and accepts(function, *[None] * count)
 
 
 def _is_subclass(value: object, base: type) -> bool:

@@ -7,11 +7,11 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
+from ..callables import accepts, is_async
 from ..errors import StateError, blame, check_count, check_positive, check_seed
 from ..events.bus import Bus
 from ..events.hooks import Steps, drive
-from ..events.plugin import is_async
-from ..events.registry import PluginEntry, accepts, check_plugins
+from ..events.registry import PluginEntry, check_plugins
 from ..events.types import PostUpdate, TrainerEnded, TrainerStarted
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.devices import DeviceName, check_devices
