@@ -37,9 +37,11 @@ def unpack(returned: object, batch: Any, *, read: bool) -> tuple[Tensor, float, 
     else:
         value, metrics = returned, {}
     if not isinstance(value, Tensor):
+        fix = "Return the tensor itself, without .item(), with metrics in Loss(..., metrics={...})"
+        if value is None:
+            fix = "Check that it returns it, and that a model which computes it was given labels"
         raise TypeError(
-            f"the loss must return a tensor or Loss(tensor, weight); got {describe(value)}. "
-            "Return the tensor itself, without .item(), and put metrics in Loss(..., metrics={...})"
+            f"the loss must return a tensor or Loss(tensor, weight); got {describe(value)}. {fix}"
         )
     if value.numel() != 1:
         raise ValueError(f"the loss must be one number; got {describe(value)}. Take its .mean()")

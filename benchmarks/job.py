@@ -3,8 +3,8 @@
 Two epochs of Fashion-MNIST (Zalando Research) with a 784-256-10 MLP under Adam at batch 128. Every
 100 steps the 10,000 test images are scored, in batches of 1,000, and the model and optimizer are
 saved. The usual loop reads DataLoaders over a `TensorDataset`; the hand-tuned one slices tensors.
-Both use `torch.save`, which neither hashes nor flushes, as a `Checkpointer` does. asynctrain,
-Ignite and Lightning read `Arrays`. All have torch's default threads, and must reach 0.8 accuracy.
+Both use `torch.save`, while a `Checkpointer` also hashes and flushes. asynctrain, Ignite and
+Lightning read `Arrays`. All have torch's default threads, and must reach 0.8 accuracy.
 """
 
 import asyncio

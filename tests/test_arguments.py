@@ -33,6 +33,14 @@ class OneArgument(Plugin):
     def after(self, event): ...
 
 
+class Ported(Plugin):
+    def on_train_epoch_end(self, trainer, module):
+        pass
+
+    def training_step(self, batch, batch_idx):
+        pass
+
+
 class BareLifespan(Plugin):
     async def lifespan(self, ctx):
         yield
@@ -85,7 +93,10 @@ def with_plugins(*plugins, **options):
         (with_plugins(hook(PostUpdate)(generator)), "drop `yield`"),
         (with_plugins(lambda event, ctx: None), "decorated with @hook"),
         (with_plugins(BareLifespan()), "@asynccontextmanager"),
-        (with_plugins(Checkpointer), "pass an instance"),
+        (with_plugins(Checkpointer), r"pass an instance.*Checkpointer\(folder\)"),
+        (with_plugins(Ported()), "on_train_epoch_end would never be called"),
+        (lambda: tiny_recipe(loss=Ported.training_step), "takes batch_idx"),
+        (lambda: tiny_recipe(loss=Ported().training_step), "unbound"),
         (with_plugins(server(), server()), "keep one"),
         (with_plugins(*[Plugin()] * 2), "list it once"),
         (with_plugins(hook(PostUpdate, replica=1)(print)), "numbered 0 to 0"),

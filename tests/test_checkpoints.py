@@ -345,3 +345,20 @@ def test_inspect_verifies_and_describes(tmp_path, capsys):
     assert main(["inspect", str(folder)]) == main(["inspect", str(tmp_path / "typo")]) == 1
     errors = capsys.readouterr().err
     assert "replica-1.safetensors has been altered" in errors and "does not exist" in errors
+
+
+async def test_a_listed_checkpoint_is_a_path_and_says_whose_scores_it_has(tmp_path, capsys):
+    validation = Validation(values(1), every=2, background=False)
+    saving = Orchestrator(scalar_recipe(), plugins=[Checkpointer(tmp_path)])
+    await saving.fit(values(1, 1, 1), validation)
+    (last,) = await asyncio.to_thread(list_checkpoints, tmp_path)
+    resumed = await Orchestrator(scalar_recipe()).fit(values(5, 5, 5), epochs=2, resume_from=last)
+    assert resumed.model.w == -18
+    assert await asyncio.to_thread(main, ["inspect", str(last.path)]) == 0
+    assert "loss -2, as scored at step 2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["last", "epoch=3.ckpt"])
+async def test_what_lightning_would_resume_from_gets_a_warning(tmp_path, logs, name):
+    await Orchestrator(scalar_recipe()).fit(values(1), resume_from=tmp_path / name)
+    assert "starting afresh" in messages(logs)[0]

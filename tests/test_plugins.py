@@ -201,3 +201,18 @@ async def test_a_signal_stops_every_run_that_asked_and_the_next_goes_to_the_host
 async def test_stop_on_signal_says_why_it_cannot_work_off_the_main_thread():
     with pytest.raises(StateError, match="main thread"):
         await asyncio.to_thread(asyncio.run, fit(StopOnSignal()))
+
+
+@pytest.mark.parametrize(
+    ("best", "metrics"),
+    [
+        (0.9, ["val/acc", "BinaryAccuracy", "MulticlassF1Score", "mAP", "mIoU", "dice", "r2"]),
+        (0.1, ["loss", "dice_loss", "DiceLoss", "mape", "recall_error", "perplexity"]),
+    ],
+)
+def test_the_mode_is_guessed_from_the_words_of_a_name(best, metrics):
+    for metric in metrics:
+        stopping = EarlyStopping(metric)
+        for score in (0.1, 0.9):
+            stopping.note({metric: score})
+        assert stopping.best == best, metric

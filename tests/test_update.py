@@ -233,6 +233,7 @@ async def test_a_lazy_model_trains():
 @pytest.mark.parametrize(
     ("loss", "advice"),
     [
+        (lambda m, x: None, "was given labels"),
         (lambda m, x: m(x).sum().item(), r"without \.item\(\)"),
         (lambda m, x: m(x), r"got float32\[2\].*\.mean\(\)"),
         (lambda m, x: Loss(m(x).sum(), -1), "cannot be -1"),

@@ -48,6 +48,8 @@ def _describe(path: Path) -> Iterator[str]:
         "metrics": ", ".join(f"{name} {value:.6g}" for name, value in checkpoint.metrics.items()),
     }
     if (state := contents.state) is not None:
+        if history := state["validation"]["history"]:
+            fields["metrics"] += f", as scored at step {history[-1]['step']}"
         first = state["replicas"][0]
         replicas = str(len(state["replicas"]))
         if others := state.get("ranks"):

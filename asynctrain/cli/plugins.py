@@ -13,7 +13,7 @@ from .printing import say
 def main(arguments: Sequence[str]) -> int:
     argparse.ArgumentParser(
         prog="asynctrain plugins",
-        description="List the names that plugins= accepts. Each is imported, to see that it loads.",
+        description="List the names for plugins= and load_plugin, and check that each loads.",
     ).parse_args(arguments)
     installed = sorted(entry_points(group=GROUP), key=lambda each: each.name)
     rows = [(each.name, _package(each), _describe(each)) for each in installed]

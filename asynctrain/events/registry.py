@@ -118,9 +118,10 @@ def _register(entry: object) -> Registered:
         handlers = [Handler(owner, name, entry.function, each) for each in entry.interests]
         return Registered(name, entry, handlers)
     if isinstance(entry, type) and issubclass(entry, Plugin):
+        needed = [n for n, p in inspect.signature(entry).parameters.items() if p.default is p.empty]
         raise TypeError(
             f"{entry.__name__} needs arguments; pass an instance, as in "
-            f"plugins=[{entry.__name__}({', '.join(inspect.signature(entry).parameters)})]"
+            f"plugins=[{entry.__name__}({', '.join(needed)})]"
         )
     if not isinstance(entry, Plugin):
         raise TypeError(f"{_ENTRIES}; got {entry!r}")
@@ -130,7 +131,14 @@ def _register(entry: object) -> Registered:
             f"{entry.name}.lifespan must be an async context manager: write "
             "`@asynccontextmanager` over `async def lifespan(self, ctx)`, and `yield` once"
         )
-    return Registered(entry.name, entry, list(_handlers(entry)))
+    handlers = list(_handlers(entry))
+    named = [name for name in dir(type(entry)) if name.startswith("on_")]
+    if named and not handlers and type(entry).lifespan is Plugin.lifespan:
+        raise TypeError(
+            f"{entry.name}.{named[0]} would never be called, since a method's name means nothing "
+            "here. Decorate it, as with @hook(EpochEnded), and give it (self, event, ctx)"
+        )
+    return Registered(entry.name, entry, handlers)
 
 
 def _handlers(plugin: Plugin) -> Iterator[Handler]:

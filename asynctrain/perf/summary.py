@@ -25,10 +25,12 @@ class Speed:
     def __str__(self) -> str:
         if self.spread is None:
             return "no iteration was finished"
+        timed, (low, high) = self.iterations - self.warm_up, self.spread
+        spread = f"quartiles {low:.1f} to {high:.1f}" if timed > 2 else "too few to trust"
         return (
-            f"{self.records_per_second:.1f} records/second (quartiles {self.spread[0]:.1f} to "
-            f"{self.spread[1]:.1f}) over {self.iterations - self.warm_up} iteration(s), after "
-            f"{self.warm_up} of warm-up. Peak memory is {self.peak_memory_bytes / 1e6:,.0f} MB"
+            f"{self.records_per_second:.1f} records/second ({spread}) over {timed} iteration(s), "
+            f"after {self.warm_up} of warm-up. "
+            f"Peak memory is {self.peak_memory_bytes / 1e6:,.0f} MB"
         )
 
 

@@ -130,11 +130,24 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> tuple[Optimizer, LRSched
 
 def _check_loss(name: str, loss: Any) -> None:
     function = loss.forward if isinstance(loss, nn.Module) else loss
+    if _wants_batch_idx(function):
+        raise TypeError(
+            f"{name} is called with (model, batch), and {_show(loss)} takes batch_idx. Drop that "
+            f"argument, and give the method unbound, as in {name}=Net.training_step"
+        )
     if not is_plain(function, 2) or _is_criterion(function):
         raise TypeError(
             f"{name} must be a plain function (model, batch) -> loss; got {_show(loss)}. For a "
             f"criterion of (output, labels), write {name}=supervised(F.cross_entropy)"
         )
+
+
+def _wants_batch_idx(function: Any) -> bool:
+    """A step method from Lightning, which would get no index, or the batch for one."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return False
+    names = list(inspect.signature(function).parameters)
+    return "batch_idx" in (names[:2] if is_plain(function, 2) else names)
 
 
 def _is_criterion(function: Any) -> bool:

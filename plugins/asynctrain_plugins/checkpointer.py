@@ -60,7 +60,7 @@ class Checkpointer(Plugin):
     @hook(RunStarted)
     def survey(self, event: RunStarted, ctx: Context) -> None:
         found = list_checkpoints(self.folder)
-        for later in (each for each in found if each.resumable and each.step > event.step):
+        for later in (each for each in found[::-1] if each.resumable and each.step > event.step):
             if _is_whole(later):  # Pruning would then drop this run's checkpoints, or that one's.
                 raise CheckpointError(
                     f"{self.folder} holds {later.path.name} of an earlier run, and this one starts "

@@ -10,7 +10,10 @@ from asynctrain import Context, Plugin, RunStarted, hook
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
-_HIGHER_IS_BETTER = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|precision|recall)(?![a-z])")
+_HIGHER_IS_BETTER = re.compile(
+    r"(?<![a-z])(acc|accuracy|auc|auroc|f1|precision|recall|dice|m?iou|map|r2|mcc|bleu|rouge)"
+    r"(?![a-z])"
+)
 
 
 class Record:
@@ -23,7 +26,8 @@ class Record:
             raise ValueError(f'mode must be "min" or "max"; got {mode!r}')
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be at least 0, such as 0.001; got {min_delta!r}")
-        higher = _HIGHER_IS_BETTER.search(metric.lower()) and "loss" not in metric.lower()
+        words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
+        higher = _HIGHER_IS_BETTER.search(words) and not re.search("loss|error", words)
         self.metric = metric
         self.mode = mode or ("max" if higher else "min")
         self.min_delta = min_delta

@@ -91,6 +91,8 @@ def read_newest(path: Path, warn: Callable[[str], object]) -> tuple[Path, Conten
                 "Resume from its folder, or load its model.safetensors into a model"
             )
         return path, read(checkpoint)
+    if not path.exists() and (path.name in ("last", "best") or path.suffix in (".ckpt", ".pt")):
+        warn(f"starting afresh, since there is no {path}; resume_from= takes a folder's path")
     faults: list[str] = []
     for candidate in reversed(scan(path)):
         try:

@@ -41,6 +41,9 @@ class Checkpoint:
     """The scores of those weights, or for a resumable checkpoint, the last scores before it."""
     files: Mapping[str, Mapping[str, Any]] = field(repr=False)
 
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
     def verify(self) -> None:
         """Raise CheckpointError unless every file is as it was written."""
         for name, expected in self.files.items():
