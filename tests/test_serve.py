@@ -79,6 +79,20 @@ async def test_another_protocol_version_is_refused_by_either_side(monkeypatch, s
         assert (await train(address)).w == -1
 
 
+async def test_a_worker_gets_in_though_its_resolver_outlasts_the_first_try(monkeypatch):
+    connect, allowed = dialling.dist.TCPStore, []
+
+    def look_up_and_connect(host, port, timeout):
+        allowed.append(timeout)
+        if timeout <= allowed[0]:
+            raise torch.distributed.DistNetworkError("The client socket has timed out")
+        return connect(host, port, timeout=timeout)
+
+    async with ParameterServer().serve() as address:
+        monkeypatch.setattr(dialling.dist, "TCPStore", look_up_and_connect)
+        assert (await train(address)).w == -1
+
+
 @pytest.mark.parametrize(
     ("model", "fault"),
     [

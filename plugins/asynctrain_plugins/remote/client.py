@@ -99,7 +99,8 @@ class RemoteSession:
         server, pause, deadline = self._server, 0.05, None
         while not self._closed.is_set():
             had_a_line, began = self._line is not None, time.monotonic()
-            dialler = Dialler(*server._where, deadline or began + server.timeout, self._closed)
+            waited = began - (deadline - server.timeout) if deadline else 0
+            dialler = Dialler(*server._where, began - waited + server.timeout, self._closed, waited)
             try:
                 with self._talking:
                     return talk(dialler)

@@ -22,8 +22,11 @@ T = TypeVar("T")
 class Dialler:
     """Makes one attempt, which is given up at `deadline` or once `closed` is set."""
 
-    def __init__(self, host: str, port: int, deadline: float, closed: threading.Event) -> None:
+    def __init__(
+        self, host: str, port: int, deadline: float, closed: threading.Event, waited: float = 0
+    ) -> None:
         self._host, self._port, self._deadline, self._closed = host, port, deadline, closed
+        self._waited = waited
         self._store: Any = None
 
     def greeting(self) -> dict[str, Any]:
@@ -34,9 +37,11 @@ class Dialler:
 
     def _greet(self) -> dict[str, Any]:
         # The store's own retries cannot be interrupted, and fill standard error.
-        patience = min(max(self._deadline - time.monotonic(), 0.1), 2.0)
-        with socket.create_connection((self._host, self._port), patience) as probe:
+        left = max(self._deadline - time.monotonic(), 0.1)
+        with socket.create_connection((self._host, self._port), min(left, 2.0)) as probe:
             self._ours, self._theirs = probe.getsockname()[0], probe.getpeername()[0]
+        # The store looks up the address's name, so a slow resolver needs longer on a later try.
+        patience = min(left, 2.0 + self._waited)
         self._store = dist.TCPStore(self._theirs, self._port, timeout=timedelta(seconds=patience))
         self._store.set_timeout(timedelta(seconds=SECONDS))
         if not self._store.check([GREETING]):
