@@ -12,7 +12,7 @@ import signal
 import tempfile
 import threading
 import weakref
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, chdir
 from pathlib import Path
 
 import hypothesis
@@ -33,9 +33,13 @@ WAYS = st.sampled_from(["awaited", "left running", "cancelled"])
 
 
 def host_state():
-    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-    generator = torch.get_rng_state().tolist()
-    return handlers, generator, dict(os.environ), torch.get_num_threads(), os.listdir()
+    return {
+        "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        "generator": torch.get_rng_state().tolist(),
+        "environment": dict(os.environ),
+        "threads": torch.get_num_threads(),
+        "files": os.listdir(),
+    }
 
 
 class Session:
@@ -115,7 +119,8 @@ class Session:
         self.failed = isinstance(self.result, BaseException)
         await self.stack.aclose()  # 1: nothing of the run is left.
         self.check_the_errors(outcome, replies)
-        assert host_state() == self.host  # 6
+        changed = [part for part, now in host_state().items() if now != self.host[part]]
+        assert not changed, changed  # 6
         self.check_the_steps()
         if self.scenario.repeats and self.steps:
             await self.check_the_arithmetic()
@@ -294,7 +299,8 @@ def run_campaign(make_loop, isolation, sequences, seed=None):
     gc.freeze()  # Or each sequence's collection would take longer than the sequence.
     try:
         machine = Campaign if seed is None else hypothesis.seed(seed)(Campaign)
-        run_state_machine_as_test(machine, settings=options)
+        with tempfile.TemporaryDirectory() as empty, chdir(empty):  # Nobody else writes there.
+            run_state_machine_as_test(machine, settings=options)
     finally:
         gc.unfreeze()
         torch.set_num_threads(threads)

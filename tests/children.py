@@ -40,9 +40,9 @@ class Child:
         theirs.close()
         self.send = self._line.send
 
-    def recv(self):
+    def recv(self, seconds=_SECONDS):
         """What it sent next, or at last what it returned. Its error is raised."""
-        assert self._line.poll(_SECONDS), "the child is silent"
+        assert self._line.poll(seconds), "the child is silent"
         value = cloudpickle.loads(self._line.recv_bytes())
         if isinstance(value, _Failed):
             raise value.args[0]

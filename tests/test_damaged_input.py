@@ -26,7 +26,9 @@ from asynctrain_plugins.remote import handshake
 from asynctrain_plugins.remote.dialling import Dialler
 
 ROOM, SECONDS, LONGEST = 512 * 2**20, 5, 1000
-AMOUNTS = pytest.mark.parametrize("scale", [1, pytest.param(20, marks=pytest.mark.slow)])
+AMOUNTS = pytest.mark.parametrize(
+    "scale", [1, pytest.param(20, marks=[pytest.mark.slow, pytest.mark.timeout(900)])]
+)
 
 ODDITIES = [10**400, -(2**63), 2**40, 1e308, "\ud800", "\x1b[2J", "../x", "\0", "a" * 3000]
 VALUES = st.recursive(
@@ -35,6 +37,7 @@ VALUES = st.recursive(
     max_leaves=4,
 )
 KEYS = st.sampled_from([each for each in ODDITIES if isinstance(each, str)] + ["a" * 300 + ".pt"])
+JUNK = st.binary(max_size=8) | st.sampled_from([b"[" * 10**5, b"9" * 10**4, b"\0" * 2**21])
 
 
 @st.composite
@@ -54,15 +57,13 @@ def altered(draw, value):
 
 @st.composite
 def mangled(draw, raw):
+    """In pieces, since hypothesis keeps what it drew, and would keep a copy of each long junk."""
     start = draw(st.integers(0, len(raw) - 1))
-    junk = draw(
-        st.binary(max_size=8) | st.sampled_from([b"[" * 10**5, b"9" * 10**4, b"\0" * 2**21])
-    )
-    return raw[:start] + junk + raw[start + draw(st.sampled_from([0, 1, 8, len(raw)])) :]
+    return raw[:start], draw(JUNK), raw[start + draw(st.sampled_from([0, 1, 8, len(raw)])) :]
 
 
 def damaged(fields, seal=lambda fields: fields):
-    texts = altered(fields).map(lambda each: json.dumps(seal(each)).encode())
+    texts = altered(fields).map(lambda each: [json.dumps(seal(each)).encode()])
     return st.one_of(texts, texts, mangled(json.dumps(seal(fields)).encode()))
 
 
@@ -80,8 +81,8 @@ def try_all(strategy, examples, attempt):
         suppress_health_check=list(HealthCheck),
     )
     @given(strategy)
-    def check(raw):
-        if (why := attempt(raw)) is not None:
+    def check(pieces):
+        if (why := attempt(b"".join(pieces))) is not None:
             assert 10 < len(why) < LONGEST and why.isprintable(), repr(why[:LONGEST])
             refusals.append(why)
 
@@ -119,7 +120,7 @@ async def read_manifests(parent, folder, examples):
 def test_a_checkpoints_manifest(children, tmp_path, scale):
     fixture = sorted((ROOT / "tests/fixtures/v1").rglob("step-*"))[-1]
     shutil.copytree(fixture, tmp_path / fixture.name)
-    assert children.start(read_manifests, tmp_path, 300 * scale).recv() == "done"
+    assert children.start(read_manifests, tmp_path, 300 * scale).recv(30 + 30 * scale) == "done"
 
 
 async def knock(parent, examples):
@@ -193,4 +194,6 @@ async def hear_greetings(parent, examples):
 @AMOUNTS
 @pytest.mark.parametrize("message", [knock, say_hello, hear_greetings])
 def test_the_servers_handshake(children, message, scale):
-    assert children.start(message, 60 * scale).recv() == "done"
+    # torch asks for the address's name at each connection, and resolvers throttle such a burst.
+    child = children.start(message, 60 * scale, RES_OPTIONS="attempts:0")
+    assert child.recv(30 + 30 * scale) == "done"
