@@ -96,11 +96,11 @@ class RemoteSession:
 
     def _persist(self, talk: Callable[[Dialler], T]) -> T:
         """Try until `timeout` seconds after the first failure, with pauses that grow."""
-        server, pause, deadline = self._server, 0.05, None
+        server, pause, since = self._server, 0.05, None
         while not self._closed.is_set():
             had_a_line, began = self._line is not None, time.monotonic()
-            waited = began - (deadline - server.timeout) if deadline else 0
-            dialler = Dialler(*server._where, began - waited + server.timeout, self._closed, waited)
+            start = since or began
+            dialler = Dialler(*server._where, start + server.timeout, self._closed, began - start)
             try:
                 with self._talking:
                     return talk(dialler)
@@ -108,10 +108,10 @@ class RemoteSession:
                 raise type(error)(f"the server at {server.address} refused: {error}") from None
             except ConnectionError as error:
                 self._hang_up()
-                if deadline is None and self._terms is not None and not self._closed.is_set():
+                if since is None and self._terms is not None and not self._closed.is_set():
                     self._log.warning("lost the server, and will try again", why=str(error))
-                deadline = deadline or (time.monotonic() if had_a_line else began) + server.timeout
-                if (left := deadline - time.monotonic()) <= 0:
+                since = since or (time.monotonic() if had_a_line else began)
+                if (left := since + server.timeout - time.monotonic()) <= 0:
                     raise ConnectionError(
                         f"could not reach the server at {server.address} in {server.timeout:g} s: "
                         f"{error}. Check that it is running, or raise timeout="
