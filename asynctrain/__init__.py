@@ -31,6 +31,7 @@ from .events.types import (
 from .loss import Loss, accuracy
 from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
+from .runs.checkpoints.weights import load_checkpoint
 from .runs.orchestrator import Orchestrator
 from .runs.plan import Validation
 from .runs.result import Result, Timings
@@ -89,6 +90,7 @@ __all__ = [
     "get_logger",
     "hook",
     "list_checkpoints",
+    "load_checkpoint",
     "load_plugin",
     "observer",
     "supervised",

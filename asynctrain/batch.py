@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 _ONLY_TENSORS = frozenset([Tensor])
 _PLAIN = (tuple, list)
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,16 +76,81 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor))
 
 
+def _copy_array(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return array.copy(order="K")
+    return array if array.requires_grad else array.clone()
+
+
+def copy_batch(batch: Any, copy_array: Callable[[Any], Any] = _copy_array) -> Any:
+    """A copy with containers, tensors and arrays of its own. Other objects stay themselves."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return copy_array(batch)
+    if type(batch) in _PLAIN:
+        return type(batch)([copy_batch(part, copy_array) for part in batch])
+    parts = dict(_parts(batch))
+    if not parts:
+        fields = {} if callable(batch) else getattr(batch, "__dict__", {})
+        if arrays := {k: v for k, v in fields.items() if isinstance(v, Tensor | np.ndarray)}:
+            batch = copy.copy(batch)
+            vars(batch).update(copy_batch(arrays, copy_array))
+        return copy.copy(batch) if isinstance(batch, list | dict | bytearray) else batch
+    copies = {key: copy_batch(part, copy_array) for key, part in parts.items()}
+    is_record = hasattr(batch, "_fields") or dataclasses.is_dataclass(batch)
+    if is_record or isinstance(batch, dict | UserDict):
+        return _replace(batch, copies)
+    with suppress(TypeError):  # A container of the user's own, which only it knows how to build.
+        return copy.deepcopy(batch, {id(parts[key]): copies[key] for key in parts})
+    return batch
+
+
 def count_rows(batch: Any) -> int | None:
-    """The first dimension of the first tensor of `batch` that has one."""
-    if type(batch) in _PLAIN and batch and type(batch[0]) is Tensor and (shape := batch[0].shape):
-        return shape[0]
+    """The number of samples in `batch`, or its first tensor's rows if its fields disagree."""
+    if (rows := agreed_rows(batch)) is not None:
+        return rows
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), None)
+
+
+def agreed_rows(batch: Any) -> int | None:
+    """The number of samples that all fields of `batch` have, if there is such a number."""
+    if type(batch) in _PLAIN and len(batch) == 2:  # The usual case, on every step's path.
+        features, labels = batch
+        if type(features) is Tensor is type(labels):
+            one, other = features.shape, labels.shape
+            if one and other and one[0] == other[0]:
+                return one[0]
+    if isinstance(batch, list) and batch and all(type(part) is tuple for part in batch):
+        return len(batch)  # Samples that were not collated. A DataLoader's fields are lists.
+    counts = _possible_rows(batch, is_field=False)
+    return counts[0] if counts else None
+
+
+def _possible_rows(batch: Any, is_field: bool) -> list[int] | None:
+    """The likeliest first. None says nothing, and an empty list says that the fields disagree."""
+    if isinstance(batch, PackedSequence):
+        return [int(batch.batch_sizes[0])]
     if isinstance(batch, Tensor):
-        return batch.shape[0] if batch.ndim else None
-    for _, part in _parts(batch):
-        if (rows := count_rows(part)) is not None:
-            return rows
-    return None
+        return [batch.size(0)] if batch.ndim else None
+    fields = [_possible_rows(part, is_field=True) for _, part in _parts(batch)]
+    known = [counts for counts in fields if counts is not None]
+    agreed = [n for n in known[0] if all(n in counts for counts in known)] if known else None
+    # A field that is a sequence holds either several inputs, or one entry for each sample.
+    may_be_samples = agreed is not None or all(isinstance(p, Tensor) for _, p in _parts(batch))
+    if is_field and fields and type(batch) in _PLAIN and may_be_samples:
+        return [*(agreed or ()), len(batch)]
+    return agreed
+
+
+def as_signed(tensor: Tensor) -> Tensor:
+    """The same bits in a type that torch can index, which the wider unsigned ones are not."""
+    return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """A copy of those rows."""
+    if tensor.dtype in _SIGNED:
+        return as_signed(tensor).index_select(0, rows).view(tensor.dtype)
+    return tensor.index_select(0, rows)
 
 
 def describe(batch: Any) -> str:

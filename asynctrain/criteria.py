@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .batch import Batch, count_rows, describe, on_host
+from .batch import Batch, count_rows, describe, map_tensors, on_host
 from .loss import Loss
+from .metrics import BatchMetrics, Observation, is_metric_object
 
 Criterion: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
@@ -25,7 +26,8 @@ def supervised(
     """Make a loss from `criterion(output, labels)`, or from one criterion per output.
 
     It takes `Batch` and `(features, labels)`. The losses of several outputs are added up, and
-    each metric is then called with tuples.
+    each metric is then called with tuples. A metric is a function that gives a batch's mean, or
+    a torchmetrics object, which gives the score of a whole validation set, update or epoch.
     """
     criteria = tuple(criterion) if isinstance(criterion, Sequence) else (criterion,)
     if not criteria or not all(callable(one) and not isinstance(one, type) for one in criteria):
@@ -38,7 +40,7 @@ def supervised(
     metrics = {} if metrics is None else metrics
     if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
         raise TypeError(f'metrics must look like {{"accuracy": accuracy}}; got {metrics!r}')
-    return _Supervised(criteria, dict(metrics))
+    return Supervised(criteria, dict(metrics))
 
 
 def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
@@ -50,13 +52,34 @@ def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
     return model(**inputs, **extra) if isinstance(inputs, Mapping) else model(inputs, **extra)
 
 
-class _Supervised:
+class Layouts:
+    """The outputs seen to be [N, classes, ...], for the batch in which both layouts would fit."""
+
+    def __init__(self) -> None:
+        self._classes_second: set[int] = set()
+
+    def __call__(self, index: int, output: Tensor, mask: Tensor) -> Tensor:
+        """That output, with its classes last."""
+        if output.shape[: mask.ndim] != mask.shape:
+            self._classes_second.add(index)
+        return output.movedim(1, -1) if index in self._classes_second else output
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"classes_second": sorted(self._classes_second)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._classes_second = set(state["classes_second"])
+
+
+class Supervised:
+    """The loss that `supervised` makes."""
+
     def __init__(self, criteria: tuple[Criterion, ...], metrics: dict[str, Metric]) -> None:
         self._criteria = criteria
         self._ignored = [_ignored_label(criterion) for criterion in criteria]
         self._metrics = metrics
-        # Outputs seen to be [N, classes, ...], for the batch in which both layouts would fit.
-        self._classes_second: set[int] = set()
+        self.metric_objects = {k: f for k, f in metrics.items() if is_metric_object(f)}
+        self._layouts = Layouts()
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
         if isinstance(batch, _SEVERAL) and len(batch) == 2:
@@ -78,7 +101,20 @@ class _Supervised:
         if not (weight and self._metrics):
             return Loss(value, weight)
         with torch.no_grad():
-            return Loss(value, weight, {k: f(output, labels) for k, f in self._metrics.items()})
+            return Loss(value, weight, self._measure(output, labels))
+
+    def _measure(self, output: Any, labels: Any) -> Mapping[str, Tensor | float]:
+        if not self.metric_objects:
+            return {name: metric(output, labels) for name, metric in self._metrics.items()}
+        inputs = map_tensors((output, labels), Tensor.detach)
+        return BatchMetrics(
+            {
+                name: Observation(metric, inputs)
+                if name in self.metric_objects
+                else metric(*inputs)
+                for name, metric in self._metrics.items()
+            }
+        )
 
     def _score_each(self, output: Any, labels: Any, mask: Any) -> tuple[Tensor, int, Any, Any]:
         outputs, wanted = _as_tuple(output), _as_tuple(labels)
@@ -113,10 +149,8 @@ class _Supervised:
             mask = counted if mask is None else counted & _widened(mask, counted)
         if mask is None:
             return output, labels, _units(labels)
-        fits = output.shape[: mask.ndim] == mask.shape
-        if output.ndim == labels.ndim + 1 > 2 and (not fits or index in self._classes_second):
-            self._classes_second.add(index)
-            output = output.movedim(1, -1)
+        if output.ndim == labels.ndim + 1 > 2:
+            output = self._layouts(index, output, mask)
         _check_covers(mask, output, "labels", against="an output")
         where = tuple(i.to(labels.device, non_blocking=True) for i in mask.nonzero(as_tuple=True))
         labels = labels[where]

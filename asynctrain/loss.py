@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .batch import count_rows, describe
+from .batch import agreed_rows, count_rows, describe
+from .metrics import Observation, entries_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +26,23 @@ LossFunction: TypeAlias = Callable[[Any, Any], Tensor | Loss]
 Scalars: TypeAlias = dict[str, float | Tensor]
 
 
-def unpack(returned: object, batch: Any, *, read: bool) -> tuple[Tensor, float, Scalars]:
-    """Check what a loss function returned.
+class Scored(NamedTuple):
+    """What one batch scored."""
 
-    Gives the value, its weight, and the numbers to report, under "loss" and the metrics' names:
-    as floats if `read`, and otherwise cut from the graph, to be read later.
+    weight: float
+    scalars: Scalars
+    """The numbers to report, under "loss" and the metrics' names."""
+    observations: dict[str, Observation]
+    """What is to be given to the metrics that are not means."""
+
+
+def unpack(
+    returned: object, batch: Any, warn: Callable[[str, str], object], *, read: bool
+) -> tuple[Tensor, Scored]:
+    """Check what a loss function returned, and give its value and the batch's scores.
+
+    The scalars are floats if `read`, and otherwise tensors cut from the graph, to be read later.
+    `warn` is called with a message and its topic.
     """
     value: object
     if isinstance(returned, Loss):
@@ -46,26 +59,41 @@ def unpack(returned: object, batch: Any, *, read: bool) -> tuple[Tensor, float, 
     if value.numel() != 1:
         raise ValueError(f"the loss must be one number; got {describe(value)}. Take its .mean()")
     if not isinstance(returned, Loss):
-        if (rows := count_rows(batch)) is None:
-            raise TypeError(
-                f"a batch of the form {describe(batch)} has no tensor whose rows could weigh "
-                "the loss; return Loss(value, weight=number_of_samples)"
-            )
-        weight = rows
+        weight = _rows(batch, warn)
     weight = float(weight.item() if isinstance(weight, Tensor) else weight)
     if not 0 <= weight < math.inf:
         raise ValueError(f"Loss.weight counts samples or tokens, so it cannot be {weight}")
     scalars: Scalars = {"loss": value.item() if read else value.detach()}
-    for name, metric in metrics.items():
+    observations = {}
+    for name, metric in entries_of(metrics).items() if metrics else ():
         if name == "loss":
             raise ValueError('the metric name "loss" is taken by the loss itself; choose another')
-        if isinstance(metric, Tensor) and metric.numel() == 1:
+        if isinstance(metric, Observation):
+            observations[name] = metric
+        elif isinstance(metric, Tensor) and metric.numel() == 1:
             scalars[name] = float(metric.item()) if read else metric.detach()
         elif isinstance(metric, Real):
             scalars[name] = float(metric)
         else:
             raise TypeError(f"metric {name!r} must be one number, a mean; got {describe(metric)}")
-    return value, weight, scalars
+    return value, Scored(weight, scalars, observations)
+
+
+def _rows(batch: Any, warn: Callable[[str, str], object]) -> int:
+    if (rows := agreed_rows(batch)) is not None:
+        return rows
+    if (rows := count_rows(batch)) is None:
+        raise TypeError(
+            f"a batch of the form {describe(batch)} has no tensor whose rows could weigh "
+            "the loss; return Loss(value, weight=number_of_samples)"
+        )
+    warn(
+        f"the fields of the batch {describe(batch)} disagree on how many samples it has, so its "
+        f"loss is weighed by the {rows} rows of its first tensor. To give the right number, have "
+        "the loss return Loss(value, weight=number_of_samples)",
+        "rows",
+    )
+    return rows
 
 
 class Means:

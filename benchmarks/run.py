@@ -20,8 +20,16 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 START, END = "<!-- make bench writes from here -->\n", "<!-- to here -->\n"
 SCRIPTS = [
-    *("steps", "job", "overlap", "networks", "gpu", "importing", "memory", "isolation"),
-    *("responsiveness", "partitions", "stages", "averaging", "staleness", "strategies"),
+    *("steps", "job", "overlap", "networks", "gpu", "importing", "memory", "snapshots"),
+    *(
+        "isolation",
+        "responsiveness",
+        "partitions",
+        "stages",
+        "averaging",
+        "staleness",
+        "strategies",
+    ),
     *("wire", "churn"),
 ]
 

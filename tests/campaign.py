@@ -1,6 +1,7 @@
-"""A state machine that steers a run as it fails, and then checks the seven guarantees.
+"""A state machine that steers a run as it fails, and then checks the eight guarantees.
 
-The oracle is an undisturbed run of the same seed. It is given the rates that the updates reported.
+The oracle is an undisturbed run of the same seed, which nothing validates, copies or saves. It is
+given the rates that the updates reported.
 """
 
 import asyncio
@@ -22,9 +23,17 @@ from helpers import Boom, assert_same, weights
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from scenarios import BATCHES, BLAMED, PREFETCH, SAVE_EVERY, STEPS, X, first_model, scenarios
+from scenarios import BATCHES, BLAMED, PREFETCH, SAVE_EVERY, STEPS, X, scenarios
 
-from asynctrain import PostUpdate, PreUpdate, StateError, StepEnded, hook, list_checkpoints
+from asynctrain import (
+    PostUpdate,
+    PreUpdate,
+    StateError,
+    StepEnded,
+    ValidationEnded,
+    hook,
+    list_checkpoints,
+)
 from asynctrain.testing import Recorder, no_leaks
 from asynctrain_plugins import Checkpointer
 
@@ -47,7 +56,8 @@ class Session:
 
     def __init__(self, scenario, folder):
         self.scenario, self.folder = scenario, folder
-        self.model, self.updates = first_model(), Recorder(PostUpdate)
+        self.model, self.updates = scenario.first_model(), Recorder(PostUpdate)
+        self.scores, self.snapshots = Recorder(ValidationEnded), []
         self.calls, self.answers, self.saves = [], [], []
         self.cancelled, self.interrupted, self.stopped_at = 0, False, None
         self.stack = AsyncExitStack()
@@ -55,7 +65,7 @@ class Session:
     async def begin(self, paused):
         self.host = host_state()
         await self.stack.enter_async_context(no_leaks())
-        plugins = [Checkpointer(self.folder / "saved", every=SAVE_EVERY), self.updates]
+        plugins = [Checkpointer(self.folder / "saved", every=SAVE_EVERY), self.updates, self.scores]
         orchestrator, self.arguments = self.scenario.make(self.folder, self.model, plugins)
         opened = asyncio.get_running_loop().create_future()
 
@@ -95,6 +105,10 @@ class Session:
         self.answers.append(answer := await self.run.predict(X[:4], max_lag=lag))
         assert answer.step >= oldest
 
+    async def hold_a_snapshot(self):
+        snapshot = await self.run.snapshot()
+        self.snapshots.append((snapshot, weights(snapshot.model)))
+
     async def save(self):
         self.saves.append(await self.run.save(self.folder / "asked"))
 
@@ -124,6 +138,8 @@ class Session:
         self.check_the_steps()
         if self.scenario.repeats and self.steps:
             await self.check_the_arithmetic()
+        for snapshot, as_taken in self.snapshots:  # 8: training has not changed it.
+            assert_same(snapshot.model, as_taken)
         assert_same(self.model, self.final)  # 1: the weights have not moved since.
         assert all(tensor.isfinite().all() for tensor in self.final.values())
 
@@ -137,6 +153,7 @@ class Session:
                 raise self.result
             assert BLAMED[fault] in "".join(self.result.__notes__), self.result.__notes__
         elif not (self.cancelled or self.interrupted):
+            # A window is loaded ahead, so its error may be at a batch that the run never needed.
             is_read_ahead = fault == "source" and self.scenario.source == "partitions"
             assert is_read_ahead or not fired
             assert (self.result.reason, self.steps) == ("finished", STEPS)
@@ -166,7 +183,7 @@ class Session:
     async def check_the_arithmetic(self):
         rates = {event.step: event.lr for event in self.updates.of(PostUpdate, replica=0)}
         assert all(rates.get(event.step, event.lr) == event.lr for event in self.updates.events)
-        outputs = {0: [await self.score(first_model())]}
+        states = {0: [weights(self.scenario.first_model())]}
 
         @hook(PreUpdate)
         def follow(event, ctx):
@@ -174,34 +191,46 @@ class Session:
 
         @hook(StepEnded)
         def look(event, ctx):
-            with torch.no_grad():
-                outputs[event.step] = [ctx.model.eval()(X[:4])]
-            ctx.model.train()
+            states[event.step] = [weights(ctx.model)]
 
         orchestrator, arguments = self.scenario.make(plugins=[follow, look])
         oracle = (await orchestrator.fit(**arguments, max_steps=self.steps)).model
         if not self.failed and self.cancelled < 2:
-            assert_same(self.final, oracle)  # 4
+            assert_same(self.final, oracle)  # 4, and 8: looking has not changed what was trained.
         if (self.scenario.sync, self.scenario.source) == ("none", "list"):
             assert_same(oracle, self.by_hand(rates))  # 3
-        outputs[self.steps] += [await self.score(oracle), await self.score(self.model)]
-        for answer in self.answers:
-            assert any(torch.equal(answer.output, each) for each in outputs[answer.step])
+        states[self.steps] += [weights(oracle), self.final]
+        self.check_what_was_seen(states)
         saved = [each.path for each in list_checkpoints(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
             orchestrator, arguments = self.scenario.make(plugins=[follow])
             resumed = await orchestrator.fit(**arguments, max_steps=self.steps, resume_from=path)
             assert_same(resumed.model, oracle)
 
-    async def score(self, model):
-        copy = first_model()
-        copy.load_state_dict(model.state_dict())
-        return copy.eval()(X[:4]).detach()
+    @torch.no_grad()
+    def check_what_was_seen(self, states):
+        """8: each prediction, snapshot and score is that of the oracle's weights at its step."""
+
+        def models(step):
+            for state in states[step]:
+                (model := self.scenario.first_model()).load_state_dict(state)
+                yield model.eval()
+
+        seen = [(answer.step, answer.output) for answer in self.answers]
+        seen += [(snapshot.step, snapshot.model(X[:4])) for snapshot, _ in self.snapshots]
+        for step, output in seen:
+            assert any(torch.equal(output, model(X[:4])) for model in models(step))
+        for event in self.scores.events:
+            losses = [
+                [F.cross_entropy(m(x), y).item() for x, y in BATCHES[:2]]
+                for m in models(event.step)
+            ]
+            assert event.metrics["loss"] in [sum(each) / 2 for each in losses]
 
     def by_hand(self, rates):
         size = self.scenario.accumulate
         groups = [BATCHES[start : start + size] for start in range(0, len(BATCHES), size)]
-        model = first_model()
+        model = self.scenario.first_model()
         optimizer = torch.optim.Adam(model.parameters())
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
@@ -255,6 +284,10 @@ def run_campaign(make_loop, isolation, sequences, seed=None):
             on_the_loop(self.session.call(way, lambda: self.session.predict(lag)))
 
         @rule(way=WAYS)
+        def snapshot(self, way):
+            on_the_loop(self.session.call(way, self.session.hold_a_snapshot))
+
+        @rule(way=WAYS)
         def save(self, way):
             on_the_loop(self.session.call(way, self.session.save))
 
@@ -295,7 +328,7 @@ def run_campaign(make_loop, isolation, sequences, seed=None):
     torch.set_num_threads(1)  # The hand-written loop has to round as the replicas do.
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
-    torch.optim.Adam(first_model().parameters())  # Its imports set environment variables.
+    torch.optim.Adam([torch.zeros(1)])  # Its imports set environment variables.
     gc.freeze()  # Or each sequence's collection would take longer than the sequence.
     try:
         machine = Campaign if seed is None else hypothesis.seed(seed)(Campaign)

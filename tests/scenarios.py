@@ -9,7 +9,9 @@ from pathlib import Path
 import torch
 from helpers import Boom, server
 from hypothesis import strategies as st
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from zoo import MergingLora
 
 from asynctrain import (
     Arrays,
@@ -96,6 +98,7 @@ SOURCES = {
 @dataclass(frozen=True)
 class Scenario:
     isolation: str
+    model: str
     replicas: int
     sync: str
     source: str
@@ -108,10 +111,16 @@ class Scenario:
     def repeats(self):
         return self.sync not in ("stale", "unbounded")
 
+    def first_model(self):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(1)
+            return MODELS[self.model]()
+
     def make(self, folder=None, model=None, plugins=()):
         """The orchestrator, and the arguments of its run. Without a `folder`, nothing fails.
 
-        With one, steps are slow enough to be interrupted, and a failure leaves a file in it.
+        Nor is anything validated. With one, steps are slow enough to be interrupted, and a failure
+        leaves a file in it.
         """
         fault, call = (self.fault, self.call) if folder else (None, 0)
 
@@ -156,7 +165,7 @@ class Scenario:
             "writer": hook(StepEnded, every=SAVE_EVERY)(block_the_writer),
         }
         orchestrator = Orchestrator(
-            tiny_recipe(loss=loss, model=model or first_model()),
+            tiny_recipe(loss=loss, model=model or self.first_model()),
             replicas=self.replicas,
             device="cpu",
             threads=1,
@@ -164,18 +173,24 @@ class Scenario:
             isolation=self.isolation if folder else "thread",
             plugins=[*SYNCS[self.sync](), *([hooks[fault]] if fault in hooks else []), *plugins],
         )
+        validation = Validation(BATCHES[:2], every=3, background=self.background)
         return orchestrator, {
             "train": SOURCES[self.source](trips["source"]),
-            "validation": Validation(BATCHES[:2], every=3, background=self.background),
+            "validation": validation if folder else None,
             "accumulate": self.accumulate,
             "prefetch": PREFETCH,
         }
 
 
-def first_model():
-    with torch.random.fork_rng([]):
-        torch.manual_seed(1)
-        return tiny_recipe().model()
+def awkward():
+    """Eval mode rewrites its frozen weight, and its forward pass is a closure over the original."""
+    model = nn.Sequential(MergingLora(8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
+    forward = model.forward
+    model.forward = lambda x: forward(x) + 0.1 * model[3].bias
+    return model
+
+
+MODELS = {"plain": tiny_recipe().model, "awkward": awkward}
 
 
 @st.composite
@@ -184,6 +199,7 @@ def scenarios(draw, isolation):
     fault = draw(st.sampled_from([None, None, None, *BLAMED]))
     return Scenario(
         isolation=isolation,
+        model=draw(st.sampled_from(list(MODELS))),
         replicas=1 if sync == "none" else draw(st.sampled_from([2, 1, 3])),
         sync=sync,
         source=draw(st.sampled_from(list(SOURCES)[2 if fault == "source" else 0 :])),

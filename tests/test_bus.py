@@ -87,14 +87,21 @@ async def test_hooks_run_in_list_order_each_on_its_proper_thread():
 async def test_updates_are_offloaded_in_bursts(monkeypatch):
     from asynctrain.runtime.executor import Executor
 
-    hops, submit = [], Executor.submit
-    monkeypatch.setattr(Executor, "submit", lambda *job: hops.append(1) or submit(*job))
+    hops, run = [], Executor.run
+    monkeypatch.setattr(Executor, "run", lambda *job: hops.append(1) or run(*job))
     counts = []
     for steps in (5, 500):
         hops.clear()
         await fit(hook(PostUpdate)(lambda event, ctx: None), Recorder(), steps=steps)
         counts.append(len(hops))
-    assert counts[1] <= counts[0] + 2
+    assert 0 < counts[1] <= counts[0] + 2
+
+    async def on_the_loop(event, ctx):
+        pass
+
+    hops.clear()
+    await fit(hook(PostUpdate)(on_the_loop), steps=500)
+    assert len(hops) > 500
 
 
 @pytest.mark.parametrize("decorator", [hook, observer])

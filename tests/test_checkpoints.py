@@ -273,8 +273,8 @@ async def test_a_damaged_checkpoint_does_not_count_among_those_kept(tmp_path):
 
 async def test_a_newer_format_is_refused_even_in_a_folder(tmp_path):
     await fit(Checkpointer(tmp_path), steps=6)
-    edit_manifest(version=2)(tmp_path / step(6))
-    with pytest.raises(CheckpointError, match=r"format version 2.*upgrade"):
+    edit_manifest(version=3)(tmp_path / step(6))
+    with pytest.raises(CheckpointError, match=r"format version 3.*upgrade"):
         await fit(resume_from=tmp_path)
 
 

@@ -16,13 +16,11 @@ from helpers import (
     values,
     weights,
 )
-from torch import nn
 
 from asynctrain import (
     Arrays,
     Loss,
     Orchestrator,
-    PostUpdate,
     StateError,
     TrainerEnded,
     Validation,
@@ -103,19 +101,20 @@ async def test_a_stop_takes_effect_in_validation(background):
 
 
 @pytest.mark.parametrize("background", [True, False])
-async def test_a_snapshot_is_in_eval_mode_and_shares_only_what_is_frozen(background):
+async def test_a_copy_or_the_parked_model_is_scored_in_eval_mode(background):
     model, seen = tiny_recipe().model(), []
+    live = set(map(id, model.parameters()))
     model[0].requires_grad_(False)
 
     def look(scored, batch):
-        seen.append((scored[0].weight is model[0].weight, scored[4].weight is model[4].weight))
+        seen.append({id(parameter) in live for parameter in scored.parameters()})
         assert not scored.training and not torch.is_grad_enabled()
         return torch.zeros(())
 
     await Orchestrator(tiny_recipe(model=model, validation_loss=look)).fit(
         tiny_data(2), Validation(tiny_data(1), every=1, background=background)
     )
-    assert seen == [(True, not background)] * 2
+    assert seen == [{not background}] * 2
 
 
 async def test_a_hook_gets_the_scored_model_and_old_snapshots_are_freed():
@@ -175,15 +174,3 @@ async def test_a_failure_in_validation_ends_the_run():
     with pytest.raises(Boom) as caught:
         await Orchestrator(recipe).fit(values(1), values(1), max_steps=10**9)
     assert "validation (replica 0's weights of step 3)" in notes(caught)
-
-
-async def test_a_model_that_cannot_be_copied_is_told_the_way_out():
-    model = nn.Linear(1, 1)
-    model.handle = (n for n in ())
-    recorder = Recorder(PostUpdate)
-    orchestrator = Orchestrator(scalar_recipe(model=model), plugins=[recorder])
-    with pytest.raises(TypeError) as caught:
-        await orchestrator.fit(values(1), values(1), epochs=2)
-    assert "background=False" in notes(caught)
-    result = await orchestrator.fit(values(1), Validation(values(1), background=False), epochs=2)
-    assert len(result.history) == 2

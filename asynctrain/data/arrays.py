@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import describe, leaves_of, map_leaves, map_tensors, tensors_in
+from ..batch import describe, leaves_of, map_leaves, map_tensors, take_rows, tensors_in
 from ..errors import check_count
 
 
@@ -62,15 +62,8 @@ def outline(arrays: Arrays) -> str:
     return f"{arrays._rows} rows, batch_size={arrays.batch_size}, shuffle={arrays.shuffle}"
 
 
-def sample(arrays: Arrays) -> str:
-    """Enough of the values to tell one shard from another."""
-    rows = slice(None, None, max(1, arrays._rows // 8))
-    flats = [tensor[rows].flatten() for tensor in tensors_in(arrays._data)]
-    return repr([flat[:: max(1, len(flat) // 64)].tolist() for flat in flats])
-
-
 def draw_seed(shuffle: bool) -> int | None:
-    """A pass's one draw from the global generator. Make it in `__iter__`, on the run's turn."""
+    """A pass's one draw from the global generator. Make it in `__iter__`, in the run's stream."""
     return int(torch.randint(2**62, ())) if shuffle else None
 
 
@@ -86,4 +79,4 @@ def _can_be_cut(part: object) -> bool:
 
 def _take(rows: Tensor, tensor: Tensor) -> Tensor:
     """A copy, even of neighbouring rows: a model that works in place must not alter the data."""
-    return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
+    return take_rows(tensor, rows if tensor.is_cpu else rows.to(tensor.device))

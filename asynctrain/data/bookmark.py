@@ -4,10 +4,9 @@ import copy
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
+from .samplers import restore_parts, save_parts
 from .sources import Source
 
 
@@ -19,19 +18,18 @@ class Bookmark:
     random: Tensor | None = None
     """The generator's state just before the source was opened."""
     samplers: dict[str, Any] = field(default_factory=dict)
-    """What a DataLoader and its samplers kept for themselves, just before it was opened."""
+    """What its samplers and datasets kept for themselves, just before it was opened."""
     state: Any = None
     """The source's own state_dict(), after the last batch that was dealt."""
+    random_after: Tensor | None = None
+    """The state of a seeded run's generator that goes with `state`."""
+    last_batch: str | None = None
+    """A digest of the last batch that was dealt, which a replay has to arrive at."""
 
 
 def mark(source: Source) -> Bookmark:
     """The place of a source that is not being read."""
-    samplers: dict[str, Any] = {}
-    for name, part in _parts(source).items():
-        if isinstance(generator := getattr(part, "generator", None), torch.Generator):
-            samplers[f"{name}.generator"] = generator.get_state()
-        if hasattr(part, "set_epoch") and isinstance(getattr(part, "epoch", None), int):
-            samplers[f"{name}.epoch"] = part.epoch
+    samplers = {} if source.is_async else save_parts(source.batches)
     return Bookmark(samplers=samplers, state=state_of(source))
 
 
@@ -40,13 +38,9 @@ def state_of(source: Source) -> Any:
     return copy.deepcopy(stateful.state_dict()) if source.has_state else None
 
 
-def rewind(source: Source, bookmark: Bookmark) -> None:
-    for name, part in _parts(source).items():
-        state, generator = bookmark.samplers.get(f"{name}.generator"), getattr(part, "generator", 0)
-        if state is not None and isinstance(generator, torch.Generator):
-            generator.set_state(state)
-        if f"{name}.epoch" in bookmark.samplers and hasattr(part, "set_epoch"):
-            part.set_epoch(bookmark.samplers[f"{name}.epoch"])
+def rewind(source: Source, bookmark: Bookmark, in_epoch: bool) -> None:
+    restore_parts(source.batches, bookmark.samplers, in_epoch)
+    source.was_rewound = True
     stateful: Any = source.batches
     if source.has_state and bookmark.state is not None:
         stateful.load_state_dict(copy.deepcopy(bookmark.state))
@@ -64,15 +58,3 @@ def why_inexact(source: Source) -> str | None:
         return None
     how = "it goes on from where it is" if source.is_async else "the epoch's batches are skipped"
     return f"it has no state_dict() and load_state_dict(), so {how}"
-
-
-def _parts(source: Source) -> dict[str, Any]:
-    loader = source.batches
-    if not isinstance(loader, DataLoader):
-        return {}
-    return {
-        "loader": loader,
-        "sampler": loader.sampler,
-        "batch_sampler": loader.batch_sampler,
-        "batch_sampler.sampler": getattr(loader.batch_sampler, "sampler", None),
-    }

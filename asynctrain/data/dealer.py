@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..batch import tensors_in
 from ..runtime.clock import Track
 from ..runtime.devices import Device, Staged
 from ..runtime.floor import Speaker
 from ..runtime.supervisor import Supervisor
+from ..runtime.torch_compat import count_writes
 from ..signals import ThreadBell
 from .bookmark import Bookmark
-from .prefetch import Prefetch
+from .digests import digest_batch
+from .prefetch import Position, Prefetch
 from .sources import Source
 
 
@@ -46,7 +49,9 @@ class Dealer:
         self._supervisor = supervisor
         self._source = source
         self._start = start or Bookmark()
-        self._state = self._start.state
+        self._position = Position(self._start.state, self._start.random_after)
+        self._last: Staged | None = None
+        self._digest = self._start.last_batch
         self._devices = devices
         self._in_lockstep = in_lockstep
         self._size = accumulate * (len(devices) if in_lockstep else 1)
@@ -59,7 +64,8 @@ class Dealer:
         self._bells = [ThreadBell() for _ in devices]
         # Replicas that wait for each other at every step cannot take the floor in turn.
         self._speaker = Speaker(self._is_halting, track) if len(devices) == 1 else None
-        self._reader = Prefetch(supervisor, source, devices, seed, start, self.wake, where)
+        held = prefetch + 2 * accumulate * len(devices) + 1
+        self._reader = Prefetch(supervisor, source, devices, seed, start, held, self.wake, where)
 
     @property
     def exhausted(self) -> bool:
@@ -71,17 +77,42 @@ class Dealer:
         """Whether a replica that waits is waiting for a slower one, and not for the source."""
         return len(self._hands) > 1 and len(self._reader.ready) >= self._size
 
+    @property
+    def failure(self) -> Exception | None:
+        """The source's error, once all the batches before it have been dealt."""
+        return self._reader.error if self._is_dry() else None
+
+    @property
+    def batches_in_epoch(self) -> int:
+        """Those that have been dealt, here and before a resume."""
+        return self._start.batches + self.batches
+
     def bookmark(self) -> Bookmark:
-        """The place after the last batch that was dealt."""
-        batches = self._start.batches + self.batches
-        return Bookmark(batches, self._reader.opening, self._start.samplers, self._state)
+        """The place after the last batch that was dealt. On a worker thread."""
+        return Bookmark(
+            batches=self.batches_in_epoch,
+            random=self._reader.opening,
+            samplers=self._start.samplers,
+            state=self._position.state,
+            random_after=self._position.random,
+            last_batch=self.digest_the_last_batch(),
+        )
+
+    def digest_the_last_batch(self) -> str | None:
+        """On a worker thread. Call it before `close` if a bookmark may be wanted afterwards."""
+        if self._last is not None:
+            # A replay would not show what a loss has done to the batch in place.
+            is_changed = any(map(count_writes, tensors_in(self._last.batch)))
+            self._digest = None if is_changed else digest_batch(self._last.original)
+            self._last = None
+        return self._digest
 
     def is_at_the_end(self) -> bool:
         """Read one batch further to find out, on replica 0's thread. Not for streams."""
         self._reader.allow(self.batches + 1, 0)
         while not (self._reader.ready or self._reader.exhausted or self._supervisor.stopping):
             self._bells[0].wait()
-        return self._is_dry()
+        return self._is_dry() and self.failure is None
 
     def allow(self, rounds: float) -> None:
         """Deal up to `rounds` more. Only while every replica is parked."""
@@ -89,8 +120,8 @@ class Dealer:
 
     def halt(self) -> None:
         self._limit = 0
-        if self._speaker is not None:
-            self._speaker.wake()
+        if (speaker := self._speaker) is not None:
+            speaker.wake()
         self.wake()
 
     def wake(self) -> None:
@@ -140,7 +171,13 @@ class Dealer:
         """End the pass, and return the batches taken from a stream that were never dealt."""
         if self._speaker is not None:
             self._speaker.close()
+        self._last = self._speaker = None
         await self._reader.close()
+        if self._reader.error is not None and self._supervisor.stopping:
+            self._supervisor.log().warning(
+                f"{self._source.name} failed, and the run ended before it came to that batch",
+                error=repr(self._reader.error),
+            )
         left = [self._reader.ready.popleft().original for _ in range(len(self._reader.ready))]
         return left if self._source.is_stream else []
 
@@ -148,8 +185,8 @@ class Dealer:
         return self._supervisor.stopping or self.rounds >= self._limit
 
     def _leave_the_floor(self) -> None:
-        if self._speaker is not None:
-            self._speaker.leave()
+        if (speaker := self._speaker) is not None:
+            speaker.leave()
 
     def _is_dry(self) -> bool:
         return self._reader.exhausted and not self._reader.ready
@@ -172,8 +209,10 @@ class Dealer:
     def _hand_out(self, replica: int, count: int) -> None:
         reader = self._reader
         dealt = [reader.ready.popleft() for _ in range(count)]
-        if reader.states and dealt:
-            self._state = [reader.states.popleft() for _ in dealt][-1]
+        if reader.positions and dealt:
+            self._position = [reader.positions.popleft() for _ in dealt][-1]
+        elif dealt and self._source.replays:
+            self._last, self._digest = dealt[-1], None
         if len(self._hands) == 1:
             self._hands[0].append(dealt)
         elif self._in_lockstep:

@@ -61,7 +61,8 @@ class JobDealer(Dealer):
             before_idling()
             self._bells[0].wait(_PULSE)
             ready = count()
-        self._is_halted, is_waiting, has_data = self._vote(self._is_halting(), ready is None, ready)
+        halts = self._is_halting() or (not ready and self.failure is not None)
+        self._is_halted, is_waiting, has_data = self._vote(halts, ready is None, ready)
         if is_waiting:
             before_idling()
         elif has_data and not self._is_halted:

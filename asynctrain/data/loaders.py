@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from ..batch import take_rows
+
 _GIVE_ROW_NUMBERS = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -43,4 +45,4 @@ class _Rows(data.Dataset[Any]):
 
     def __getitems__(self, numbers: list[int]) -> list[Tensor]:
         rows = torch.tensor(numbers, device="cpu")
-        return [tensor.index_select(0, rows) for tensor in self._tensors]
+        return [take_rows(tensor, rows) for tensor in self._tensors]

@@ -74,7 +74,7 @@ class _LonePass(Pass):
         supervisor.defer(crew.close)
         preparation = Preparation({crew: numbers}, feed.partitions.window and index)
         async with supervisor.owning(
-            lambda: supervisor.changed.until(lambda: preparation.is_ready)
+            lambda: supervisor.changed.until(lambda: preparation.is_ready or preparation.error)
         ):
             await supervisor.until(lambda: supervisor.ended and supervisor.failure is None)
         return preparation.rows(crew)

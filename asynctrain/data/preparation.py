@@ -137,6 +137,7 @@ class Preparation:
         parts, held_out = sizes.get("training", 0), sizes.get("validation", 0)
         self.shared = StateInRun(parts, held_out, first.forms, is_window=window is not None)
         self.is_ready = False
+        self.error: BaseException | None = None
         self._shares, self._window, self._site = shares, window, first.site
         self._loaded = dict.fromkeys(shares, 0)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -150,15 +151,18 @@ class Preparation:
         """Block until a crew's rows are in. None if it has none."""
         while not self.is_ready:
             if self._cancelled.is_decided:
-                raise Aborted
+                raise self.error or Aborted
             self._bell.wait()
         return self.shared.dataset if crew.role == "training" else self.shared.validation_dataset
 
     def fail(self, error: BaseException) -> None:
         if not self._cancelled.is_decided:  # What a cancelled loader raises is of no interest.
             self.shared.fail(error)
-            self._site.supervisor.fail(error)
+            self.error = error
+            if self._window is None:  # A window's error waits for whoever comes to read it.
+                self._site.supervisor.fail(error)
             self.cancel()
+            self._site.supervisor.changed.ring()
 
     def cancel(self) -> None:
         if self._cancelled.nominate(None):

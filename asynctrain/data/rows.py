@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import leaves_of, map_leaves
+from ..batch import leaves_of, map_leaves, take_rows
 from ..errors import check_count
 from .arrays import draw_seed, permutation
 from .sparse import Sparse, spans
@@ -42,7 +42,7 @@ class Rows:
     def __getitem__(self, indices: Tensor | slice | Sequence[int]) -> Any:
         chosen = range(self._length)[indices] if isinstance(indices, slice) else indices
         rows = torch.as_tensor(chosen, dtype=torch.int64)
-        return map_leaves(self._data, lambda array: array.index_select(0, rows))
+        return map_leaves(self._data, lambda array: _take(array, rows))
 
     def batches(self, batch_size: int, *, shuffle: bool = False) -> Iterator[Any]:
         """One pass over the rows, with each group whole."""
@@ -81,7 +81,7 @@ class Rows:
                 room.put(start, array)
             else:
                 if isinstance(array, Sparse):
-                    array = array.index_select(0, torch.arange(array.shape[0]))
+                    array = array.take_rows(torch.arange(array.shape[0]))
                 room[start : start + len(array)] = array
         return nbytes
 
@@ -97,3 +97,7 @@ class Rows:
         if len(parts) == 1 and isinstance(first, Tensor) and first.is_contiguous():
             return first
         return torch.empty(self._length, *first.shape[1:], dtype=first.dtype)
+
+
+def _take(array: Tensor | Sparse, rows: Tensor) -> Tensor:
+    return array.take_rows(rows) if isinstance(array, Sparse) else take_rows(array, rows)

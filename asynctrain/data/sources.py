@@ -12,11 +12,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from ..batch import Batch, describe
 from .arrays import Arrays
 from .feed import Feed
+from .reuse import ReuseCheck
+from .samplers import EpochSetter
 
 Batches: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 
@@ -35,12 +37,16 @@ class Source:
         self.in_memory = whole or type(batches) in (list, tuple, Arrays)
         loader = batches if isinstance(batches, DataLoader) else None
         self.is_indexed = loader is not None and not isinstance(loader.dataset, IterableDataset)
-        # Only these get a turn at the random generator: any other iterator might sit idle in it.
         shuffles = (
             feed.partitions.shuffle if feed else isinstance(batches, Arrays) and batches.shuffle
         )
-        self.draws_to_open = loader is not None or shuffles
-        self.draws_to_read = loader is not None and self.is_indexed and not loader.num_workers
+        self.draws_to_read = not (self.in_memory or feed)
+        self.draws_to_open = self.draws_to_read or shuffles
+        self.may_reuse_memory = self.draws_to_read and not (loader is not None and _stacks(loader))
+        self.reuse = ReuseCheck()
+        self.set_epoch = EpochSetter(batches)
+        self.was_rewound = False
+        """Whether it has been given a saved state, and has not finished a pass since."""
         methods = all(hasattr(batches, name) for name in ("state_dict", "load_state_dict"))
         self.has_state = methods and self.is_stream
         # Getting back to a place in the others would throw batches away.
@@ -59,13 +65,6 @@ class Source:
             return None if self.is_stream else len(self.batches)  # type: ignore[arg-type]
         except TypeError:  # A sampler need not have a length.
             return None
-
-    def tell_the_sampler(self, epoch: int) -> None:
-        """Or a DistributedSampler would give every epoch the same order."""
-        if isinstance(loader := self.batches, DataLoader):
-            sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-            if isinstance(sampler, DistributedSampler):
-                sampler.set_epoch(epoch)
 
     def emptiness(self) -> ValueError:
         if self.feed is not None:
@@ -94,6 +93,12 @@ def end_workers(iterator: Any) -> None:
         iterator._shutdown_workers()
         iterator._workers, iterator._index_queues, iterator._task_info = [], [], {}
         iterator._worker_result_queue = iterator._data_queue = None
+
+
+def _stacks(loader: DataLoader[Any]) -> bool:
+    """Whether each of its batches is sure to be in new memory."""
+    collates = loader.batch_sampler is not None and loader.collate_fn is default_collate
+    return type(loader).__iter__ is DataLoader.__iter__ and (collates or loader.num_workers > 0)
 
 
 def _check(batches: object, role: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..batch import map_tensors
+from ..batch import as_signed, map_tensors
 
 
 class Sparse:
@@ -32,10 +32,10 @@ class Sparse:
     @classmethod
     def from_torch(cls, tensor: Tensor) -> Self:
         if tensor.layout is torch.strided:
-            kept = tensor != 0
+            kept = as_signed(tensor) != 0
             if tensor.is_floating_point():  # Keep -0.0, or the layout would show in a batch's bits.
                 kept |= tensor.signbit()
-            indices, values = kept.nonzero().T, tensor[kept]
+            indices, values = kept.nonzero().T, as_signed(tensor)[kept].view(tensor.dtype)
         else:
             tensor = tensor.to_sparse_coo().coalesce()
             indices, values = tensor.indices(), tensor.values()
@@ -59,13 +59,14 @@ class Sparse:
         self.places[first : first + size] = part.places[:size]
         self.values[first : first + size] = part.values[:size]
 
-    def index_select(self, dim: int, rows: Tensor) -> Tensor:
-        """Those rows, dense. It has a tensor's signature, so that either can be cut alike."""
+    def take_rows(self, rows: Tensor) -> Tensor:
+        """Those rows, dense."""
         starts = self.bounds[rows]
         owners, entries = spans(starts, self.bounds[rows + 1] - starts)
-        dense = torch.zeros(len(rows), math.prod(self.shape[1:]), dtype=self.dtype)
-        dense[owners, self.places[entries].long()] = self.values[entries]
-        return dense.view(len(rows), *self.shape[1:])
+        values = as_signed(self.values)
+        dense = torch.zeros(len(rows), math.prod(self.shape[1:]), dtype=values.dtype)
+        dense[owners, self.places[entries].long()] = values[entries]
+        return dense.view(self.dtype).view(len(rows), *self.shape[1:])
 
 
 def spans(starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,7 @@ class Bus:
         self.forward: Callable[[object], None] = lambda event: None
         """Takes published events to hooks that are in another process."""
         self._observers: dict[str, Observers] = {}
+        self._faults: list[list[str]] = []
         self._early: list[object] | None = []
         self._published: deque[object] = deque()
         supervisor.watch(self.progress.ring)
@@ -107,7 +108,7 @@ class Bus:
         return hooked
 
     def observer_faults(self) -> list[str]:
-        return [fault for observers in self._observers.values() for fault in observers.faults]
+        return [fault for faults in self._faults for fault in faults]
 
     async def settle(self) -> None:
         """Wait until the plugins that have state have seen every event so far."""
@@ -140,6 +141,7 @@ class Bus:
                 ctx = PluginContext(self, owner, thread)
                 observers = Observers(self.supervisor, owner.name, watchers, ctx, self.progress)
                 self._observers[owner.key] = observers
+                self._faults.append(observers.faults)
         self.mail.listen(*(observers.mailbox for observers in self._observers.values()))
         self.supervisor.defer(self._drain)
 
@@ -167,6 +169,8 @@ class Bus:
     def _close(self) -> None:
         self.mail.close()
         self.claims.release()
+        # These refer back to the bus, and would keep the run in memory until a collection.
+        self.rate, self.lock_folder, self.forward, self._observers = None, None, lambda _: None, {}
         if self._published and not self.supervisor.aborted:
             kinds = sorted({type(event).__name__ for event in self._published})
             self.supervisor.log().warning("published too late for their hooks", events=kinds)

@@ -89,7 +89,7 @@ class Mail:
 
     def close(self) -> None:
         self.flush()
-        self._closed = True
+        self._closed, self.on_listen = True, lambda: None
         if self._timer is not None:
             self._timer.cancel()
         for mailbox in self._mailboxes:

@@ -140,3 +140,8 @@ class Place(dict[Registered, PluginContext]):
 
     def __missing__(self, owner: Registered) -> PluginContext:
         return self.setdefault(owner, self._make(owner))
+
+    def close(self) -> None:
+        """Let go of the contexts and of what makes them, which refer back to whoever has this."""
+        self.clear()
+        del self._make

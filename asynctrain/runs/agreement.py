@@ -1,6 +1,7 @@
 """What the processes of a job have to settle among themselves, beyond the next round."""
 
-from ..data.arrays import Arrays, draw_seed, outline, sample
+from ..data.arrays import Arrays, draw_seed, outline
+from ..data.digests import digest_source
 from ..data.partitions import Partitions
 from ..data.sources import Source
 from ..events.plugin import Plugin
@@ -53,7 +54,9 @@ def _outline(source: object) -> str | None:
 
 
 def compare_arrays(team: Team, supervisor: Supervisor, plan: Plan) -> None:
-    samples = team.control.gather([sample(s) for s in plan.undivided if isinstance(s, Arrays)])
+    samples = team.control.gather(
+        [digest_source(s) for s in plan.undivided if isinstance(s, Arrays)]
+    )
     if not team.rank and any(theirs != samples[0] for theirs in samples):
         supervisor.log().warning(
             "the processes' Arrays differ, and each reads only a share of its own. Give all of "
@@ -62,7 +65,7 @@ def compare_arrays(team: Team, supervisor: Supervisor, plan: Plan) -> None:
 
 
 def agree_on_a_seed(team: Team, supervisor: Supervisor, seed: int | None) -> int | None:
-    with RandomStream(None, supervisor.out_of_patience):
+    with RandomStream(None, supervisor.name, "the job's seed").aside():
         own = draw_seed(shuffle=True) if seed is None else seed
     return team.control.from_the_first(own)
 

@@ -1,10 +1,12 @@
 """How a run in this process is steered: everything is served while its replicas are parked."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
+from torch import nn
 
 from ..errors import Aborted
 from ..runtime.executor import Executor
@@ -13,7 +15,7 @@ from ..signals import Election
 from .engine import Engine, Over
 from .plan import Plan, Setup
 from .saving import JobSaver, Outcome, Saver
-from .serving import Prediction, Serving, Snapshot, take_snapshot
+from .serving import Prediction, Serving, Snapshot
 from .state import RunState
 
 # A process that waits keeps meeting the others of its job, who may have news.
@@ -24,16 +26,18 @@ class Controls(Engine):
     def __init__(self, setup: Setup, plan: Plan, paused: bool) -> None:
         super().__init__(setup, plan, paused)
         supervisor = self.supervisor
-        self.state = RunState(self.bus, plan)
+        self.state = RunState(self.bus, setup, plan)
         self.saver = (JobSaver if self.team.size > 1 else Saver)(self.bus, self.state)
         self.requests = Requests(self.interrupt)
         self.serving = Serving(
-            setup, self._ask_for_snapshot, self._compute, supervisor.out_of_patience
+            setup,
+            supervisor,
+            partial(_with_model, self.requests, self.state),
+            partial(_compute, supervisor.executor("predict")),
         )
         self.ending = False
         self._parked = False
         self._begun = False
-        self._predictor: Executor = supervisor.executor("predict")
         supervisor.watch(self.interrupt)
 
     @property
@@ -128,7 +132,7 @@ class Controls(Engine):
                 raise Over
             await self.saver.from_outside(folder, outcome)
 
-        await self.requests.ask(copy)
+        await self.requests.ask(copy, self.state.is_the_model_at_hand)
         if not await self.supervisor.until(lambda: outcome.is_decided):
             raise Over
         path, written = outcome.winner
@@ -148,18 +152,21 @@ class Controls(Engine):
         if not supervisor.stopping:
             supervisor.stop(next(message for message in messages if message is not None))
 
-    async def _ask_for_snapshot(self) -> Snapshot:
-        async def take() -> Snapshot:
-            first = self.state.replicas[0]
-            self.serving.latest = await first.thread.run(take_snapshot, first.model, first.step)
-            return self.serving.latest
 
-        return await self.requests.ask(take)
+async def _with_model(
+    requests: Requests, state: RunState, function: Callable[[nn.Module, int], Any]
+) -> Any:
+    def call() -> Awaitable[Any]:
+        first = state.replicas[0]
+        return first.thread.run(function, (state.stand_in or first).model, first.step)
 
-    async def _compute(self, function: Callable[[], Any]) -> Any:
-        if self._predictor.closed:
-            raise Over
-        try:
-            return await self._predictor.run(function)
-        except Aborted:
-            raise Over from None
+    return await requests.ask(call, state.is_the_model_at_hand)
+
+
+async def _compute(predictor: Executor, function: Callable[[], Any]) -> Any:
+    if predictor.closed:
+        raise Over
+    try:
+        return await predictor.run(function)
+    except Aborted:
+        raise Over from None

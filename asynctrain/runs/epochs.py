@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ..data.arrays import Arrays
-from ..data.bookmark import mark
 from ..data.dealer import Dealer
 from ..data.job_dealer import JobDealer
 from ..errors import blame
 from ..events.hooks import Steps, drive
 from ..events.types import EpochEnded, EpochStarted, StepEnded
-from ..loss import Means
 from ..runtime.clock import DATA, SYNC
 from ..runtime.randomness import derive_seed
+from ..training.copies.losses import metric_objects
 from ..training.replica import Replica
+from ..training.reports import EpochScores, merge_means, merge_totals
 from .agreement import vote
 from .announcer import Announcer
 from .controls import Controls
@@ -27,6 +28,7 @@ class Epochs:
     def __init__(self, run: Controls, announcer: Announcer, examiner: Examiner) -> None:
         self._run, self._announcer, self._examiner = run, announcer, examiner
         self._thread = run.state.replicas[0].thread
+        self._has_checked = False
         for replica in [] if run.bus.plugins.in_lockstep else run.state.replicas:
             replica.schedule.pace = partial(self._pace, replica)
 
@@ -40,18 +42,25 @@ class Epochs:
                 return False
             if not state.in_epoch:
                 state.epoch, state.in_epoch, state.dealer = state.epoch + 1, True, None
+                # Before the hooks, so that one that sets an epoch of its own has the last word.
+                await self._thread.run(plan.source.set_epoch, state.epoch - 1)
                 await self._announcer.emit(EpochStarted(step=run.step, epoch=state.epoch))
             dealer = await self._open_epoch()
             try:
-                while run.step < plan.max_steps and not dealer.exhausted and await run.rest():
+                while self._has_more(dealer) and await run.rest():
                     await self._advance(dealer)
                 ran_out = run.step < plan.max_steps
-                if not ran_out and dealer.bookmark().batches == state.length:
+                if ran_out and dealer.failure is not None and not run.supervisor.stopping:
+                    raise dealer.failure
+                if not ran_out and dealer.batches_in_epoch == state.length:
                     ran_out = await self._thread.run(dealer.is_at_the_end)
+                if not dealer.exhausted:
+                    await self._thread.run(dealer.digest_the_last_batch)
             finally:
                 state.unconsumed = await dealer.close()
+            plan.source.was_rewound = False
             stopping, had_data, has_more = await run.team.any_of(
-                run.supervisor.stopping, dealer.bookmark().batches, not ran_out
+                run.supervisor.stopping, dealer.batches_in_epoch, not ran_out
             )
             if stopping:
                 return False
@@ -63,11 +72,16 @@ class Epochs:
                 await self._end_epoch()
         return True
 
+    def _has_more(self, dealer: Dealer) -> bool:
+        is_over = dealer.exhausted or dealer.failure is not None
+        return self._run.step < self._run.plan.max_steps and not is_over
+
     async def _open_epoch(self) -> Dealer:
         run, plan, state = self._run, self._run.plan, self._run.state
-        if run.team.size > 1:
-            await self._thread.run(plan.source.tell_the_sampler, state.epoch - 1)
-        start = state.resumed_at or await self._thread.run(mark, plan.source)
+        start = state.resumed_at or await self._thread.run(state.mark_the_source)
+        if run.saver.writer.expects_saves and not self._has_checked:
+            self._has_checked = True
+            await self._thread.run(state.check_savable, start)
         state.resumed_at = None
         team, seed = run.team, run.setup.seed
         make: Callable[..., Dealer] = Dealer
@@ -141,14 +155,28 @@ class Epochs:
         return int(min(sum(steps) // len(steps), run.plan.max_steps))
 
     async def _end_epoch(self) -> None:
-        run, plan, state, means = self._run, self._run.plan, self._run.state, Means()
-        for process in await run.team.gather([r.reports.means.entries for r in state.replicas]):
-            for entries in process:
-                means.merge(entries)
+        run, plan, state = self._run, self._run.plan, self._run.state
+        own = [replica.reports.epoch for replica in state.replicas if replica.reports.epoch]
+        everyone = await run.team.gather([scores.state_dict() for scores in own])
+        shares = [share for process in everyone for share in process]
+        metrics = merge_means(shares) or {"loss": math.nan}
+        if any(share["totals"] for share in shares):
+            metrics |= await self._thread.run(self._score_totals, own, shares)
         for replica in state.replicas:
-            replica.reports.means = Means()
-        metrics = means.result() or {"loss": math.nan}
+            replica.reports.epoch = EpochScores(run.supervisor.warn_once)
         state.in_epoch = False
         state.validation_owed |= plan.validation is not None and plan.validation.every is None
         run.supervisor.tell("epoch ended", step=run.step, epoch=state.epoch, metrics=metrics)
         await self._announcer.emit(EpochEnded(step=run.step, epoch=state.epoch, metrics=metrics))
+
+    def _score_totals(
+        self, own: list[EpochScores], shares: list[dict[str, Any]]
+    ) -> dict[str, float]:
+        first = self._run.state.replicas[0]
+        patterns = metric_objects(first.recipe.loss, first.model)
+        for scores in own:
+            patterns |= scores.totals.metrics
+        try:
+            return merge_totals(patterns, shares)
+        except Exception as error:
+            raise blame(error, f"a metric, at the end of epoch {self._run.state.epoch}")  # noqa: B904

@@ -1,12 +1,13 @@
 """When a run's weights go to the validation worker, and when training waits for it."""
 
-from torch import nn
+from contextlib import suppress
 
 from ..runtime.clock import VALIDATION
+from ..training.copies.copying import CannotCopy, copy_model
 from ..training.models import fingerprint
+from .checkpoints.weights import keep
 from .controls import Controls
-from .serving import take_snapshot
-from .validation import Job
+from .validation import Job, StandIn
 
 
 class Examiner:
@@ -31,18 +32,25 @@ class Examiner:
         # In a job, what plugins decide on a score has to reach every process at one step.
         background = run.plan.validation.background and not run.ending and run.team.size == 1
 
-        def take() -> nn.Module:
-            state.validated = (first.step, fingerprint(first.model))
-            return take_snapshot(first.model, first.step).model if background else first.model
+        def take() -> Job:
+            job = validator.make_job(first.model, first.step, state.epoch, on_a_copy=background)
+            if job.subject.is_copy:
+                validator.latest = (first.step, fingerprint(first.model))
+            elif run.plan.is_steered and run.team.size == 1:
+                with suppress(CannotCopy):
+                    copy = copy_model(first.model, "stand-in").model
+                    validator.stand_in = StandIn(copy, keep(state.loss.state_dict()))
+            return job
 
         with first.track.doing(VALIDATION):
-            model = await first.thread.run(take)
+            job = await first.thread.run(take)
         state.validation_owed = False
-        validator.submit(Job(model, first.step, state.epoch))
+        validator.has_the_model = not job.subject.is_copy
+        validator.submit(job)
         if run.team.size > 1:
             with first.track.doing(VALIDATION):
                 await validator.validate_next()
-        elif not background:
+        elif not job.subject.is_copy:
             await self._wait_for_the_scores()
 
     async def validate_final_weights(self) -> bool:
@@ -51,7 +59,7 @@ class Examiner:
         if self._validator is None:
             return True
         final = (first.step, await first.thread.run(fingerprint, first.model))
-        (state.validation_owed,) = await self._run.team.any_of(final != state.validated)
+        (state.validation_owed,) = await self._run.team.any_of(final != self._validator.latest)
         await self.validate_if_owed()
         await self._wait_for_the_scores()
         return not state.validation_owed and not self._validator.backlog
@@ -64,3 +72,4 @@ class Examiner:
         if (validator := self._validator) is not None:
             await self._run.rest(lambda: not validator.backlog, VALIDATION)
             await self.let_it_stop()
+            validator.give_the_model_back()  # A stop may have come before the score began.

@@ -15,6 +15,7 @@ from ..events.types import (
 )
 from ..runtime.clock import DATA, SAVING
 from ..training.building import build_replicas
+from ..training.reports import EpochScores
 from .agreement import agree_on_a_seed, agree_on_the_plan, compare_arrays, longest
 from .announcer import Announcer
 from .checkpoints.ranks import read_own
@@ -23,6 +24,7 @@ from .engine import Over
 from .epochs import Epochs
 from .examiner import Examiner
 from .loading import load_partitions
+from .loss_state import LossState
 from .plan import Plan, Setup
 from .result import Result, read_timings
 from .scoring import Scorer
@@ -76,7 +78,7 @@ class RunLoop(Controls):
             self.is_final = True
         finally:
             self.serving.latest, self._seconds = None, time.perf_counter() - self._began
-            self.requests.close(Over())
+            self.requests.close(Over)
             supervisor.changed.ring()
 
     def result(self) -> Result:
@@ -111,7 +113,10 @@ class RunLoop(Controls):
         state.replicas = await build_replicas(
             setup.recipe, bus, setup.devices, setup.threads, setup.seed
         )
-        thread = state.replicas[0].thread
+        thread, model = state.replicas[0].thread, state.replicas[0].model
+        state.loss = await thread.run(LossState, setup.recipe.loss, model, supervisor.warn_once)
+        for replica in state.replicas:
+            replica.reports.epoch = EpochScores(supervisor.warn_once)
         await self._measure_the_source()
         if team.size > 1:
             await thread.run(compare_arrays, team, supervisor, plan)

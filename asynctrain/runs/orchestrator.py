@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from torch import nn
 
@@ -11,6 +12,7 @@ from ..data.sources import Batches
 from ..errors import check_count, check_positive, check_seed
 from ..events.registry import PluginEntry, check_plugins
 from ..runtime.devices import DeviceName, check_devices
+from ..runtime.logs import get_logger
 from ..runtime.rendezvous import Seat, find_seat
 from ..runtime.supervisor import GRACE
 from ..training.recipe import Recipe, check_recipe
@@ -27,6 +29,7 @@ _ENGINES: dict[str, Callable[[Setup, Plan, bool], Engine]] = {
     "thread": RunLoop,
     "process": IsolatedRun,
 }
+_trained: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
 
 
 class Orchestrator:
@@ -89,6 +92,7 @@ class Orchestrator:
         checkpoint or a folder of them; `epochs` and `max_steps` then include what it has done.
         """
         plan = self._plan(train, validation, epochs, max_steps, accumulate, prefetch, resume_from)
+        plan.is_steered = False
         async with self._open(plan, paused=False) as run:
             return await run.wait()
 
@@ -115,6 +119,12 @@ class Orchestrator:
         validation = source if isinstance(source, Validation) else Validation(source)
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a module, such as result.model; got {type(model)}")
+        recipe = self._setup.recipe
+        if model is None and not isinstance(recipe.model, nn.Module) and id(recipe) in _trained:
+            get_logger().warning(
+                "evaluate is scoring a new model from the recipe's function, not the one that was "
+                "trained. To score that, pass model=result.model"
+            )
         return await evaluate(self._setup, validation, model)
 
     @asynccontextmanager
@@ -122,5 +132,6 @@ class Orchestrator:
         engine = self._engine(self._setup, plan, paused)
         async with engine.supervisor.owning(engine.run):
             await engine.supervisor.until(lambda: engine.ready)
+            _trained[id(self._setup.recipe)] = self._setup.recipe
             engine.release()
             yield Run(engine)

@@ -75,6 +75,8 @@ class Plan:
         prefetch: int,
         resume_from: PathName | None,
     ) -> None:
+        self.is_steered = True
+        """Whether anyone has a handle on the run, and so may ask it for something."""
         self.counts = (epochs, max_steps, accumulate, prefetch)
         self.resume_from = None if resume_from is None else Path(resume_from).absolute()
         self.source = Source(for_one_run(train, "training", seat), "training")

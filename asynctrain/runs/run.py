@@ -2,8 +2,11 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
+
+from torch import nn
 
 from ..errors import StateError, check_count, check_rate
 from ..events.mailbox import EventStream
@@ -14,7 +17,7 @@ from ..runtime.executor import run_once
 from .checkpoints.manifest import PathName
 from .engine import Engine, Over
 from .result import Result
-from .serving import Prediction, Serving, Snapshot, take_snapshot
+from .serving import Prediction, Serving, Snapshot
 
 T = TypeVar("T")
 
@@ -27,7 +30,9 @@ class Run:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._supervisor = engine.supervisor
-        self._afterwards = Serving(engine.setup, self._copy_final_weights, run_once, lambda: False)
+        self._afterwards = Serving(
+            engine.setup, engine.supervisor, partial(_with_final_model, engine), run_once
+        )
 
     @property
     def step(self) -> int:
@@ -144,9 +149,9 @@ class Run:
             )
         return await afterwards()
 
-    async def _copy_final_weights(self) -> Snapshot:
-        result = self._engine.result()
-        if self._supervisor.ended:
-            refuse_if_claimed(result.model)
-        self._afterwards.latest = await run_once(take_snapshot, result.model, result.steps)
-        return self._afterwards.latest
+
+async def _with_final_model(engine: Engine, function: Callable[[nn.Module, int], Any]) -> Any:
+    result = engine.result()
+    if engine.supervisor.ended:
+        refuse_if_claimed(result.model)
+    return await run_once(function, result.model, result.steps)

@@ -1,9 +1,10 @@
 """One pass of a model over a source, without training it."""
 
 import math
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,15 +14,29 @@ from ..data.dealer import Dealer
 from ..data.sources import Source
 from ..errors import blame
 from ..loss import Means, unpack
+from ..metrics import Totals, score_together
 from ..runtime.devices import Device, open_device, set_thread_count
-from ..runtime.randomness import RandomStream, derive_seed
+from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..runtime.team import Team
-from ..training.models import copy_model, evaluating
+from ..training.copies.borrowing import borrowed
+from ..training.copies.copying import CannotCopy, copy_model
+from ..training.copies.losses import bypass_warning, metric_objects
 from ..training.replica import autocast
 from .agreement import longest
 from .checkpoints.ranks import digests
+from .checkpoints.weights import weights_of
 from .plan import Setup, Validation
+from .serving import warn_of_no_copy
+
+
+class Subject(NamedTuple):
+    """A model to be scored, and the loss or `score` function that goes with it."""
+
+    model: nn.Module
+    function: Callable[..., Any]
+    is_copy: bool
+    """If not, whatever scoring does to the model is undone afterwards."""
 
 
 class _Stopped(BaseException):
@@ -46,7 +61,8 @@ class Scorer:
         self._team = team
         self._setup = setup
         self._source = Source(validation.source, "validation")
-        self._custom = validation.score
+        self._custom = validation.score is not None
+        self._function = validation.score or setup.recipe.validation_loss or setup.recipe.loss
         self._prefetch = prefetch
         self._dealer: Dealer | None = None
         supervisor.watch(lambda: None if self._dealer is None else self._dealer.halt())
@@ -58,35 +74,61 @@ class Scorer:
         self.thread.around = self.device.working
         await longest(self._team, self._source, self.thread)
 
-    async def score(self, model: nn.Module, step: int) -> dict[str, float] | None:
-        """The means of the loss and the metrics, or None if the run was stopped meanwhile."""
-        team = self._team
-        if team.size > 1:
-            model = await self.thread.run(self._as_on_rank_0, model)
-        own = Means() if team.rank and self._custom else await self._score_share(model, step)
-        shares, means = await team.gather(None if own is None else own.entries), Means()
-        for entries in shares:
-            if entries is None:
+    def subject(self, model: nn.Module, on_a_copy: bool) -> Subject:
+        """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not."""
+        if on_a_copy:
+            try:
+                copy, (function,) = copy_model(model, losses=[self._function])
+            except CannotCopy as error:
+                warn_of_no_copy(self._supervisor, error)
+            else:
+                if warning := bypass_warning(self._function, model):
+                    self._supervisor.warn_once(warning)
+                return Subject(copy, function, is_copy=True)
+        return Subject(model, self._function, is_copy=False)
+
+    async def score(self, subject: Subject, step: int) -> dict[str, float] | None:
+        """The whole source's loss and metrics, or None if the run was stopped meanwhile."""
+        team, means, totals = self._team, Means(), Totals()
+        weights = await self.thread.run(self._rank_0s, subject.model) if team.size > 1 else None
+        is_whole = bool(team.rank and self._custom) or await self._score_share(
+            partial(self._score, subject, weights, means, totals), step
+        )
+        shares = await team.gather((means.entries, totals.state_dict()) if is_whole else None)
+        whole, states = Means(), []
+        for share in shares:
+            if share is None:
                 return None
-            means.merge(entries)
+            whole.merge(share[0])
+            states.append(share[1])
         has_data = self._custom or (self._dealer is not None and self._dealer.batches)
         if not (await team.any_of(has_data))[0]:
             raise self._source.emptiness()
-        return means.result() or ({} if self._custom else {"loss": math.nan})
+        scores = whole.result() or ({} if self._custom else {"loss": math.nan})
+        if any(states):
+            scores |= await self.thread.run(self._score_totals, subject, totals, states)
+        return scores
 
-    def _as_on_rank_0(self, model: nn.Module) -> nn.Module:
-        """Between two averages, another process's own weights are not those to be scored."""
-        control, weights = self._team.control, model.state_dict()
+    def _score_totals(
+        self, subject: Subject, totals: Totals, states: list[Any]
+    ) -> dict[str, float]:
+        try:
+            patterns = metric_objects(subject.function, subject.model) | totals.metrics
+            return score_together(patterns, states)
+        except Exception as error:
+            raise blame(error, "a metric of the validation")  # noqa: B904
+
+    def _rank_0s(self, model: nn.Module) -> dict[str, Any] | None:
+        """Rank 0's weights, if this process has others, as it does between two averages."""
+        control, weights = self._team.control, weights_of(model)
         own = digests(weights)
         is_other = control.from_the_first(own) != own
         if control.any_of(is_other)[0]:
             weights = control.from_the_first(weights)
-        if is_other:
-            model = copy_model(model)
-            model.load_state_dict(weights)
-        return model
+        return weights if is_other else None
 
-    async def _score_share(self, model: nn.Module, step: int) -> Means | None:
+    async def _score_share(self, score: Callable[[Dealer, int], None], step: int) -> bool:
+        """Return whether it came to the end of this process's share."""
         where = f"replica 0's weights of step {step}"
         dealer = self._dealer = Dealer(
             self._supervisor,
@@ -99,51 +141,79 @@ class Scorer:
         )
         try:
             dealer.allow(math.inf)
-            return await self.thread.run(self._score, model, dealer, step)
+            await self.thread.run(score, dealer, step)
+            return True
         except _Stopped:
-            return None
+            if dealer.failure is None:
+                return False
         except Exception as error:
             raise blame(error, f"validation ({where})")  # noqa: B904
         finally:
             await dealer.close()
+        raise dealer.failure
 
-    def _score(self, model: nn.Module, dealer: Dealer, step: int) -> Means:
-        with evaluating(model), torch.no_grad(), closing(self._batches(dealer, step)) as batches:
-            if self._custom is None:
-                return self._mean_loss(model, batches, step)
-            scores, means = self._custom(model, batches), Means()
-            try:
-                means.add({str(name): float(value) for name, value in scores.items()}, 1)
-            except (AttributeError, TypeError, ValueError, RuntimeError):
-                raise TypeError(
-                    f'score must return a dict of numbers, such as {{"auc": 0.9}}; '
-                    f"got {describe(scores)}"
-                ) from None
-            return means
+    def _score(
+        self,
+        subject: Subject,
+        weights: dict[str, Any] | None,
+        means: Means,
+        totals: Totals,
+        dealer: Dealer,
+        step: int,
+    ) -> None:
+        (model, function, is_copy), supervisor = subject, self._supervisor
+        seed, device = derive_seed(self._setup.seed, "validation", step), self.device.where
+        random = RandomStream(
+            seed, supervisor.name, "validation", supervisor.out_of_patience, device
+        )
+        with (
+            nullcontext() if is_copy else borrowed(model, [function]),
+            sparing_the_autocast_cache(),
+            torch.no_grad(),
+            closing(self._batches(dealer)) as batches,
+            random.aside(),
+        ):
+            if weights is not None:
+                model.load_state_dict(weights, strict=False)
+            model.eval()
+            if self._custom:
+                means.add(_as_numbers(function(model, batches)), 1)
+            else:
+                self._add_losses(subject, batches, means, totals, step)
 
-    def _mean_loss(self, model: nn.Module, batches: Iterator[Any], step: int) -> Means:
-        recipe, means = self._setup.recipe, Means()
-        loss = recipe.validation_loss or recipe.loss
+    def _add_losses(
+        self, subject: Subject, batches: Iterator[Any], means: Means, totals: Totals, step: int
+    ) -> None:
         for batch in batches:
             try:
-                _, weight, scalars = unpack(loss(model, batch), batch, read=False)
+                returned = subject.function(subject.model, batch)
+                _, scored = unpack(returned, batch, self._supervisor.warn_once, read=False)
+                if scored.weight:
+                    with torch.autocast(self.device.where.type, enabled=False):
+                        totals.add(scored.observations)
             except Exception as error:
                 where = f"validation (replica 0's weights of step {step}) on {describe(batch)}"
                 raise blame(error, where)  # noqa: B904
-            if weight:
-                numbers = self.device.read(list(scalars.values()))
-                means.add(dict(zip(scalars, numbers, strict=True)), weight)
-        return means
+            if scored.weight:
+                numbers = self.device.read(list(scored.scalars.values()))
+                means.add(dict(zip(scored.scalars, numbers, strict=True)), scored.weight)
 
-    def _batches(self, dealer: Dealer, step: int) -> Generator[Any]:
-        """Whoever takes a batch has the random stream and autocast until they take the next."""
-        seed = derive_seed(self._setup.seed, "validation", step)
-        random = RandomStream(seed, self._supervisor.out_of_patience, self.device.where)
+    def _batches(self, dealer: Dealer) -> Generator[Any]:
+        """Whoever takes a batch is under autocast until they take the next."""
         while (hand := dealer.take(0, lambda: None)) is not None:
-            with random, autocast(self._setup.recipe, self.device.where):
+            with autocast(self._setup.recipe, self.device.where):
                 yield self.device.receive(hand[0])
             dealer.finish(0)
-        if not dealer.exhausted:
+        if dealer.failure is not None or not dealer.exhausted:
             raise _Stopped
         if not dealer.batches and self._custom:  # Before it computes anything from no batches.
             raise self._source.emptiness()
+
+
+def _as_numbers(scores: Any) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in scores.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f'score must return a dict of numbers, such as {{"auc": 0.9}}; got {describe(scores)}'
+        ) from None

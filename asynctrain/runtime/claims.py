@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from torch import nn
+
 from ..errors import StateError
 
 _owners: dict[int, "Claims"] = {}
@@ -14,18 +16,23 @@ def refuse_if_claimed(model: object) -> None:
         )
 
 
+def live_models() -> list[nn.Module]:
+    held = [thing for claims in set(_owners.copy().values()) for thing in claims.held]
+    return [thing for thing in held if isinstance(thing, nn.Module)]
+
+
 class Claims:
     """What one run holds."""
 
     def __init__(self) -> None:
-        self._held: list[object] = []
+        self.held: list[object] = []
 
     def take(self, things: Iterable[object], refusal: str) -> None:
         for thing in things:
             if _owners.setdefault(id(thing), self) is not self:
                 raise StateError(refusal)
-            self._held.append(thing)
+            self.held.append(thing)
 
     def release(self) -> None:
-        while self._held:
-            _owners.pop(id(self._held.pop()), None)
+        while self.held:
+            _owners.pop(id(self.held.pop()), None)

@@ -1,22 +1,34 @@
-"""Random streams of a run's own, on top of torch's process-wide generators.
+"""Random streams of a run's own, although torch has only one default generator for each device.
 
-torch has no generator per thread. A seeded stream therefore swaps its state into the global
-generators while it holds `_TURNS` alone; unseeded ones draw from them as they are, and share it.
+There are two ways for code to draw from a stream, and both give the same numbers.
+
+- A training pass *holds* the generators. It takes their lock, and a seeded stream swaps its state
+  into them. That costs a few microseconds for the whole pass.
+- All other work runs *aside*, with no lock. Each of its random operators is handed a generator
+  that has the stream's state. So it may wait for as long as it likes, and nobody waits for it.
+
+A training pass that is kept from the lock by another run goes aside too, if it can.
 """
 
 import hashlib
+import os
 import sys
 import threading
-from collections import deque
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import Aborted
-from ..signals import ThreadBell
+from .generator_lock import Contender, GeneratorLock
+from .torch_compat import Draw, DrawRouter, never_compile
+
+_CPU = torch.device("cpu")
+_READS_THE_STATE = torch.get_rng_state.__code__
 
 
 def derive_seed(seed: int | None, *labels: object) -> int | None:
@@ -26,110 +38,303 @@ def derive_seed(seed: int | None, *labels: object) -> int | None:
     return int.from_bytes(hashlib.blake2b(repr((seed, *labels)).encode(), digest_size=7).digest())
 
 
-class _Turns:
-    """A first-come lock, held shared or alone, whose wait can be given up."""
+class _Process:
+    """What all the streams of a process share."""
 
     def __init__(self) -> None:
-        self._mutex = threading.Lock()
-        self._holders: dict[object, bool] = {}
-        self._queue: deque[tuple[object, bool, ThreadBell]] = deque()
-
-    def acquire(self, holder: object, alone: bool, give_up: Callable[[], bool]) -> None:
-        with self._mutex:
-            if not self._queue and self._admits(alone):
-                self._holders[holder] = alone
-                return
-            bell = ThreadBell()
-            self._queue.append((holder, alone, bell))
-        while holder not in self._holders:
-            if give_up():
-                self.release(holder)
-                raise Aborted
-            bell.wait(0.05)
-
-    def release(self, holder: object) -> None:
-        with self._mutex:
-            if self._holders.pop(holder, None) is None:
-                self._queue = deque(entry for entry in self._queue if entry[0] is not holder)
-            while self._queue and self._admits(self._queue[0][1]):
-                waiter, self._holders[waiter], bell = self._queue.popleft()
-                bell.ring()
-
-    def _admits(self, alone: bool) -> bool:
-        return not self._holders or not (alone or any(self._holders.values()))
+        self.lock = GeneratorLock()
+        self.mutex = threading.RLock()
+        """Guards `displaced`. It is held for one swap or one operator, never for users' code."""
+        self.displaced: dict[torch.device, Tensor] = {}
+        """While one stream holds the generators alone, the states that unseeded streams use."""
+        self.owes_a_clearing = False
+        """Whether autocast's cache is to be cleared once that stream lets go."""
+        self.sensitive: weakref.WeakSet[RandomStream] = weakref.WeakSet()
+        """The streams that another thread would disturb by setting a generator's state."""
+        self.unwatched: set[RandomStream] = set()
+        """Those that went aside while there was no sensitive stream, and have not come back."""
+        self.thread = threading.local()
 
 
-_TURNS = _Turns()
+_process = _Process()
+
+
+def _forget_in_a_fork() -> None:
+    """A DataLoader's worker is forked from a thread that is aside, and has its own generator."""
+    if getattr(_process.thread, "stream", None) is not None:
+        sys.setprofile(None)
+    _Process.__init__(_process)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_a_fork)
+
+
+def _route(draw: Draw) -> Any:
+    stream: RandomStream | None = getattr(_process.thread, "stream", None)
+    return draw.run() if stream is None else stream.draw(draw)
+
+
+@cache
+def _router() -> DrawRouter | None:
+    try:
+        return DrawRouter(_route)
+    except (AttributeError, RuntimeError):
+        return None  # Work that would run aside then holds the generators.
 
 
 class RandomStream:
-    """Enter it, on a worker thread, around code that may draw from torch's generators."""
+    """The random numbers of one `part` of a `run`. Make it and use it on worker threads.
+
+    Without a seed, it draws from the default generators as the host has left them. Entering it is
+    for a training pass, and `aside` is for all else. A wait for the lock ends when it `gives_up`.
+    """
 
     def __init__(
-        self, seed: int | None, give_up: Callable[[], bool], device: torch.device | None = None
+        self,
+        seed: int | None,
+        run: str,
+        part: str,
+        gives_up: Callable[[], bool] = lambda: False,
+        device: torch.device = _CPU,
     ) -> None:
-        self._give_up = give_up
-        self._generators = [torch.default_generator]
-        if device is not None and device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
-        self.states: list[Tensor] | None = None
+        self._contender = Contender(run, part, gives_up)
+        self._generators = {_CPU: torch.default_generator}
+        if device.type == "cuda":
+            self._generators[device] = torch.cuda.default_generators[device.index]
+        self._own: dict[torch.device, Tensor] = {}
         if seed is not None:
-            fresh = (torch.Generator(generator.device) for generator in self._generators)
-            self.states = [generator.manual_seed(seed).get_state() for generator in fresh]
-        self._alone = False
-        self._displaced: list[Tensor] | None = None
+            self._own = {
+                where: torch.Generator(where).manual_seed(seed).get_state()
+                for where in self._generators
+            }
+            _process.sensitive.add(self)
+        self._replays = False
+        """Whether its passes rewind the generator, so that nobody else may draw meanwhile."""
+        self._holds = self._is_alone = False
+        self._detour: AbstractContextManager[None] | None = None
+        with _process.mutex:
+            self._router = _router()
+
+    @property
+    def states(self) -> list[Tensor] | None:
+        """The CPU's state and then the GPU's, or None for a stream that has no seed."""
+        return list(self._own.values()) or None
+
+    def restore(self, states: list[Tensor]) -> None:
+        """Go on from `states`. A GPU's state counts only for a stream that is on a GPU."""
+        self._own.update(zip(self._generators, states, strict=False))
+        _process.sensitive.add(self)
 
     def __enter__(self) -> None:
-        _TURNS.acquire(self, self._alone or self.states is not None, self._give_up)
-        if self.states is not None:
-            self._displaced = self._swap(self.states)
+        # A GPU's backward pass runs on one of torch's threads, which cannot be taken aside.
+        must = self._replays or self._router is None or len(self._generators) > 1
+        is_unsafe = not must and self._own and _process.unwatched
+        if is_unsafe or not self._hold(self._replays or bool(self._own), must):
+            self._detour = self._routed(self._watch_a_pass())
+            self._detour.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        displaced, self._displaced = self._displaced, None
-        if displaced is not None:
-            self.states = self._swap(displaced)
-        _TURNS.release(self)
-
-    def abandon(self) -> None:
-        """Take the turn from a thread that is stuck in it, or no other run could go on."""
-        self.__exit__()
+        if self._detour is not None:
+            detour, self._detour = self._detour, None
+            detour.__exit__(None, None, None)
+        self._let_go()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        """Like entering the stream, but with nobody else drawing, seeded or not."""
-        before, self._alone = self._alone, True
+        """Hold the generators with nobody else drawing from them, even if there is no seed."""
+        self._hold(alone=True)
         try:
-            with self:
-                yield
+            yield
         finally:
-            self._alone = before
+            self._let_go()
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        """Like entering the stream, but hold it alone from the moment that a replay is prepared.
+        """Like entering the stream, but find out whether its passes rewind the generator.
 
         Activation checkpointing saves the generator's state and rewinds to it in the backward
         pass. With another thread drawing, it would silently replay the wrong dropout mask.
         """
-        saves_state, before = torch.get_rng_state.__code__, sys.getprofile()
-
-        def watch(frame: FrameType, event: str, argument: object) -> None:
-            if frame.f_code is saves_state:
-                sys.setprofile(before)
-                self._alone = True
-                _TURNS.release(self)
-                _TURNS.acquire(self, True, self._give_up)
-
         with self:
-            if self.states is None:
-                sys.setprofile(watch)
-            try:
+            is_exposed = self._holds and not self._is_alone
+            with _watching(self._watch_a_pass() if is_exposed else None):
                 yield
-            finally:
-                sys.setprofile(before)
 
-    def _swap(self, states: list[Tensor]) -> list[Tensor]:
-        displaced = [generator.get_state() for generator in self._generators]
-        for generator, state in zip(self._generators, states, strict=True):
-            generator.set_state(state)
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Let users' code draw from this stream, without keeping anyone else from drawing."""
+        if self._router is None:
+            with self:
+                yield
+            return
+        _process.unwatched.add(self)
+        try:
+            if is_watched := bool(_process.sensitive):
+                _process.unwatched.discard(self)
+            with self._routed(self._watch_each_call() if is_watched else None):
+                yield
+        finally:
+            _process.unwatched.discard(self)
+
+    def draw(self, draw: Draw) -> Any:
+        """Run one random operator of a thread that is aside."""
+        if self._holds:
+            return draw.run()
+        if not draw.takes_generator:
+            with self.alone():
+                return draw.run()
+        is_own = draw.device in self._own
+        with nullcontext() if is_own else _process.mutex:
+            states = self._own if is_own else _process.displaced
+            if draw.device not in states:
+                return draw.run(generator=_default_generator(draw.device))
+            generator = torch.Generator(draw.device).set_state(states[draw.device])
+            result = draw.run(generator=generator)
+            states[draw.device] = generator.get_state()
+            return result
+
+    def cpu_state(self) -> Tensor:
+        """What `torch.get_rng_state()` is for this stream, while it does not hold the generator."""
+        with _process.mutex:
+            states = _process.displaced | self._own
+            return states[_CPU].clone() if _CPU in states else torch.default_generator.get_state()
+
+    def _hold(self, alone: bool, must: bool = True) -> bool:
+        if not _process.lock.acquire(self._contender, alone, must):
+            return False
+        self._holds, self._is_alone = True, alone
+        if alone:
+            with _process.mutex:
+                _process.displaced = self._swap(self._own) if self._own else self._spare_states()
+        return True
+
+    def _let_go(self) -> None:
+        if not self._holds:
+            return
+        if self._is_alone:
+            with _process.mutex:
+                if self._own:
+                    self._own = self._swap(
+                        {where: _process.displaced[where] for where in self._own}
+                    )
+                _process.displaced = {}
+                if _process.owes_a_clearing:
+                    _clear_autocast_cache()
+        self._holds = self._is_alone = False
+        _process.lock.release(self._contender)
+
+    def _swap(self, states: dict[torch.device, Tensor]) -> dict[torch.device, Tensor]:
+        displaced = {}
+        for where, state in states.items():
+            displaced[where] = self._generators[where].get_state()
+            self._generators[where].set_state(state)
         return displaced
+
+    def _spare_states(self) -> dict[torch.device, Tensor]:
+        """For other unseeded streams, while this one has the default generators to itself."""
+        spares = {where: torch.Generator(where) for where in self._generators}
+        for spare in spares.values():
+            spare.seed()
+        return {where: spare.get_state() for where, spare in spares.items()}
+
+    @contextmanager
+    def _routed(self, watch: Callable[..., None] | None) -> Iterator[None]:
+        assert self._router is not None
+        before, _process.thread.stream = getattr(_process.thread, "stream", None), self
+        try:
+            with self._router.routing(), _watching(watch):
+                yield
+        finally:
+            _process.thread.stream = before
+
+    def _watch_each_call(self) -> Callable[..., None]:
+        """Calls such as `torch.manual_seed` are no operators, so each gets the generators."""
+        generator_type, ends_with = torch.Generator, None
+
+        def watch(frame: FrameType, event: str, argument: Any) -> None:
+            nonlocal ends_with
+            if ends_with is None:
+                if event == "c_call" and type(argument.__self__) is generator_type:
+                    ends_with = self._before_a_call(frame, argument.__self__)
+            elif event in ends_with:
+                ends_with = None
+                if event == "return":
+                    argument.copy_(self.cpu_state())
+                else:
+                    self._let_go()
+
+        never_compile(watch)
+        return watch
+
+    def _before_a_call(self, caller: FrameType, generator: torch.Generator) -> Any:
+        """Return the profiler's events that will mark the call's end, if it matters to us."""
+        if self._holds or generator is not _default_generator(generator.device):
+            return None
+        if caller.f_code is _READS_THE_STATE:  # Its result can be put right without any lock.
+            return ("return",)
+        self._hold(alone=True)
+        return ("c_return", "c_exception")
+
+    def _watch_a_pass(self) -> Callable[..., None]:
+        """A pass that uses the generator's state takes the lock alone, from then on.
+
+        So does one that is aside and enters autocast, whose cache of weights is shared too.
+        """
+
+        def watch(frame: FrameType, event: str, argument: Any) -> None:
+            if event != "c_call" or self._is_alone:
+                return
+            owner = argument.__self__
+            if type(owner) is torch.Generator and owner is _default_generator(owner.device):
+                self._replays = True
+                _process.sensitive.add(self)
+                self._let_go()
+                self._hold(alone=True)
+            elif argument is torch.autocast_increment_nesting and not self._holds:
+                self._hold(alone=bool(self._own))
+
+        never_compile(watch)
+        return watch
+
+
+def _default_generator(device: torch.device) -> torch.Generator | None:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index or 0]
+    return torch.default_generator if device.type == "cpu" else None
+
+
+@contextmanager
+def _watching(watch: Callable[..., None] | None) -> Iterator[None]:
+    """Have `watch` told of each call that this thread makes."""
+    with ExitStack() as stack:
+        if watch is not None:
+            stack.callback(sys.setprofile, sys.getprofile())
+            sys.setprofile(watch)
+        yield
+
+
+@contextmanager
+def sparing_the_autocast_cache() -> Iterator[None]:
+    """Wrap a model's call that is made beside training passes.
+
+    Leaving autocast empties a cache that the whole process shares. A pass that then casts a
+    weight a second time sums its gradient in another precision, and gives other bits.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.autocast_increment_nesting()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+        torch.autocast_decrement_nesting()
+        with _process.mutex:  # Users' own autocast blocks may have filled it all the same.
+            _process.owes_a_clearing = True
+            if not _process.displaced:
+                _clear_autocast_cache()
+
+
+def _clear_autocast_cache() -> None:
+    _process.owes_a_clearing = False
+    torch.clear_autocast_cache()

@@ -21,7 +21,7 @@ class Requests:
     def __init__(self, wake: Callable[[], object]) -> None:
         self._wake = wake
         self._waiting: deque[_Request] = deque()
-        self._refusal: BaseException | None = None
+        self._refuse: Callable[[], BaseException] | None = None
 
     def __bool__(self) -> bool:
         """Whether one can be served now."""
@@ -34,8 +34,8 @@ class Requests:
     async def ask(
         self, work: Callable[[], Awaitable[T]], is_ready: Callable[[], bool] = lambda: True
     ) -> T:
-        if self._refusal is not None:
-            raise self._refusal
+        if self._refuse is not None:
+            raise self._refuse()
         answer: Election[T] = Election()
         request = _Request(work, is_ready, answer)
         self._waiting.append(request)
@@ -58,8 +58,8 @@ class Requests:
             self._waiting.appendleft(request)  # Torn down: `close` will answer it.
             raise
 
-    def close(self, refusal: BaseException) -> None:
-        """Answer every request, waiting or yet to come, with `refusal`."""
-        self._refusal = refusal
+    def close(self, refuse: Callable[[], BaseException]) -> None:
+        """Answer every request, waiting or yet to come, with the error that `refuse` makes."""
+        self._refuse, self._wake = refuse, lambda: None
         while self._waiting:
-            self._waiting.popleft().answer.fail(refusal)
+            self._waiting.popleft().answer.fail(refuse())

@@ -52,6 +52,7 @@ class Supervisor:
         self._failure: Election[BaseException] = Election()
         self._cancelled_at = math.inf
         self._scope = anyio.CancelScope()
+        self._warned: dict[str, object] = {}
         self._guards: set[Guard] = set()
         self._watchers: list[Callable[[], object]] = [self.changed.ring]
         self._services: set[asyncio.Task[None]] = set()
@@ -60,6 +61,12 @@ class Supervisor:
     def log(self, **bound: Any) -> "FilteringBoundLogger":
         rank = {} if self.rank is None else {"rank": self.rank}
         return get_logger(run=self.name, **rank, **bound)
+
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        """Warn, unless this run has already warned on that `topic`, or with those very words."""
+        token = object()
+        if self._warned.setdefault(topic or message, token) is token:
+            self.log().warning(message)
 
     def tell(self, news: str, **fields: Any) -> None:
         """Log what holds for the whole run, which in a job is for rank 0 to do."""

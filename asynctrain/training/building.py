@@ -9,13 +9,17 @@ from torch.nn.parameter import is_lazy
 
 from ..errors import blame
 from ..events.bus import Bus
+from ..loss import LossFunction
 from ..runtime.devices import Device, open_device, set_thread_count
+from ..runtime.executor import Executor
 from ..runtime.heap import keep_between_steps
 from ..runtime.openmp import dismiss_team
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.team import Team
+from .copies.copying import CannotCopy, copy_model
+from .copies.losses import bypass_warning
 from .gather import Gather
-from .models import check_fits, claim_model, copy_model
+from .models import check_fits, claim_model
 from .rate import Rate
 from .recipe import Recipe, make_model
 from .replica import Replica
@@ -28,7 +32,9 @@ async def build_replicas(
     supervisor, team = bus.supervisor, bus.team
     dismiss_team()  # The loop's own, which the host may have left behind in preparing its data.
     gather = Gather(supervisor, team, len(devices))
-    replicas: list[Replica] = []
+    makers: list[tuple[Executor, RandomStream, partial[Replica]]] = []
+    first = None
+    # Every copy is made before any optimizer, whose function may add hooks to its own model.
     for index, name in enumerate(devices):
         number = team.rank * len(devices) + index
         thread = supervisor.executor(f"replica-{number}")
@@ -36,20 +42,25 @@ async def build_replicas(
         device = await thread.run(open_device, name, team.local_rank * len(devices) + index)
         thread.around, thread.keeps_its_team = device.working, True
         gather.devices.append(device)
-        own_seed = derive_seed(seed, "replica", number) if number else seed
-        random = await thread.run(RandomStream, own_seed, supervisor.out_of_patience, device.where)
-        first = replicas[0].model if replicas else None
+        stream = partial(
+            RandomStream,
+            run=supervisor.name,
+            part=f"replica {number}",
+            gives_up=supervisor.out_of_patience,
+            device=device.where,
+        )
+        random = await thread.run(stream, derive_seed(seed, "replica", number) if number else seed)
         # Every process builds the same model, down to what is in no state dict.
-        building = random
-        if number and first is None:
-            building = await thread.run(
-                RandomStream, seed, supervisor.out_of_patience, device.where
-            )
+        building = await thread.run(stream, seed) if number and first is None else random
+        model, loss = await thread.run(_build_model, recipe, first, device, building, bus, number)
+        first = model if first is None else first
         make = partial(
             Replica,
             index=index,
             number=number,
             recipe=recipe,
+            model=model,
+            loss=loss,
             device=device,
             thread=thread,
             second_thread=supervisor.executor(f"replica-{number}-offload", last=True),
@@ -57,10 +68,11 @@ async def build_replicas(
             bus=bus,
             gather=gather,
         )
-        replicas.append(
-            await thread.run(_build, make, recipe, first, device, building, bus, number)
-        )
-        supervisor.defer(partial(thread.submit, replicas[-1].gradients.clear))
+        makers.append((thread, building, make))
+    replicas: list[Replica] = []
+    for thread, building, make in makers:
+        replicas.append(await thread.run(_build_replica, make, building))
+        supervisor.defer(partial(thread.submit, replicas[-1].close))
     if bus.replicas > 1:
         await replicas[0].thread.run(keep_between_steps)
     optimizers = [each.optimizer for each in replicas]
@@ -75,26 +87,48 @@ async def build_replicas(
     return replicas
 
 
-def _build(
-    make: partial[Replica],
+def _build_model(
     recipe: Recipe,
     first: nn.Module | None,
     device: Device,
     random: RandomStream,
     bus: Bus,
     number: int,
-) -> Replica:
+) -> tuple[nn.Module, LossFunction]:
     try:
-        with random:
-            model = make_model(recipe) if first is None else copy_model(first)
+        with random.aside():
+            model, loss = (
+                (make_model(recipe), recipe.loss) if first is None else _copy(first, recipe, bus)
+            )
             claim_model(bus.claims, model)
             model = model.to(device.where)
         if first is None and bus.team.size > 1:  # Before an optimizer can copy the weights.
             _start_together(bus.team, model, device)
-        with random:
-            return make(model=model)
+        return model, loss
     except Exception as error:
         raise blame(error, f"the recipe, while replica {number} was built")  # noqa: B904
+
+
+def _copy(first: nn.Module, recipe: Recipe, bus: Bus) -> tuple[nn.Module, LossFunction]:
+    if warning := bypass_warning(recipe.loss, first):
+        bus.supervisor.warn_once(warning)
+    try:
+        model, (loss,) = copy_model(first, "replica", [recipe.loss])
+    except CannotCopy as error:
+        raise CannotCopy(
+            f"each replica needs a copy of the model, and {error}. Keep that out of the model, or "
+            "use one replica in each process, with distributed=True"
+        ) from error
+    return model, loss
+
+
+def _build_replica(make: partial[Replica], random: RandomStream) -> Replica:
+    try:
+        with random.aside():
+            return make()
+    except Exception as error:
+        where = f"the recipe, while replica {make.keywords['number']} was built"
+        raise blame(error, where)  # noqa: B904
 
 
 def _start_together(team: Team, model: nn.Module, device: Device) -> None:

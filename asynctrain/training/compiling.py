@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batch import tensors_in
-from ..loss import Scalars
+from ..batch import map_tensors, tensors_in
+from ..loss import Scored
 from ..runtime.devices import Device
 from .gradients import Gradients
 
@@ -28,10 +28,11 @@ class Compiled:
             torch.compiler.cudagraph_mark_step_begin()
         return self._model
 
-    def keep(self, gradients: Gradients, scalars: Scalars, is_first_of_many: bool) -> None:
+    def keep(self, gradients: Gradients, scored: Scored, is_first_of_many: bool) -> None:
         """After each batch, since a later replay overwrites what this one has left."""
         if self._replays:
-            scalars.update({k: v.clone() for k, v in scalars.items() if isinstance(v, Tensor)})
+            for kept in (scored.scalars, scored.observations):
+                kept.update(map_tensors(kept, Tensor.clone))
             if is_first_of_many:
                 gradients.move_to_new_memory()
 

@@ -1,27 +1,49 @@
 """The gradients of one replica, sparse ones too, and the scale that keeps them alive in float16."""
 
 from dataclasses import dataclass
+from itertools import chain
+from operator import is_
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .models import Members
+
 
 class Gradients:
     """Covers the model's parameters, in its order, and any others that the optimizer holds."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        self._model = model
+    def __init__(self, members: Members, optimizer: Optimizer) -> None:
+        self._members = members
         self._optimizer = optimizer
         self._parameters: list[Tensor] = []
-        self._groups = -1
+        self._of_the_model: list[Tensor] = []
+        self._of_the_optimizer: list[Tensor] = []
+
+    def refresh(self) -> None:
+        """Call after users' code has run: it may have replaced a layer, or added a group."""
+        self._members.refresh()
+        held = list(
+            chain.from_iterable([group["params"] for group in self._optimizer.param_groups])
+        )
+        known = self._of_the_optimizer
+        is_same = len(held) == len(known) and all(map(is_, held, known))
+        if not is_same or self._members.parameters is not self._of_the_model:
+            self._of_the_model, self._of_the_optimizer = self._members.parameters, held
+            self._parameters = list(dict.fromkeys([*self._of_the_model, *held]))
 
     def clear(self) -> None:
-        groups = self._optimizer.param_groups
-        if len(groups) != self._groups:  # A hook may add a group, as when it unfreezes a layer.
-            self._groups = len(groups)
-            held = (parameter for group in groups for parameter in group["params"])
-            self._parameters = list(dict.fromkeys([*self._model.parameters(), *held]))
+        """What `optimizer.zero_grad()` does, for the rest of the model's parameters too."""
+        optimizer = self._optimizer
+        if getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad:
+            self.drop()  # The same, in a fifth of the time.
+            return
+        optimizer.zero_grad()
+        for parameter in set(self._of_the_model).difference(self._of_the_optimizer):
+            parameter.grad = None
+
+    def drop(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 

@@ -1,40 +1,55 @@
-"""Copying a model, loading one, and undoing what a forward pass did to it."""
+"""What a run asks of a model: its members, its names, and whether weights fit it."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..batch import tensors_in
-from ..errors import blame
 from ..runtime.claims import Claims
+from ..runtime.torch_compat import count_writes, live_members, persistent_buffers
 
 
-def copy_model(model: nn.Module, *, share_frozen: bool = False) -> nn.Module:
-    """A deep copy that keeps tied weights tied, and leaves gradients and graphs behind."""
-    shared = {id(p): p for p in model.parameters() if share_frozen and not p.requires_grad}
-    memo: dict[int, Any] = dict(shared)
-    for module in model.modules():
-        # deepcopy refuses tensors with a history, such as the weight that weight_norm caches.
-        for value in tensors_in(vars(module)):
-            if not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    try:
-        clone = copy.deepcopy(model, memo)
-    except Exception as error:
-        why = (
-            "copy.deepcopy(model), which replicas and snapshots need. Keep what cannot be copied "
-            "out of the model, or use one replica and Validation(source, background=False)"
-        )
-        raise blame(error, why)  # noqa: B904
-    for module in clone.modules():
-        if isinstance(module, nn.RNNBase) and all(id(p) not in shared for p in module.parameters()):
-            module.flatten_parameters()  # cuDNN wants one block, which a copy is not.
-    return clone
+class Members:
+    """A model's parameters and buffers. `refresh` lists them again if a hook has changed them.
+
+    Listing them through `model.parameters()` in each update would slow a small one by a tenth.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parameters: list[Tensor] = []
+        self.buffers: list[tuple[nn.Module, str]] = []
+        """The owner and name of each buffer that is in the state dict, or would be if not None."""
+        self._model = model
+        self._views: list[Collection[object]] | None = None
+        self._seen: list[object] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        if self._views is not None:
+            now = list(chain.from_iterable(self._views))
+            if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
+                return
+        modules = list(self._model.modules())
+        self.parameters = list(self._model.parameters())
+        self.buffers = [(module, name) for module in modules for name in persistent_buffers(module)]
+        views = [live_members(module) for module in modules]
+        self._views = None if None in views else [view for own in views for view in own or ()]
+        self._seen = list(chain.from_iterable(self._views or ()))
+
+
+def plain_name(name: str) -> str:
+    """A name in a model, without what torch.compile adds for its wrapper."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    """For each saved name, the model's own, which differs if only one of the two is compiled."""
+    by_plain_name = {plain_name(name): name for name in own}
+    return {name: by_plain_name.get(plain_name(name), name) for name in saved}
 
 
 def claim_model(claims: Claims, model: nn.Module) -> None:
@@ -52,14 +67,16 @@ def fingerprint(model: nn.Module) -> str:
     """Differs if the weights have been written to since it was last taken. It makes no copy."""
     tensors = [t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)]
     # The version misses writes through .data, which the sum does not. As text, NaN equals NaN.
-    return repr([(tensor._version, tensor.detach().sum().item()) for tensor in tensors])
+    return repr([(count_writes(tensor), tensor.detach().sum().item()) for tensor in tensors])
 
 
 def check_fits(
     own: Mapping[str, Any], weights: Mapping[str, Any], dtypes: bool = False
 ) -> list[str]:
     """Say how `weights` differ from a model's own. load_state_dict would fail half-way."""
-    faults = [f"{name} is missing" for name in own if name not in weights]
+    faults = [
+        f"{name} is missing" for name in own if name not in weights and not is_lazy(own[name])
+    ]
     faults += [f"{name} is not in the model" for name in weights if name not in own]
     for name, mine in own.items():
         if name in weights and isinstance(mine, Tensor) and not is_lazy(mine):
@@ -73,40 +90,23 @@ def check_fits(
     return faults if len(faults) <= 5 else [*faults[:5], f"and {len(faults) - 5} more"]
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while, after which each submodule has its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 class BufferBackup:
     """The buffers as they were before an update, for when it is skipped or fails.
 
     Without it, one NaN batch would stay in batch norm's running statistics for good.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._slots = [
-            (module._buffers, name)
-            for module in model.modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
-        ]
-        self._owners: list[tuple[dict[str, Tensor | None], str]] = []
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self._owners: list[tuple[nn.Module, str]] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._forms: list[tuple[int, torch.Size]] = []
 
     def save(self) -> None:
-        if not self._slots:
+        if not (self._members.buffers or self._owners):
             return
-        found = [(owner, name, owner.get(name)) for owner, name in self._slots]
+        found = [(owner, name, getattr(owner, name, None)) for owner, name in self._members.buffers]
         filled = [(o, n, b) for o, n, b in found if b is not None and not is_lazy(b)]
         self._owners = [(owner, name) for owner, name, _ in filled]
         forms = [(id(buffer), buffer.shape) for _, _, buffer in filled]
@@ -120,4 +120,4 @@ class BufferBackup:
     @torch.no_grad()
     def restore(self) -> None:
         for (owner, name), live, saved in zip(self._owners, self._live, self._copies, strict=True):
-            owner[name] = live.copy_(saved) if live.shape == saved.shape else saved.clone()
+            setattr(owner, name, live.copy_(saved) if live.shape == saved.shape else saved.clone())

@@ -15,7 +15,8 @@ from ..events.bus import Bus
 from ..events.hooks import Steps, drive
 from ..events.place import Place
 from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate, ReplicaEvent
-from ..loss import unpack
+from ..loss import LossFunction, Scored, unpack
+from ..metrics import Totals
 from ..runtime.clock import COMPUTING, SYNC
 from ..runtime.devices import Device, Staged
 from ..runtime.executor import Executor
@@ -24,12 +25,15 @@ from .compiling import Compiled
 from .context import ReplicaContext
 from .gather import Gather
 from .gradients import Gradients, LossScale
-from .models import BufferBackup
+from .groups import Groups
+from .models import BufferBackup, Members
 from .rate import Rate
 from .recipe import Recipe, make_optimizer
-from .reports import Part, Report, Reports, read_parts
+from .reports import Report, Reports, read_parts
 from .schedule import Schedule
+from .settings import infer_settings, override_warning, read_settings
 from .stepping import Backward, Stepper
+from .switches import Switches
 
 MAX_NONFINITE_SERIES = 50
 
@@ -50,6 +54,7 @@ class Replica:
         number: int,
         recipe: Recipe,
         model: nn.Module,
+        loss: LossFunction,
         device: Device,
         thread: Executor,
         second_thread: Executor,
@@ -70,7 +75,8 @@ class Replica:
         self.optimizer, scheduler = make_optimizer(recipe, model)
         self.schedule = Schedule(scheduler)
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
-        self.gradients = Gradients(model, self.optimizer)
+        members = Members(model)
+        self.gradients = Gradients(members, self.optimizer)
         self.reports = Reports(bus, device, self.number)
         self.track = bus.supervisor.clock[f"replica {number}"]
         self.place = Place(thread, self.track, lambda owner: ReplicaContext(bus, owner, self))
@@ -86,9 +92,13 @@ class Replica:
         """Whether an update is in progress, and has gone too far to be undone."""
         self._bus = bus
         self._holds: set[Future[Any]] = set()
-        self._buffers, self._batch_buffers = BufferBackup(model), BufferBackup(model)
+        self._buffers, self._batch_buffers = BufferBackup(members), BufferBackup(members)
+        self._switches, self._groups = Switches(model), Groups(model, self.optimizer)
+        scheduled = self.schedule.state_dict()["scheduler"]
+        self._settings = read_settings(self.optimizer.param_groups, scheduled)
+        self._totals = Totals()
         self._compiled = Compiled(model, recipe.compile, device) if recipe.compile else None
-        self._loss = autocast(recipe, device.where)(recipe.loss) if recipe.autocast else recipe.loss
+        self._loss = autocast(recipe, device.where)(loss) if recipe.autocast else loss
         self._probed = False
         self._run_backward, self._step_optimizer = Backward(), Stepper(self.optimizer)
         # torch's own optimizers draw no random numbers, so they need not wait for a turn.
@@ -102,12 +112,14 @@ class Replica:
             self.track.switch(None)
             yield bus.catch_up
         self.track.switch(COMPUTING)
+        self.gradients.refresh()
         self.gradients.clear()
         self._buffers.save()
         self.batches = tuple([self.device.receive(each) for each in staged])
         self.skip_requested = self.skips_together = False
         if PreUpdate in bus.mail.wanted:
             yield from self._emit(PreUpdate(replica=self.number, step=step, epoch=epoch))
+            self.gradients.refresh()
             self._buffers.save()
 
         parts = [] if self.skip_requested else self._backward(step)
@@ -116,6 +128,7 @@ class Replica:
             yield from self._emit(
                 GradientsReady(replica=self.number, step=step, epoch=epoch, weight=weight)
             )
+            self.gradients.refresh()
 
         gradients = self.gradients.values()
         # Beside others, a replica with nothing to learn from keeps its place in the schedule.
@@ -164,10 +177,17 @@ class Replica:
 
     def undo(self) -> None:
         """Forget an update that failed before it reached the optimizer."""
+        self.gradients.refresh()
         self.gradients.clear()
         if self.batches:
             self._buffers.restore()
         self.batches = ()
+
+    def close(self) -> None:
+        """Drop the gradients, and the references that would keep the model until a collection."""
+        self.gradients.drop()
+        self.place.close()
+        self.wake = lambda: None
 
     def form(self) -> dict[str, str]:
         """What has to be the same for another replica's state to fit this one."""
@@ -180,43 +200,65 @@ class Replica:
             "scheduler": type(scheduler).__name__ if scheduler else "absent",
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """All but the weights. It holds live tensors."""
+    def misfits(self, state: dict[str, Any]) -> list[str]:
+        """Why a saved state is not for this replica's optimizer and scheduler."""
+        theirs, ours = dict(state["form"]), self.form()
+        if "groups" in state:  # Their names say more than their sizes.
+            for form in (theirs, ours):
+                form["optimizer"] = form["optimizer"].rpartition(" with groups")[0]
+        faults = [f"its {k} is {theirs[k]}, not {ours[k]}" for k in ours if theirs[k] != ours[k]]
+        return faults or (self._groups.misfits(state["groups"]) if "groups" in state else [])
+
+    def state_dict(self, stand_in: nn.Module | None = None) -> dict[str, Any]:
+        """All but the weights. It holds live tensors. `stand_in` is for a model being scored."""
         return {
             "form": self.form(),
             "step": self.step,
             "samples": self.samples,
             "nonfinite_series": self.nonfinite_series,
             "optimizer": self.optimizer.state_dict(),
+            "groups": self._groups.state_dict(),
+            "settings": self._settings,
+            "switches": self._switches.state_dict(stand_in),
             **self.schedule.state_dict(),
             "loss_scale": self.loss_scale and vars(self.loss_scale),
             "random": self.random.states,
-            "means": self.reports.means.entries,
+            **(self.reports.epoch.state_dict() if self.reports.epoch else {}),
             "plugins": self.plugin_states,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        """Call before the weights are loaded. A state of version 1 lacks some of the keys."""
+        settings = state.get("settings") or infer_settings(state, self.schedule.scheduler)
+        if not self.number and (warning := override_warning(settings, self._settings)):
+            self._bus.supervisor.log().warning(warning)
+        self._settings |= settings
+        if "groups" in state:
+            self._groups.load_state_dict(state["groups"], state["optimizer"])
+        else:
+            self.optimizer.load_state_dict(state["optimizer"])
         self.schedule.load_state_dict(state)
+        self._switches.load_state_dict(state.get("switches", {}))
         if self.loss_scale is not None and state["loss_scale"] is not None:
             self.loss_scale = LossScale(**state["loss_scale"])
         if self.random.states is not None and state["random"] is not None:
-            kept = state["random"][: len(self.random.states)]  # A GPU's, only on a GPU.
-            self.random.states[: len(kept)] = kept
+            self.random.restore(state["random"])
         self.step, self.samples = state["step"], state["samples"]
         self.nonfinite_series, self.plugin_states = state["nonfinite_series"], state["plugins"]
-        self.reports.means.entries = state["means"]
+        if self.reports.epoch is not None:
+            self.reports.epoch.load_state_dict(state)
 
     async def emit(self, kind: type[ReplicaEvent]) -> None:
         await drive(self.thread, self._emit(kind(replica=self.number, step=self.step)))
 
-    def _backward(self, step: int) -> list[Part]:
+    def _backward(self, step: int) -> list[Scored]:
         """Leave the gradients of the batches' weighted mean loss, and return what each scored."""
-        parts: list[Part] = []
+        parts: list[Scored] = []
         scale = 1.0 if self.loss_scale is None else self.loss_scale.value
         # The total weight is known only at the end. Guessing that all batches weigh as much as
         # the first gives equal ones the very bits of (loss / n).backward().
         guess = total = 0.0
+        warn = self._bus.supervisor.warn_once
         with self._turn():
             model = self.model if self._compiled is None else self._compiled.for_an_update()
             for batch in self.batches:
@@ -225,26 +267,43 @@ class Replica:
                     backup.save()
                 try:
                     returned = self._loss(model, batch)
-                    value, weight, scalars = unpack(returned, batch, read=not self.device.is_async)
-                    self.samples += count_rows(batch) or int(weight)
-                    if weight:
+                    value, scored = unpack(returned, batch, warn, read=not self.device.is_async)
+                    self.samples += count_rows(batch) or int(scored.weight)
+                    if weight := scored.weight:
                         guess, total = guess or weight * len(self.batches), total + weight
                         factor = scale * (weight / guess)
                         self._run_backward(value if factor == 1 else value * factor)
                         if self._compiled is not None:
                             is_first_of_many = not parts and len(self.batches) > 1
-                            self._compiled.keep(self.gradients, scalars, is_first_of_many)
-                        parts.append(Part(weight, scalars))
+                            self.gradients.refresh()
+                            self._compiled.keep(self.gradients, scored, is_first_of_many)
+                        parts.append(scored)
                     else:
                         backup.restore()
                 except Exception as error:
                     where = f"{self._name('the loss', step)} on {describe(batch)}"
                     raise blame(error, where + self._dtype_hint(batch))  # noqa: B904
+        self.gradients.refresh()
         if total:
             self.gradients.scale(guess / total / scale)
+            if parts[0].observations or len(parts) > 1:
+                self._score_together(parts, step)
         return parts
 
-    def _is_finite(self, gradients: list[torch.Tensor], parts: list[Part]) -> bool:
+    def _score_together(self, parts: list[Scored], step: int) -> None:
+        """A metric object scores all the batches of an update as one."""
+        try:
+            for part in parts:
+                self._totals.add(part.observations)
+            scores = self._totals.scores({name for part in parts for name in part.observations})
+        except Exception as error:
+            raise blame(error, self._name("a metric of the loss", step))  # noqa: B904
+        finally:
+            self._totals.reset()
+        for part in parts:
+            part.scalars.update(scores)
+
+    def _is_finite(self, gradients: list[torch.Tensor], parts: list[Scored]) -> bool:
         finite = self.device.all_finite(gradients)
         if self.device.is_async:
             (finite,) = read_parts(self.device, parts, finite)

@@ -1,34 +1,32 @@
 """From an update's tensors to its PostUpdate, with as few reads of the device as can be."""
 
 import time
-from typing import NamedTuple, cast
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
+from ..batch import tensors_in
 from ..events.bus import Bus
 from ..events.types import PostUpdate
-from ..loss import Means, Scalars
+from ..loss import Means, Scored
+from ..metrics import Observation, Totals, score_together
 from ..runtime.devices import Device
 
 _GROUP_SECONDS = 0.1
-
-
-class Part(NamedTuple):
-    """What one batch of an update scored."""
-
-    weight: float
-    scalars: Scalars
+_MAX_HELD = 2**26  # Bytes of outputs and labels, for one metric in one epoch.
 
 
 class Report(NamedTuple):
     step: int
     epoch: int
-    parts: list[Part]
+    parts: list[Scored]
     lr: float
     skipped: bool
 
 
-def read_parts(device: Device, parts: list[Part], *others: float | Tensor) -> list[float]:
+def read_parts(device: Device, parts: list[Scored], *others: float | Tensor) -> list[float]:
     """Turn the tensors of `parts` into floats in place, in the same transfer as `others`."""
     numbers = iter(device.read([*(s for part in parts for s in part.scalars.values()), *others]))
     for part in parts:
@@ -37,18 +35,74 @@ def read_parts(device: Device, parts: list[Part], *others: float | Tensor) -> li
     return list(numbers)
 
 
-def _mean_of(parts: list[Part]) -> dict[str, float]:
+def _mean_of(parts: list[Scored]) -> dict[str, float]:
     means = Means()
     for part in parts:
         means.add(cast(dict[str, float], part.scalars), part.weight)
     return means.result()
 
 
+class EpochScores:
+    """What one replica's updates have scored in an epoch so far."""
+
+    def __init__(self, warn: Callable[[str], object]) -> None:
+        self.means = Means()
+        self.totals = Totals()
+        self.held = Counter[str]()
+        """How many bytes of batches each metric object keeps. Past a limit, it is dropped."""
+        self._warn = warn
+
+    def add(self, metrics: dict[str, float], weight: float, parts: list[Scored]) -> None:
+        for part in parts:
+            for name, observation in part.observations.items():
+                self._observe(name, observation)
+                metrics = {key: value for key, value in metrics.items() if key != name}
+        self.means.add(metrics, weight)
+
+    def state_dict(self) -> dict[str, Any]:
+        totals = self.totals.state_dict()
+        return {"means": self.means.entries, "totals": totals, "held": dict(self.held)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.means.entries, self.held = state["means"], Counter(state.get("held", {}))
+        self.totals.load_state_dict(state.get("totals", {}))
+
+    def _observe(self, name: str, observation: Observation) -> None:
+        if self.held[name] > _MAX_HELD:
+            return
+        self.totals.add({name: observation})
+        if self.totals.keeps_every_batch(name):
+            self.held[name] += sum(tensor.nbytes for tensor in tensors_in(observation.inputs))
+        if self.held[name] > _MAX_HELD:
+            del self.totals.metrics[name]
+            self._warn(
+                f"the metric {name!r} keeps every batch, and has been given over {_MAX_HELD >> 20} "
+                "MB in this epoch, so EpochEnded will not report it. Updates and validations still "
+                "do. Many metrics keep a fixed amount if they are given thresholds="
+            )
+
+
+def merge_means(shares: list[dict[str, Any]]) -> dict[str, float]:
+    """An epoch's means, from the `state_dict()` of each replica's `EpochScores`."""
+    means = Means()
+    for share in shares:
+        means.merge(share["means"])
+    return means.result()
+
+
+def merge_totals(patterns: dict[str, Any], shares: list[dict[str, Any]]) -> dict[str, float]:
+    """The scores of the metric objects that no replica has had to drop."""
+    dropped = {name for share in shares for name, size in share["held"].items() if size > _MAX_HELD}
+    whole = {name: pattern for name, pattern in patterns.items() if name not in dropped}
+    return score_together(whole, [share["totals"] for share in shares])
+
+
 class Reports:
     """Holds back the reports of a GPU's updates, to read them in groups."""
 
     def __init__(self, bus: Bus, device: Device, replica: int) -> None:
-        self.means = Means()
+        self.epoch: EpochScores | None = None
+        """None for a Trainer, which has no epochs."""
         self.last: PostUpdate | None = None
         self._bus = bus
         self._device = device
@@ -76,11 +130,11 @@ class Reports:
     def _send(self, report: Report) -> None:
         step, epoch, parts, lr, skipped = report
         if len(parts) == 1:
-            weight, metrics = cast("tuple[float, dict[str, float]]", parts[0])
+            weight, metrics = parts[0].weight, cast("dict[str, float]", parts[0].scalars)
         else:
             weight, metrics = sum([part.weight for part in parts], 0.0), _mean_of(parts)
-        if not skipped:
-            self.means.add(metrics, weight)
+        if not skipped and self.epoch is not None:
+            self.epoch.add(metrics, weight, parts)
         # A frozen dataclass's own __init__ takes three times as long.
         self.last = object.__new__(PostUpdate)
         self.last.__dict__.update(

@@ -4,7 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from ..errors import CheckpointError
+
+# What stands in a scheduler's saved state for an object that it holds.
+_INNER, _REMADE = "__state_dict__", "__made_by_the_recipe__"
 
 
 class Schedule:
@@ -34,16 +41,12 @@ class Schedule:
             self._move_to(step)
 
     def state_dict(self) -> dict[str, Any]:
-        own = {} if self.scheduler is None else self.scheduler.state_dict()
-        return {
-            # The recipe makes a scheduler's functions again.
-            "scheduler": {name: value for name, value in own.items() if not callable(value)},
-            "schedule": [self.step, self._head_start],
-        }
+        own = {} if self.scheduler is None else _capture(self.scheduler, ())[_INNER]
+        return {"scheduler": own, "schedule": [self.step, self._head_start]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scheduler is not None:
-            self.scheduler.load_state_dict(state["scheduler"])
+            _restore({_INNER: state["scheduler"]}, self.scheduler)
         self.step, self._head_start = state.get("schedule", (state["step"], 0))
 
     def _move_to(self, step: int) -> None:
@@ -57,3 +60,37 @@ class Schedule:
                 if group["lr"] < 0:  # A linear decay, past its end.
                     group["lr"] *= 0
         self.step = max(self.step, step)
+
+
+def _capture(value: Any, within: tuple[object, ...]) -> Any:
+    """A scheduler's state is all of its attributes, such as other schedulers and functions."""
+    if isinstance(value, Optimizer | nn.Module) or any(value is outer for outer in within):
+        return {_REMADE: True}
+    if all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict")):
+        return {_INNER: _capture(value.state_dict(), (*within, value))}
+    if type(value) is dict:
+        return {key: _capture(part, within) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_capture(part, within) for part in value)
+    return {_REMADE: True} if callable(value) else value
+
+
+def _restore(saved: Any, own: Any) -> Any:
+    """The state that was captured, with the objects that are in the same places in `own`."""
+    if type(saved) in (list, tuple):
+        parts = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+        return type(saved)(_restore(part, parts.get(index)) for index, part in enumerate(saved))
+    if type(saved) is not dict:
+        return saved
+    if _REMADE in saved:
+        return own
+    if _INNER not in saved:
+        parts = own if isinstance(own, dict) else {}
+        return {key: _restore(part, parts.get(key)) for key, part in saved.items()}
+    if not hasattr(own, "load_state_dict"):
+        raise CheckpointError(
+            "the saved scheduler held another scheduler that the recipe's does not. Have the "
+            "recipe build it with all of its parts"
+        )
+    own.load_state_dict(_restore(saved[_INNER], own.state_dict()))
+    return own

@@ -20,7 +20,8 @@ from ..runtime.requests import Requests
 from ..runtime.supervisor import GRACE, Supervisor
 from ..signals import Latch
 from .building import build_replicas
-from .models import check_fits, copy_model
+from .copies.copying import CannotCopy, copy_model
+from .models import check_fits
 from .recipe import Recipe, check_recipe
 from .replica import Replica
 
@@ -115,8 +116,8 @@ class Trainer:
         if self._running.is_open and not self.is_running and not self._bus.hooks.inside:
             await self._bus.supervisor.changed.until(lambda: self._bus.supervisor.ended)
             refuse_if_claimed(self._replica.model)
-            return await run_once(copy_model, self._replica.model)
-        return await self._between_updates("get_model", copy_model)
+            return await run_once(_copy, self._replica.model)
+        return await self._between_updates("get_model", _copy)
 
     async def update_model(self, weights: nn.Module | Mapping[str, Any]) -> None:
         """Load a module's weights, or a state dict, between updates. The optimizer is kept."""
@@ -223,7 +224,7 @@ class Trainer:
         self._bus.hooks.refuse_inside(f"trainer.{call}()")
         try:
             if self._closing or supervisor.stopping:
-                raise self._refusal()
+                raise _refusal(self._bus.supervisor)
             return await self._requests.ask(work, ready)
         except Exception as error:
             supervisor.reported |= error is supervisor.failure
@@ -239,14 +240,24 @@ class Trainer:
         self._supervisor.changed.ring()
         await self._supervisor.leave(error)
 
-    def _refusal(self) -> BaseException:
-        supervisor = self._bus.supervisor
-        why = supervisor.stop_message if supervisor.stopping else "shut down"
-        return supervisor.failure or StateError(f"the trainer has ended ({why}); make a new one")
-
     def _refuse_callers(self) -> None:
-        self._running.fail(self._refusal())
-        self._requests.close(self._refusal())
+        self._running.fail(_refusal(self._bus.supervisor))
+        self._requests.close(partial(_refusal, self._bus.supervisor))
+
+
+def _refusal(supervisor: Supervisor) -> BaseException:
+    why = supervisor.stop_message if supervisor.stopping else "shut down"
+    return supervisor.failure or StateError(f"the trainer has ended ({why}); make a new one")
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    try:
+        return copy_model(model).model
+    except CannotCopy as error:
+        raise CannotCopy(
+            f"get_model makes a copy of the model, and {error}. Keep that out of the model, or "
+            "read ctx.model in a hook"
+        ) from error
 
 
 def _load(weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:

@@ -68,7 +68,7 @@ class Checkpointer(Plugin):
                 )
             self._damaged.add(later.path)
         if self._record is not None:
-            self._record.check_validated(event, self)
+            self._record.check(event, ctx, self)
             # From the disk, not from a checkpoint: the best may be newer than that.
             self._record.best = None
             for each in found:

@@ -9,7 +9,8 @@ from .watching import Mode, Watcher
 class EarlyStopping(Watcher):
     """Stops after `patience` validations in a row that do not beat the best by `min_delta`.
 
-    Without `mode`, names such as accuracy, auc and f1 are maximised, and the rest minimised.
+    Without `mode`, names such as accuracy and reward are maximised, and such as loss and rmse
+    minimised. A name that is not known is minimised, with a warning.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from operator import is_
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,11 @@ from asynctrain import Context
 def real(tensor: Tensor) -> Tensor:
     """The same memory without a graph, and a complex number as a pair."""
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+
+
+def is_trained(parameter: Tensor) -> bool:
+    """A loss may freeze a parameter again once it has had its part in the forward pass."""
+    return parameter.requires_grad or parameter.grad is not None
 
 
 def can_average(tensor: Tensor) -> bool:
@@ -54,16 +60,24 @@ class ModelTensors:
 
     def __init__(self, ctx: Context, plugin: str) -> None:
         self._ctx, self._plugin = ctx, plugin
+        self._ever_inside: set[Tensor] = set()
         self._scan()
         self.dtype = working_dtype(self.parameters.values())
         self.device = next(ctx.model.parameters()).device
 
-    def follow(self) -> None:
-        """Call in each update: a hook may have unfrozen a layer, or added one."""
-        if len(self._ctx.optimizer.param_groups) != self._groups:
+    def follow(self) -> list[str]:
+        """Call in each update: a hook may have unfrozen a layer, added one or replaced one.
+
+        Returns the names of the parameters that are new.
+        """
+        before, members = self.parameters, self._list_members()
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
             self._scan()
-        for name in [name for name in self.frozen if self.parameters[name].requires_grad]:
+        for name in [name for name in self.frozen if is_trained(self.parameters[name])]:
             self.frozen.remove(name)
+        if self.parameters is before:
+            return []
+        return [name for name, p in self.parameters.items() if before.get(name) is not p]
 
     def trained(self) -> dict[str, Tensor]:
         """The parameters that are trainable, or have been."""
@@ -85,9 +99,18 @@ class ModelTensors:
         """An infinity may be there on purpose, as in an attention mask."""
         return any(b.isnan().any() for b in self.buffers().values() if can_average(b))
 
+    def _list_members(self) -> list[object]:
+        members: list[object] = []
+        for module in self._ctx.model.modules():
+            members += (module, *module._parameters.values(), *module._buffers)
+        for group in self._ctx.optimizer.param_groups:
+            members += group["params"]
+        return members
+
     def _scan(self) -> None:
         model, groups = self._ctx.model, self._ctx.optimizer.param_groups
-        self._groups = len(groups)
+        self._members = self._list_members()
+        self._ever_inside.update(model.parameters())
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
         self._slots: dict[str, tuple[nn.Module, str]] = {
             f"{prefix}.{key}".lstrip("."): (module, key)
@@ -98,7 +121,11 @@ class ModelTensors:
         }
         # What is known to have been trained outlasts a resume, though it be frozen again.
         was_frozen = self._ctx.state.get("frozen", self.parameters)
-        self.frozen: list[str] = [n for n in was_frozen if not self.parameters[n].requires_grad]
+        self.frozen: list[str] = [
+            name
+            for name in was_frozen
+            if name in self.parameters and not self.parameters[name].requires_grad
+        ]
         self._ctx.state["frozen"] = self.frozen
         for name, tensor in (self.parameters | self.buffers()).items():
             if is_lazy(tensor) or (tensor.requires_grad and tensor.layout is not torch.strided):
@@ -106,8 +133,8 @@ class ModelTensors:
                     f"{self._plugin} cannot share {name}, which is lazy or stored sparse. For a "
                     "lazy module, pass one batch through the model before training"
                 )
-        inside = set(self.parameters.values())
-        for stray in (p for group in groups for p in group["params"] if p not in inside):
+        held = (p for group in groups for p in group["params"] if p.numel())
+        for stray in (p for p in held if p not in self._ever_inside):
             raise ValueError(
                 f"{self._plugin} cannot share a tensor of shape {list(stray.shape)} that the "
                 "optimizer trains and the model does not hold. Make it a parameter of the model"

@@ -10,10 +10,31 @@ from asynctrain import Context, Plugin, RunStarted, hook
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
-_HIGHER_IS_BETTER = re.compile(
-    r"(?<![a-z])(acc|accuracy|auc|auroc|f1|precision|recall|dice|m?iou|map|r2|mcc|bleu|rouge)"
-    r"(?![a-z])"
+# A word that names a fault outweighs the others, as in "reward_loss" or "top1_error".
+_FAULTS = "loss|error"
+_HIGHER_IS_BETTER = (
+    "acc|accuracy|ap|auc|auprc|auroc|bleu|chrf|corr|correlation|dice|em|exact match|f1|fbeta|hits|"
+    "hit rate|jaccard|kappa|m?iou|map|mcc|meteor|mrr|ndcg|pass|pearson|precision|psnr|r2|recall|"
+    "returns?|rewards?|rouge(l|lsum)?|sacrebleu|sensitivity|snr|spearman|specificity|ssim|success|"
+    "win rate"
 )
+_LOWER_IS_BETTER = (
+    "bpb|bpc|brier|cer|cost|cross entropy|ece|eer|err|fid|kl|lpips|mae|mape|mse|msle|nll|"
+    "perplexity|ppl|regret|rmse|smape|wer"
+)
+
+
+def infer_mode(metric: str) -> Mode:
+    """Which way a metric of this name gets better, if the name says so."""
+    words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
+    words = re.sub("[_-]", " ", words)
+    if re.search(_FAULTS, words):
+        return "min"
+    higher, lower = (
+        bool(re.search(f"(?<![a-z])({names})(?![a-z])", words))
+        for names in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER)
+    )
+    return None if higher == lower else "max" if higher else "min"
 
 
 class Record:
@@ -26,10 +47,9 @@ class Record:
             raise ValueError(f'mode must be "min" or "max"; got {mode!r}')
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be at least 0, such as 0.001; got {min_delta!r}")
-        words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
-        higher = _HIGHER_IS_BETTER.search(words) and not re.search("loss|error", words)
+        known = mode or infer_mode(metric)
         self.metric = metric
-        self.mode = mode or ("max" if higher else "min")
+        self.mode, self._is_a_guess = known or "min", known is None
         self.min_delta = min_delta
         self.best: float | None = None
 
@@ -43,11 +63,16 @@ class Record:
             self.best = score
         return better
 
-    def check_validated(self, event: RunStarted, plugin: Plugin) -> None:
+    def check(self, event: RunStarted, ctx: Context, plugin: Plugin) -> None:
         if not event.validates:
             raise ValueError(
                 f"{plugin.name} follows the validation metric {self.metric!r}, and this run has "
                 "no validation; pass fit(train, validation=...)"
+            )
+        if self._is_a_guess and not ctx.rank:
+            ctx.log.warning(
+                f"{plugin.name} cannot tell from its name whether {self.metric!r} is better high "
+                'or low, and takes lower to be better. Say which, with mode="max" or mode="min"'
             )
 
 
@@ -69,7 +94,7 @@ class Watcher(Plugin):
 
     @hook(RunStarted)
     def check(self, event: RunStarted, ctx: Context) -> None:
-        self._record.check_validated(event, self)
+        self._record.check(event, ctx, self)
 
     def note(self, metrics: Mapping[str, float]) -> None:
         self.waited = 0 if self._record.beaten_by(metrics) else self.waited + 1

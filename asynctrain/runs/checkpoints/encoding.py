@@ -76,6 +76,16 @@ class Freezer:
         return copy.copy_(tensor)
 
 
+class _Rehearsal(Freezer):
+    def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
+        return tensor
+
+
+def check_savable(value: Any, name: str) -> None:
+    """Raise the CheckpointError that saving `value` would, without copying its tensors."""
+    _Rehearsal().freeze({name: value})
+
+
 def thaw(value: Any) -> Any:
     """Undo what `freeze` did to the types that torch.load refuses."""
     if type(value) in (list, tuple):

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...errors import CheckpointError
 from .encoding import thaw
 from .manifest import (
+    EXTRAS,
     MANIFEST,
     PARTIAL,
     STATE,
@@ -51,6 +52,9 @@ def write(path: Path, contents: Contents) -> None:
         if contents.state is not None:
             with (partial / STATE).open("wb") as file:
                 torch.save(contents.state | {"extras": extras}, file)
+        elif any(extras.values()):
+            with (partial / EXTRAS).open("wb") as file:
+                torch.save(extras, file)
         manifest = make_manifest(partial, contents.step, contents.epoch, contents.metrics)
         (partial / MANIFEST).write_text(manifest, encoding="utf-8")
         for written in list(partial.iterdir()):
@@ -73,9 +77,10 @@ def read(checkpoint: Checkpoint) -> Contents:
             if name.endswith(_SUFFIX)
         }
         if checkpoint.resumable:
-            state = thaw(torch.load(path / STATE, map_location="cpu", weights_only=True))
-            for name, extras in state.pop("extras").items():
-                weights[name] |= extras
+            state = _load(path / STATE)
+        extras = _load(path / EXTRAS) if EXTRAS in checkpoint.files else {}
+        for name, entries in (extras if state is None else state.pop("extras")).items():
+            weights[name] |= entries
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, LookupError) as error:
         raise damaged(path, f"it cannot be loaded ({type(error).__name__})") from error
     return Contents(checkpoint.step, checkpoint.epoch, checkpoint.metrics, weights, state)
@@ -88,7 +93,7 @@ def read_newest(path: Path, warn: Callable[[str], object]) -> tuple[Path, Conten
         if not checkpoint.resumable:
             raise CheckpointError(
                 f"the checkpoint {path} holds weights alone, so a run cannot resume from it. "
-                "Resume from its folder, or load its model.safetensors into a model"
+                "Resume from its folder, or load it into a model with load_checkpoint"
             )
         return path, read(checkpoint)
     if not path.exists() and (path.name in ("last", "best") or path.suffix in (".ckpt", ".pt")):
@@ -111,6 +116,10 @@ def read_newest(path: Path, warn: Callable[[str], object]) -> tuple[Path, Conten
             f"{faults[0]}"
         )
     return None
+
+
+def _load(file: Path) -> Any:
+    return thaw(torch.load(file, map_location="cpu", weights_only=True))
 
 
 def _is_plain(value: object) -> bool:

@@ -56,6 +56,18 @@ class Folders:
                     shutil.rmtree(leftover)
         return folder
 
+    def reserve(self, name: PathName) -> None:
+        """Lock a folder ahead of the first save, and make sure that it can be written to."""
+        try:
+            trial = self.lock(name) / (PARTIAL + "trial")
+            trial.mkdir()
+            trial.rmdir()
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot write checkpoints to {name}: {error}. Use a folder that can be written "
+                "to; resume_from= may still be this one"
+            ) from error
+
     def new_path(self, name: PathName, kind: str, step: int) -> Path:
         """A step that is saved again gets a revision: nothing on disk is ever overwritten."""
         with self._mutex:

@@ -16,8 +16,9 @@ from ...errors import CheckpointError
 
 PathName: TypeAlias = str | os.PathLike[str]
 
-FORMAT, VERSION = "asynctrain-checkpoint", 1
+FORMAT, VERSION = "asynctrain-checkpoint", 2
 MANIFEST, WEIGHTS, STATE = "manifest.json", "model.safetensors", "state.pt"
+EXTRAS = "extras.pt"
 PARTIAL = ".asynctrain-partial-"
 NAME = re.compile(r"(step|best)-(\d{8,})(?:\.(\d+))?")
 _MAX_BYTES = 2**20

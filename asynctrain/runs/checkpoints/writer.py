@@ -24,6 +24,8 @@ class Writer:
     """
 
     def __init__(self, bus: Bus) -> None:
+        self.expects_saves = False
+        """Whether a plugin has locked a folder, as one does that is going to save."""
         self._bus = bus
         self._folders = Folders()
         bus.supervisor.defer(self._folders.release)
@@ -33,8 +35,9 @@ class Writer:
         self._writing: dict[str, Election[Exception | None]] = {}
 
     async def lock(self, folder: PathName) -> None:
+        self.expects_saves = True
         if not self._bus.team.rank:
-            await self._chores.run(self._folders.lock, folder)
+            await self._chores.run(self._folders.reserve, folder)
 
     async def new_path(self, folder: PathName, kind: str, step: int) -> Path:
         if self._bus.team.rank:

@@ -40,6 +40,7 @@ class IsolatedRun(Engine):
         self._starting: Election[ChildProcess] | None = None
         self._copied: list[Registered] = []
         self._outlets: dict[str, Outlet] = {}
+        self._source_errors: list[Exception] = []
         self._step, self._rate = 0, 0.0
         self._paused = paused
         self._resumed: dict[str, Any] | None = None
@@ -174,9 +175,14 @@ class IsolatedRun(Engine):
 
     async def _take_outcome(self, outcome: Outcome) -> None:
         if outcome.error is not None and self.supervisor.failure is None:
-            self.supervisor.fail(await self._thread.run(unpack_error, *outcome.error))
+            # A source's very error, not a copy that has been there and back.
+            own = [each for each in self._source_errors if each.__notes__[-1] in outcome.error[0]]
+            error = own[0] if own else await self._thread.run(unpack_error, *outcome.error)
+            self.supervisor.fail(error)
         if outcome.result is not None:
-            result = await self._thread.run(unpack_result, outcome.result, self.setup.recipe)
+            result = await self._thread.run(
+                unpack_result, outcome.result, self.setup.recipe, self.supervisor.name
+            )
             await self._thread.run(load_state_dicts, self._copied, outcome.plugins)
             outlet = self._outlets.get("training")
             late = [] if outlet is None else outlet.in_transit(outcome.received)
@@ -232,8 +238,11 @@ class IsolatedRun(Engine):
         try:
             return await self._outlets[role].next(afresh)
         except Exception as error:
-            self.supervisor.fail(error)  # The very error, not a copy that has been there and back.
+            self._source_errors.append(error)
             raise
+
+    def on_source_epoch(self, role: str, epoch: int) -> None:
+        self._outlets[role].source.set_epoch(epoch)
 
     def on_source_state(self, role: str, state: Any) -> None:
         source: Any = self._outlets[role].source.batches

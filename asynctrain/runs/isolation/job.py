@@ -1,7 +1,7 @@
 """What the host sends to start a run, and what the child sends when it has ended."""
 
 import dataclasses
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from ...events.registry import Registered
 from ...runtime.children.packing import pack, pack_named, unpack, unpack_named
 from ...runtime.randomness import RandomStream
 from ...training.recipe import Recipe, make_model
+from ...training.switches import read_switches, set_switches
+from ..checkpoints.weights import fitted, weights_of
 from ..plan import Plan, Setup, Validation
 from ..result import Result
 from .peer import Peer
@@ -102,16 +104,17 @@ def pack_result(result: Result, recipe: Recipe) -> dict[str, Any]:
     if not isinstance(recipe.model, nn.Module):
         with suppress(Exception):
             return vars(result) | {"model": pack(result.model)}
-    return vars(result) | {"model": result.model.state_dict()}
+    return vars(result) | {"model": (weights_of(result.model), read_switches(result.model))}
 
 
-def unpack_result(fields: dict[str, Any], recipe: Recipe) -> Result:
+def unpack_result(fields: dict[str, Any], recipe: Recipe, run: str) -> Result:
     if isinstance(fields["model"], bytes):
         model = unpack(fields["model"])
     else:
         # Any seed will do: building a model must only leave the host's generator alone.
-        built_here = not isinstance(recipe.model, nn.Module)
-        with RandomStream(0, lambda: False) if built_here else nullcontext():
+        with RandomStream(0, run, "the result's model").aside():
             model = make_model(recipe)
-        model.load_state_dict(fields["model"])
+        weights, switches = fields["model"]
+        set_switches(model, switches)
+        model.load_state_dict(fitted(model, weights, getattr(weights, "_metadata", None)))
     return Result(**fields | {"model": model})

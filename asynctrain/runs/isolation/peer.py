@@ -73,6 +73,7 @@ class Peer:
             self._line.shutdown(socket.SHUT_RDWR)
         await self._receiver.close()
         self._line.close()
+        self._handlers, self._lost = None, lambda: None  # They refer back to this.
 
     def _send(self, kind: str, number: int, name: str, value: object) -> None:
         if not self._sender.closed:
@@ -118,7 +119,7 @@ class Peer:
             self._soon(self._dispatch, kind, number, name, value)
 
     def _dispatch(self, kind: str, number: int, name: str, value: Any) -> None:
-        if kind == "tell":
+        if kind == "tell" and self._handlers is not None:
             try:
                 getattr(self._handlers, f"on_{name}")(*value)
             except Exception as error:

@@ -28,7 +28,8 @@ class Outlet:
         self._last: Any = None
 
     def handle(self, role: str) -> Handle:
-        return Handle(role, self.source.is_one_shot, self.source.has_state, state_of(self.source))
+        source = self.source
+        return Handle(role, source.is_one_shot, source.has_state, state_of(source))
 
     async def next(self, afresh: bool) -> tuple[list[Any], Any]:
         """One batch, or none at the end, and the source's state after it."""
@@ -65,6 +66,9 @@ class Inlet:
         if handle.has_state:
             self.state_dict = lambda: self._state
             self.load_state_dict = self._load
+
+    def set_epoch(self, epoch: int) -> None:
+        self._peer.tell("source_epoch", self._role, epoch)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         self._afresh = True

@@ -31,10 +31,11 @@ class GradientAveraging(Averaging):
         if ctx.replicas == 1:
             return
         model, pool = self._replicas[ctx.replica]
-        model.follow()
+        new = model.follow()
         gradients = {n: p.grad for n, p in model.parameters.items() if p.grad is not None}
         sparse = {name: gradients.pop(name) for name, g in list(gradients.items()) if g.is_sparse}
-        any_sparse = pool.add_up(gradients | split_buffers(model)[0], event.weight, bool(sparse))
+        dense = gradients | split_buffers(model)[0]
+        is_unusual = pool.add_up(dense, event.weight, flag=bool(sparse or new))
         for name, parameter in model.parameters.items():
             if name not in pool.weights:
                 parameter.grad = None
@@ -43,7 +44,8 @@ class GradientAveraging(Averaging):
                 parameter.grad = torch.empty_like(parameter)
             assert parameter.grad is not None
             pool.divide(name, pool.weight, into=parameter.grad)
-        if any_sparse:
+        if is_unusual:
+            _share_new_parameters(ctx, model, new)
             _add_sparse(ctx, model, sparse, event.weight / (pool.weight or 1))
         pool.load_buffers()
         if not pool.weight:
@@ -51,6 +53,19 @@ class GradientAveraging(Averaging):
         elif pool.is_anyone_idle:
             share_counters(ctx, model, event.weight)
         ctx.skip_together()
+
+
+def _share_new_parameters(ctx: Context, model: ModelTensors, new: list[str]) -> None:
+    """A layer that a hook has made in each replica would have other initial weights in each."""
+    first, *others = ctx.all_gather({name: model.parameters[name].detach().clone() for name in new})
+    if any(theirs.keys() != first.keys() for theirs in others):
+        names = sorted({name for theirs in (first, *others) for name in theirs})
+        raise ValueError(
+            f"only some of the replicas have new parameters ({', '.join(names[:5])}). Change the "
+            "model in a hook that runs in all of them, such as one on PreUpdate without replica="
+        )
+    for name, value in first.items():
+        model.load(name, value)
 
 
 def _add_sparse(ctx: Context, model: ModelTensors, own: dict[str, Tensor], share: float) -> None:

@@ -39,6 +39,7 @@ class ParameterAveraging(Averaging):
         if ctx.replicas == 1:
             return
         model, pool = self._replicas[ctx.replica]
+        model.follow()
         weight, trained = ctx.state.pop("weight", 0.0), model.trained()
         if is_lost := not all_finite(trained.values()) or model.has_nan_buffer():
             ctx.log.warning("left a replica out of this average: its weights are not finite")

@@ -99,8 +99,8 @@ class ParameterServerHook(Plugin):
     @hook(PostUpdate)
     def push(self, event: PostUpdate, ctx: Context) -> None:
         link = self._links[ctx.replica]
+        link.ledger.follow()
         if not event.skipped:
-            link.ledger.model.follow()
             link.ledger.state["weight"] += event.weight
         if event.step % self.every == 0:
             link.sync()

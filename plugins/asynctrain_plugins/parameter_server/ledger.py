@@ -72,8 +72,22 @@ class Ledger:
             state["residual"] = torch.zeros_like(self._change)
         self._sent = state.setdefault("sent", self._sent)
 
+    def follow(self) -> None:
+        """Take note of a hook's changes to the model, whose form at the server is fixed."""
+        before = self.model.parameters
+        self.model.follow()
+        now = self.model.parameters
+        for name in self._anchors if now is not before else ():
+            if name not in now or real(now[name]).shape != self._anchors[name].shape:
+                raise ValueError(
+                    f"{name} has been removed from the model or given another shape, and the "
+                    "parameter server cannot follow that. Begin a new run and server, or use "
+                    "GradientAveraging() or ParameterAveraging(every=10)"
+                )
+
     def measure(self, is_last: bool) -> Push:
         """Close the account of what was learned since the last push. On the replica's thread."""
+        self.follow()
         ctx, state, model = self._ctx, self.state, self.model
         push = Push(weight=state["weight"], schedule_step=ctx.schedule_step, is_last=is_last)
         state["weight"] = 0.0
@@ -117,6 +131,7 @@ class Ledger:
     @torch.no_grad()
     def take_up(self, reply: Parcel, keep_progress: bool) -> None:
         """Move the model to the server's weights, plus what is unsent. On the replica's thread."""
+        self.follow()
         flat, view, model = reply.dense, self.state.get("view"), self.model
         if view is not None and flat is not None:
             view.copy_(flat)

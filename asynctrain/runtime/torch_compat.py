@@ -1,0 +1,172 @@
+"""Private names of torch, each behind a function that still works when the name is gone."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# Storage.
+
+
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """A copy that shares memory with `tensor` until either is written to, if there can be one."""
+    try:
+        return torch._lazy_clone(tensor)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def can_copy_on_write() -> bool:
+    return hasattr(torch, "_lazy_clone")
+
+
+def is_unwritten_copy(tensor: Tensor) -> bool:
+    """Whether it has been on either side of a `copy_on_write`, and not been written to since."""
+    try:
+        return bool(vars(torch._C)["_is_cow_tensor"](tensor))
+    except KeyError:
+        return False
+
+
+def count_tensors_on(storage: torch.UntypedStorage) -> int | None:
+    """How many tensors in the process use `storage`, or None if torch will not say."""
+    try:
+        return torch._C._storage_Use_Count(storage._cdata) - 1  # The argument is the other user.
+    except AttributeError:
+        return None
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that `tensor` is a view of."""
+    return getattr(tensor, "_base", None)
+
+
+def count_writes(tensor: Tensor) -> int:
+    """Rises with each change in place, except for those that are made through `.data`."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+# Modules and their parameters.
+
+
+def gradient_hooks(tensor: Tensor) -> list[tuple[str, Callable[..., Any]]]:
+    """The hooks on a tensor, each with the name of the method that registers such a hook."""
+    kinds = {
+        "register_hook": "_backward_hooks",
+        "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks",
+    }
+    return [
+        (method, hook)
+        for method, attribute in kinds.items()
+        for hook in (getattr(tensor, attribute, None) or {}).values()
+    ]
+
+
+def add_gradient_hooks(tensor: Tensor, hooks: list[tuple[str, Callable[..., Any]]]) -> None:
+    """Register what `gradient_hooks` gave. A hook outlasts the freezing of its parameter."""
+    for method, hook in hooks:
+        requires_grad = tensor.requires_grad
+        getattr(tensor.requires_grad_(), method)(hook)
+        tensor.requires_grad_(requires_grad)
+
+
+def live_members(module: nn.Module) -> list[Collection[object]] | None:
+    """Views that change when the module gains or loses a submodule, a parameter or a buffer."""
+    try:
+        return [module._modules.values(), module._parameters.values(), module._buffers.keys()]
+    except AttributeError:
+        return None
+
+
+def persistent_buffers(module: nn.Module) -> list[str]:
+    """The names of the module's own buffers that belong in its state dict, even if None."""
+    try:
+        return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    except AttributeError:
+        saved = module.state_dict()
+        return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from tracing `function`, without importing the compiler to say so."""
+    with suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+# Random operators.
+
+
+class Draw(NamedTuple):
+    """A random operator that is about to use the default generator of `device`."""
+
+    device: torch.device
+    run: Callable[..., Any]
+    takes_generator: bool
+    """Whether `run` accepts `generator=`. The fused dropout kernels of GPUs do not."""
+
+
+# A dispatch mode would see every operator, slow each one down, and change how some of them round.
+# A dispatch key that a thread switches on for itself costs nothing but for the random ones. This
+# is the key that torch sets aside for such a mode, and that nothing else has kernels for.
+_KEY = "TESTING_ONLY_GenericMode"
+_COMPOSITE = "CompositeImplicitAutograd"
+_libraries: list[torch.library.Library] = []
+
+
+class DrawRouter:
+    """Hands the random operators of threads that are `routing` to `handle`. Make only one.
+
+    It raises AttributeError or RuntimeError if this version of torch cannot do that.
+    """
+
+    def __init__(self, handle: Callable[[Draw], Any]) -> None:
+        self._handle = handle
+        self._key: Any = torch._C._parse_dispatch_key(_KEY)
+        self._guard = torch._C._IncludeDispatchKeyGuard
+        self._tracing = torch._C.DispatchKey.Python, torch._C.DispatchKey.Functionalize
+        others, ours = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        _libraries.extend([others, ours])  # A library that is freed takes its kernels along.
+        others.fallback(torch.library.fallthrough_kernel, _KEY)
+        never_compile(DrawRouter._kernel)
+        for operator, names in _random_operators():
+            ours.impl(operator, partial(self._kernel, operator, names), _KEY, with_keyset=True)
+
+    def routing(self) -> AbstractContextManager[None]:
+        """Route the calling thread's draws for the length of a `with` block."""
+        return self._guard(self._key)
+
+    def _kernel(self, operator: Any, names: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        run = partial(operator.redispatch, keys.remove(self._key), *args)
+        if given.get("generator") is not None:
+            return run(**kwargs)
+        tensors = [each for each in given.values() if isinstance(each, Tensor)]
+        device = tensors[0].device if tensors else torch.device("meta")
+        if any(map(keys.has, self._tracing)):  # What runs below these keys is out of our sight.
+            return self._handle(Draw(device, partial(run, **kwargs), takes_generator=False))
+        if "generator" in names and device.type != "meta":
+            return self._handle(Draw(device, partial(run, **kwargs), takes_generator=True))
+        drops = given.get("train", True) and any(map(given.get, ("p", "dropout", "dropout_p")))
+        if device.type == "cuda" and drops:
+            return self._handle(Draw(device, partial(run, **kwargs), takes_generator=False))
+        return run(**kwargs)  # If it draws, it does so by calling another of these operators.
+
+
+def _random_operators() -> Iterator[tuple[Any, list[str]]]:
+    """Each with the names of its arguments. Those that only call others are left out."""
+    for full_name in torch._C._dispatch_get_all_op_names():
+        name, _, overload = full_name.removeprefix("aten::").partition(".")
+        if "::" in name or torch._C._dispatch_has_kernel_for_dispatch_key(full_name, _COMPOSITE):
+            continue
+        names = [each.name for each in torch._C._get_schema(f"aten::{name}", overload).arguments]
+        # Looking every operator up, to read its tags, would take five times as long.
+        if re.search("generator|dropout|rand", " ".join([name, *names])) and "choice" not in name:
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            if torch.Tag.nondeterministic_seeded in operator.tags:
+                yield operator, names

@@ -1,0 +1,90 @@
+"""An optimizer's parameter groups by name, so that saved state goes to the right parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .models import plain_name
+
+_OUTSIDE, _REPLACED = "<a tensor outside the model, number {}>", "<a replaced parameter>"
+
+
+class Groups:
+    """`torch.optim` matches state to parameters by position, whatever they are."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        self._model, self._optimizer = model, optimizer
+        inside = set(model.parameters())
+        held = [p for group in optimizer.param_groups for p in group["params"] if p not in inside]
+        self._outside = {_OUTSIDE.format(number): p for number, p in enumerate(held, 1)}
+        self._built = self._names()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"built": self._built, "now": self._names(), "outside": self._outside}
+
+    def misfits(self, saved: dict[str, Any]) -> list[str]:
+        """The recipe must build the groups either as they were built before, or as they became."""
+        own, known = list(map(sorted, self._names())), self._tensors()
+        if own not in (list(map(sorted, saved["built"])), list(map(sorted, saved["now"]))):
+            return _differences(saved["now"], own)
+        faults = [
+            f"{name} is {list(value.shape)}, not {list(known[name].shape)}"
+            for name, value in saved["outside"].items()
+            if name in known and known[name].shape != value.shape
+        ]
+        lost = {name for group in saved["now"] for name in group} - known.keys() - {_REPLACED}
+        return faults + [f"its optimizer holds {name}, which is not here" for name in sorted(lost)]
+
+    def load_state_dict(self, saved: dict[str, Any], state: dict[str, Any]) -> None:
+        """Change the groups as the saved run had changed them, and load the optimizer's `state`."""
+        groups, known, own = self._optimizer.param_groups, self._tensors(), self._names()
+        del groups[len(saved["now"]) :]
+        for index, names in enumerate(saved["now"]):
+            if index < len(own) and sorted(own[index]) == sorted(names):
+                continue
+            # One that was taken out of the model gets no gradient again, so any tensor will do.
+            held = [known[n] if n in known else nn.Parameter(torch.zeros(0)) for n in names]
+            if index < len(own):
+                groups[index]["params"] = held
+            else:
+                has_names = "param_names" in groups[0]
+                self._optimizer.add_param_group(
+                    {"params": list(zip(names, held, strict=True)) if has_names else held}
+                )
+        for index, (theirs, ours) in enumerate(zip(saved["now"], self._names(), strict=True)):
+            if theirs != ours:
+                _reorder(state["param_groups"][index], theirs, ours)
+        self._optimizer.load_state_dict(state)
+        self._built = saved["built"]
+        for name, tensor in self._outside.items():
+            tensor.detach().copy_(saved["outside"].get(name, tensor.detach()))
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {plain_name(n): p for n, p in self._model.named_parameters()} | self._outside
+
+    def _names(self) -> list[list[str]]:
+        names = {tensor: name for name, tensor in self._tensors().items()}
+        groups = self._optimizer.param_groups
+        return [[names.get(p, _REPLACED) for p in group["params"]] for group in groups]
+
+
+def _reorder(group: dict[str, Any], theirs: list[str], ours: list[str]) -> None:
+    places = {name: place for place, name in enumerate(theirs)}
+    for key in {"params", "param_names"} & group.keys():
+        group[key] = [group[key][places[name]] for name in ours]
+
+
+def _differences(theirs: list[list[str]], ours: list[list[str]]) -> list[str]:
+    if len(theirs) != len(ours):
+        sizes = [[len(group) for group in groups] for groups in (theirs, ours)]
+        return [f"its optimizer has groups of {sizes[0]} parameters, not {sizes[1]}"]
+    faults = []
+    for index, (saved, own) in enumerate(zip(theirs, ours, strict=True)):
+        group = f"its optimizer's group {index}"
+        faults += [
+            f"{group} holds {name}, and this one's does not" for name in saved if name not in own
+        ]
+        faults += [f"{group} does not hold {name}" for name in own if name not in saved]
+    return faults[:5]
