@@ -66,8 +66,10 @@ class _Copier(Memo):
         self._model, self._is_brief = model, purpose == "stand-in"
         self._states = list(stateful_parts(losses, model).values()) if purpose != "replica" else []
         roots = [model, *self._states]
-        super().__init__(Graph(roots))
-        self._shared = self.graph.held_from_outside() if purpose == "replica" else set()
+        graph = Graph(roots)
+        # This counts references, so it comes before anything here takes one.
+        self._shared = graph.held_from_outside() if purpose == "replica" else set()
+        super().__init__(graph)
         self._captured: set[int] = set()
         self._needed: set[int] = set()
         self.has_links = bool(self.graph.of_type(LINKS))
