@@ -37,6 +37,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from asynctrain import (
     Arrays,
     CheckpointError,
+    EpochEnded,
     Loss,
     Orchestrator,
     Partitions,
@@ -47,6 +48,7 @@ from asynctrain import (
     Validation,
     WorkerError,
     hook,
+    supervised,
 )
 from asynctrain.runtime import channel
 from asynctrain.testing import Fail, Gate, Recorder, tiny_data, tiny_recipe
@@ -139,6 +141,39 @@ def test_validation_is_the_mean_over_all_rows_at_any_batch_size(children):
         return scores, await job(recipe).evaluate(rows)
 
     assert the_same(children.job(rank)) == ([2.0] * 6, {"rows": 5})
+
+
+@pytest.mark.parametrize("rows", [200, 20])
+def test_a_metric_object_scores_the_rows_of_all_processes(children, rows):
+    x, y = tiny_data(1, batch_size=rows)[0]
+
+    async def rank(me):
+        from torchmetrics.classification import MulticlassAUROC
+
+        recorder, source = Recorder(EpochEnded), Arrays(x, y, batch_size=25)
+        recipe = tiny_recipe(
+            model=lambda: nn.Linear(4, 3),
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0),
+            loss=supervised(nn.CrossEntropyLoss(), metrics={"auroc": MulticlassAUROC(3)}),
+        )
+        result = await job(recipe, recorder, seed=0).fit(source, source)
+        truth = MulticlassAUROC(3)(result.model(x).detach(), y).item()
+        return result.metrics["auroc"] - truth, recorder.events[0].metrics["auroc"] - truth
+
+    assert children.job(rank) == [(pytest.approx(0, abs=1e-6),) * 2] * 2
+
+
+def test_one_ranks_source_fails_the_job_after_its_batches(children):
+    async def rank(me):
+        def batches():
+            yield from values(*[1] * (3 if me else 50))
+            raise Boom
+
+        recorder = Recorder(PostUpdate)
+        (error,) = await asyncio.gather(job(None, recorder).fit(batches()), return_exceptions=True)
+        return type(error).__name__, len(recorder.events)
+
+    assert children.job(rank) == [("WorkerError", 3), ("Boom", 3)]
 
 
 def test_between_two_averages_rank_0s_weights_are_scored(children):
