@@ -166,7 +166,7 @@ def test_a_metric_object_scores_the_rows_of_all_processes(children, rows):
 def test_one_ranks_source_fails_the_job_after_its_batches(children):
     async def rank(me):
         def batches():
-            yield from values(*[1] * (3 if me else 50))
+            yield from values(*[1] * (3 if me.rank else 50))
             raise Boom
 
         recorder = Recorder(PostUpdate)
