@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import inspect
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 _ONLY_TENSORS = frozenset([Tensor])
 _PLAIN = (tuple, list)
+_MOVES = {"to", "cpu", "cuda", "pin_memory"}
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -79,29 +82,55 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
 def _copy_array(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         return array.copy(order="K")
+    if torch.is_inference_mode_enabled():  # A generator may yield from inside such a block.
+        with torch.inference_mode(False):
+            return _copy_array(array)
     return array if array.requires_grad else array.clone()
 
 
-def copy_batch(batch: Any, copy_array: Callable[[Any], Any] = _copy_array) -> Any:
+def copy_batch(
+    batch: Any, copy_array: Callable[[Any], Any] = _copy_array, *, is_field: bool = False
+) -> Any:
     """A copy with containers, tensors and arrays of its own. Other objects stay themselves."""
     if isinstance(batch, Tensor | np.ndarray):
         return copy_array(batch)
     if type(batch) in _PLAIN:
-        return type(batch)([copy_batch(part, copy_array) for part in batch])
-    parts = dict(_parts(batch))
+        return type(batch)([copy_batch(part, copy_array, is_field=True) for part in batch])
+    is_container = isinstance(batch, tuple | list | Mapping)
+    parts = dict(_parts(batch)) if is_container else _fields_of_a_record(batch, is_field)
     if not parts:
-        fields = {} if callable(batch) else getattr(batch, "__dict__", {})
-        if arrays := {k: v for k, v in fields.items() if isinstance(v, Tensor | np.ndarray)}:
-            batch = copy.copy(batch)
-            vars(batch).update(copy_batch(arrays, copy_array))
-        return copy.copy(batch) if isinstance(batch, list | dict | bytearray) else batch
-    copies = {key: copy_batch(part, copy_array) for key, part in parts.items()}
-    is_record = hasattr(batch, "_fields") or dataclasses.is_dataclass(batch)
-    if is_record or isinstance(batch, dict | UserDict):
-        return _replace(batch, copies)
-    with suppress(TypeError):  # A container of the user's own, which only it knows how to build.
+        return copy.copy(batch) if type(batch) in (dict, bytearray) else batch
+    copies = {key: copy_batch(part, copy_array, is_field=True) for key, part in parts.items()}
+    with suppress(Exception):  # What cannot be built again is at least no worse off than before.
+        if (
+            not is_container
+            or hasattr(type(batch), "_fields")
+            or isinstance(batch, dict | UserDict)
+        ):
+            return _replace(batch, copies)
         return copy.deepcopy(batch, {id(parts[key]): copies[key] for key in parts})
     return batch
+
+
+def _fields_of_a_record(value: object, is_field: bool) -> dict[str, Any]:
+    """The attributes of an object that holds arrays as data, and is not a live thing in a batch.
+
+    A field that has methods of its own, such as the replay buffer that a batch came from, is live.
+    """
+    if isinstance(value, str | int | float | None) or callable(value):
+        return {}
+    members = {name: each for kind in type(value).__mro__ for name, each in vars(kind).items()}
+    methods = {name for name, each in members.items() if inspect.isfunction(each)}
+    if is_field and any(name == "__iter__" or name[0] != "_" for name in methods - _MOVES):
+        return {}
+    slots = [name for name, each in members.items() if inspect.ismemberdescriptor(each)]
+    fields = {
+        name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)
+    }
+    fields |= getattr(value, "__dict__", {})
+    return (
+        fields if any(isinstance(each, Tensor | np.ndarray) for each in leaves_of(fields)) else {}
+    )
 
 
 def count_rows(batch: Any) -> int | None:
@@ -119,10 +148,19 @@ def agreed_rows(batch: Any) -> int | None:
             one, other = features.shape, labels.shape
             if one and other and one[0] == other[0]:
                 return one[0]
-    if isinstance(batch, list) and batch and all(type(part) is tuple for part in batch):
-        return len(batch)  # Samples that were not collated. A DataLoader's fields are lists.
     counts = _possible_rows(batch, is_field=False)
+    if isinstance(batch, list) and batch and all(type(part) is tuple for part in batch):
+        # Samples that were not collated, unless they are sub-batches with the same rows.
+        return len(batch) if not counts or any(map(_is_scalar, batch[0])) else counts[0]
+    if counts and counts[1:]:  # A field of plain numbers, such as labels, settles the matter.
+        fields = [part for _, part in _parts(batch) if type(part) in _PLAIN]
+        sizes = {len(field) for field in fields if all(map(_is_scalar, field))}
+        counts = [count for count in counts if count in sizes] or counts
     return counts[0] if counts else None
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, Number) or (isinstance(value, Tensor) and not value.ndim)
 
 
 def _possible_rows(batch: Any, is_field: bool) -> list[int] | None:

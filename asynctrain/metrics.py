@@ -18,7 +18,7 @@ MetricState = list[dict[str, Any]]
 
 
 def is_metric_object(metric: object) -> bool:
-    return isinstance(metric, nn.Module) and hasattr(type(metric), "metric_state")
+    return isinstance(metric, nn.Module) and hasattr(type(metric), "update_count")
 
 
 class Observation(NamedTuple):

@@ -35,6 +35,7 @@ from asynctrain import (
     StateError,
     Trainer,
     Validation,
+    ValidationEnded,
     list_checkpoints,
 )
 from asynctrain.cli import main
@@ -362,3 +363,26 @@ async def test_a_listed_checkpoint_is_a_path_and_says_whose_scores_it_has(tmp_pa
 async def test_what_lightning_would_resume_from_gets_a_warning(tmp_path, logs, name):
     await Orchestrator(scalar_recipe()).fit(values(1), resume_from=tmp_path / name)
     assert "starting afresh" in messages(logs)[0]
+
+
+async def test_a_best_checkpoint_is_not_overwritten_in_memory_by_the_next(tmp_path, monkeypatch):
+    gate, write, written = Gate(), files.write, []
+
+    def slowly(path, contents):
+        gate.hold()
+        if contents.state is None:
+            written.append((contents.step, contents.weights["model"]["w"].item()))
+        write(path, contents)
+
+    monkeypatch.setattr(files, "write", slowly)
+    recorder = Recorder(ValidationEnded)
+    orchestrator = Orchestrator(
+        scalar_recipe(), plugins=[Checkpointer(tmp_path, best="loss"), recorder]
+    )
+    async with orchestrator.open_run(values(1, 1, 1), Validation(values(1), every=1)) as run:
+        await recorder.wait_for(ValidationEnded, step=2)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(recorder.wait_for(ValidationEnded, step=3), 0.2)
+        gate.open()
+        await run.wait()
+    assert written == [(1, -1), (2, -2), (3, -3)]

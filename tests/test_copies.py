@@ -1,6 +1,7 @@
 """Copies of a model: what they share, what they do not, and what a change to a model reaches."""
 
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -14,11 +15,13 @@ from asynctrain import (
     Orchestrator,
     PostUpdate,
     PreUpdate,
+    RunStarted,
+    Trainer,
     Validation,
     hook,
 )
 from asynctrain.runtime import torch_compat
-from asynctrain.testing import tiny_data, tiny_recipe
+from asynctrain.testing import Gate, tiny_data, tiny_recipe
 from asynctrain.training.copies.borrowing import borrowed
 from asynctrain.training.copies.copying import copy_model
 from asynctrain_plugins import GradientAveraging, ParameterAveraging, WeightAverage
@@ -167,6 +170,9 @@ def capturing(how):
     if how == "object":
         extractor = Extractor(model[0])
         return recipe(model, lambda m, batch: cross_entropy(m, batch) + extractor.hidden.std())
+    if how == "list of objects":
+        taps = [Extractor(layer) for layer in model[:2]]
+        return recipe(model, lambda m, b: cross_entropy(m, b) + sum(t.hidden.std() for t in taps))
     if how == "dict":
         model[0].register_forward_hook(lambda module, inputs, output: kept.update(hidden=output))
         return recipe(model, lambda m, batch: cross_entropy(m, batch) + kept["hidden"].std())
@@ -174,7 +180,7 @@ def capturing(how):
     return recipe(model, lambda m, batch: cross_entropy(m, batch) + hidden.std())
 
 
-@pytest.mark.parametrize("how", ["dict", "object", "variable"])
+@pytest.mark.parametrize("how", ["dict", "object", "list of objects", "variable"])
 async def test_a_loss_reads_the_activations_of_the_copy_that_it_is_given(how, logs):
     both = threading.Barrier(2, timeout=20)
     held_out = tiny_data(2, seed=1)
@@ -318,3 +324,120 @@ async def test_the_average_of_a_layer_that_is_unfrozen_starts_from_its_frozen_va
     adding = scalar_recipe(model=model, loss=lambda model, x: (model[0] + model[1]) * x.mean())
     await Orchestrator(adding, plugins=[unfreeze, WeightAverage(0.5)]).fit(values(1, 1, 1))
     assert model[1].item() == -0.75
+
+
+SCRIPT = """
+def keep(module, inputs, output):
+    global hidden
+    hidden = output
+
+def loss(model, batch):
+    return criterion(model(batch[0]), batch[1]) + hidden.std()
+
+def score(model, batches):
+    global scores
+    scores += 1
+    return {"loss": criterion(*(lambda x, y: (model(x), y))(*next(batches)))}
+
+scores, criterion = 0, nn.CrossEntropyLoss()
+model[0].register_forward_hook(keep)
+"""
+
+
+def run_the_script():
+    torch.manual_seed(0)
+    exec(SCRIPT, space := {"model": plain(), "nn": nn})
+    return space, recipe(space["model"], space["loss"])
+
+
+async def test_a_hook_that_assigns_a_global_has_its_own_in_a_copy(logs):
+    space, scripted = run_the_script()
+    with torch.no_grad():
+        expected = scripted.loss(scripted.model, DATA[0]).item()
+    scripted.model(DATA[1][0])
+    before = space["hidden"]
+    async with Orchestrator(scripted).open_run(DATA, paused=True) as run:
+        await run.predict(DATA[2][0])
+    assert await Orchestrator(scripted).evaluate(DATA[:1]) == {"loss": expected}
+    assert space["hidden"] is before and not messages(logs)
+    alone = await Orchestrator(scripted, threads=1).fit(DATA)
+    twice = Orchestrator(run_the_script()[1], replicas=2, plugins=[GradientAveraging()])
+    assert_same((await twice.fit(TWICE)).model, alone.model)
+
+
+@pytest.mark.parametrize("background", [True, False])
+async def test_what_a_score_does_to_the_programs_own_things_stays(background):
+    space, scripted = run_the_script()
+    keeper = plain()
+
+    def score(model, batches):
+        keeper.load_state_dict(model.state_dict())
+        return space["score"](model, batches)
+
+    validation = Validation(DATA, every=2, background=background, score=score)
+    result = await Orchestrator(scripted).fit(DATA, validation)
+    assert space["scores"] == 3
+    assert_same(keeper, result.model)
+
+
+async def test_putting_a_model_back_spares_its_settings_and_another_runs_model():
+    gate, settings, model, teacher = Gate(), {"scale": 1}, plain(), scalar_recipe().model()
+    model.settings = settings
+
+    class Taught(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = teacher
+
+        def forward(self, model, batch):
+            if not model.training:
+                gate.hold()
+            return cross_entropy(model, batch)
+
+    async with (
+        Trainer(scalar_recipe(model=teacher)) as other,
+        Orchestrator(recipe(model, Taught())).open_run(DATA, DATA) as run,
+    ):
+        await run.wait_for_step(6)
+        await gate.reached()
+        await other.feed(*values(1))
+        settings["scale"] = 5
+        gate.open()
+        await run.wait()
+    assert (teacher.w.item(), settings) == (-1, {"scale": 5})
+
+
+async def test_a_class_that_reads_what_a_hook_has_kept_is_scored_on_the_model_itself(logs):
+    kept = {}
+
+    class Reading(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * kept["hidden"].mean()
+
+    model = Reading(*plain())
+    model[0].register_forward_hook(lambda module, inputs, output: kept.update(hidden=output))
+    expected = cross_entropy(model, DATA[0]).item()
+    model(DATA[1][0])
+    assert await Orchestrator(recipe(model)).evaluate(DATA[:1]) == {"loss": expected}
+    (warning,) = messages(logs)
+    assert "Reading.forward refers to a dict" in warning
+
+
+async def test_replicas_follow_settings_that_the_model_has_as_an_attribute():
+    settings, model = {"scale": 1.0}, scalar_recipe().model()
+    model.settings = settings
+    scaled = scalar_recipe(model=model, loss=lambda m, x: m(x).mean() * m.settings["scale"])
+    change = hook(RunStarted)(lambda event, ctx: settings.update(scale=5.0))
+    await Orchestrator(scaled, replicas=2, plugins=[GradientAveraging(), change]).fit(values(1, 1))
+    assert model.w.item() == -5
+
+
+async def test_a_scripted_model_trains_and_is_scored():
+    def scripted():
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
+
+    model = scripted()
+    (twin := scripted()).load_state_dict(model.state_dict())
+    await Orchestrator(recipe(model)).fit(DATA, Validation(DATA, every=2))
+    assert_same(model, plain_loop(recipe(lambda: twin), DATA))

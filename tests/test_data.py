@@ -343,3 +343,13 @@ def test_arrays_cut_nests_and_shuffle_them_together():
     assert first.labels_mask.tolist() == [False, False, True, True, True]
     first.features.zero_()
     assert x[1] == 1
+
+
+async def test_a_fast_replica_cannot_run_past_the_bound_on_data_in_memory_either():
+    gate, recorder = Gate(PreUpdate, replica=1), Recorder(PostUpdate)
+    orchestrator = Orchestrator(scalar_recipe(), replicas=2, plugins=[server(100), gate, recorder])
+    async with orchestrator.open_run(values(*range(40)), prefetch=4) as run:
+        await recorder.wait_for(PostUpdate, replica=0, step=3)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(run.wait_for_step(4), 0.2)
+        gate.open()

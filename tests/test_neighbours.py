@@ -215,6 +215,8 @@ def draw_in_every_way():
         torch.poisson(x),
         torch.distributions.Beta(x, x).rsample(),
         torch.vmap(lambda row: row + torch.randn(()), randomness="different")(x),
+        torch.rand(3, generator=torch.default_generator),
+        torch.poisson(x, torch.default_generator),
         torch.rand(3, generator=torch.Generator().manual_seed(1)),
     ]
     with torch.inference_mode():

@@ -232,6 +232,7 @@ def closing_over(criterion):
         lambda: Annealed().__call__,
         lambda: supervised(Smoothed()),
         lambda: closing_over(Smoothed()),
+        lambda: (lambda held: lambda m, b: held["main"](m(b[0]), b[1]))({"main": Smoothed()}),
     ],
 )
 async def test_the_state_of_a_loss_comes_back(loss, tmp_path, logs):

@@ -1,6 +1,7 @@
 """Predictions, snapshots and the learning rate, in both isolations."""
 
 import asyncio
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 
 from asynctrain import (
+    EpochEnded,
+    Latch,
     Orchestrator,
     PostUpdate,
     PreUpdate,
@@ -17,6 +20,7 @@ from asynctrain import (
     hook,
     observer,
 )
+from asynctrain.runtime.executor import Executor
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 
 X = tiny_data(1, seed=9)[0][0]
@@ -169,3 +173,45 @@ async def test_a_hook_sets_the_rate_of_every_replica_from_one_update(kind, rates
     assert (await orchestrator.fit(values(*[1] * 6))).model.w.item() == -sum(rates)
     for each in (0, 1):
         assert [event.lr for event in recorder.of(PostUpdate, replica=each)] == rates
+
+
+async def test_a_hook_that_changes_the_weights_within_a_step_ends_its_snapshot():
+    looked, reopened = Latch(), Latch()
+
+    class Batches:
+        async def __aiter__(self):
+            if looked.is_open:
+                reopened.count_down()
+                await asyncio.Event().wait()
+            yield torch.ones(1)
+            await looked.wait()
+
+    change = hook(EpochEnded)(lambda event, ctx: ctx.model.w.data.add_(10))
+    async with Orchestrator(scalar_recipe(), plugins=[change]).open_run(Batches(), epochs=2) as run:
+        await run.wait_for_step(1)
+        assert (await run.snapshot()).model.w.item() == -1
+        looked.count_down()
+        await reopened.wait()
+        assert (await run.snapshot()).model.w.item() == 9
+
+
+async def test_an_ended_run_does_not_copy_a_model_that_the_next_run_is_training():
+    orchestrator = Orchestrator(scalar_recipe(model=scalar_recipe().model()))
+    async with orchestrator.open_run(values(1)) as first:
+        await first.wait()
+    async with orchestrator.open_run(values(1), paused=True):
+        with pytest.raises(StateError, match="in a live run"):
+            await first.snapshot()
+
+
+async def test_an_idle_thread_keeps_nothing_of_its_last_job():
+    executor, model = Executor("test"), scalar_recipe().model()
+    freed = Latch()
+    weakref.finalize(model, freed.count_down)
+    await executor.run(id, model)
+    del model
+    try:
+        await freed.wait(5)
+    finally:
+        await executor.close()
+    assert freed.is_open

@@ -413,3 +413,48 @@ async def test_an_error_that_a_stopped_run_never_came_to_is_only_logged(logs):
     assert messages(logs) == [
         "the training source failed, and the run ended before it came to that batch"
     ]
+
+
+class Slotted:
+    __slots__ = ("fields",)
+
+    def __init__(self, buffer):
+        self.fields = {"x": torch.from_numpy(buffer)}
+
+
+async def test_a_batch_of_the_users_own_class_may_reuse_its_buffer():
+    recipe = scalar_recipe(loss=lambda model, batch: mean_loss(model, batch.fields["x"]))
+    result = await Orchestrator(recipe).fit(reusing(Slotted), accumulate=8)
+    assert result.model.w.item() == -3.5
+
+
+async def test_a_live_object_in_a_batch_stays_itself():
+    class Replay:
+        def __init__(self):
+            self.priorities = torch.zeros(3)
+
+        def __iter__(self):
+            with torch.inference_mode():
+                yield from ((batch, index, self) for index, batch in enumerate(batches))
+
+    def loss(model, batch):
+        x, index, buffer = batch
+        buffer.priorities[index] = x.item()
+        return mean_loss(model, x)
+
+    batches, replay = values(1, 2, 3), Replay()
+    await Orchestrator(scalar_recipe(loss=loss)).fit(replay)
+    assert replay.priorities.tolist() == [1, 2, 3]
+
+
+async def test_a_dataset_may_raise_anything_when_it_is_asked_for_a_name_or_its_state():
+    class Strict(Noisy):
+        def __getattr__(self, name):
+            raise AttributeError(name) if name.startswith("__") else KeyError(name)
+
+        def state_dict(self):
+            raise NotImplementedError
+
+        load_state_dict = state_dict
+
+    assert len((await rows_trained(DataLoader(Strict(), 2)))[1]) == 8

@@ -1,6 +1,7 @@
 """The arithmetic is a hand-written loop's."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -255,3 +256,21 @@ async def test_a_loss_that_raises_stop_iteration_is_not_the_end_of_the_data():
     recipe = scalar_recipe(model=Scalar(), loss=lambda model, batch: next(iter([])))
     with pytest.raises(RuntimeError, match=r"the loss \(replica 0, step 1\).*StopIteration"):
         await Orchestrator(recipe).fit(values(1, 2))
+
+
+@pytest.mark.parametrize("register", ["own pre", "own post", "global pre", "global post"])
+async def test_each_kind_of_step_hook_is_called_on_every_step(register):
+    calls, whose, when = [], *register.split()
+
+    def optimizer(model):
+        made = torch.optim.SGD(model.parameters(), lr=1.0)
+        owner, name = (made, "step") if whose == "own" else (optimizers, "optimizer_step")
+        handles.append(getattr(owner, f"register_{name}_{when}_hook")(lambda *_: calls.append(1)))
+        return made
+
+    handles, optimizers = [], sys.modules["torch.optim.optimizer"]
+    try:
+        await Orchestrator(scalar_recipe(optimizer=optimizer)).fit(values(1, 1, 1))
+    finally:
+        handles[0].remove()
+    assert len(calls) == 3

@@ -243,6 +243,34 @@ class ExtraState(nn.Module):
         self.seen = dict(state)
 
 
+@dataclass(slots=True)
+class Tally:
+    calls: int = 0
+
+
+class CountsInSlots(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.tally = plain(), Tally()
+
+    def forward(self, x):
+        self.tally.calls += 1
+        return self.layers(x) / self.tally.calls
+
+
+def swish(x, beta=1.0):
+    return x * (beta * x).sigmoid()
+
+
+class ComparesItsFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.activation = plain(), swish
+
+    def forward(self, x):
+        return self.layers(self.activation(x)) * (2 if self.activation is swish else 1)
+
+
 def frozen_batch_norm():
     model = with_batch_norm()
     model[0].eval()
@@ -350,6 +378,8 @@ ZOO = {
     "hook that reads a global": Specimen(hook_that_reads_a_global),
     "wrapper with a counter": Specimen(wrapper_with_a_counter, lacks=_FORGETS),
     "writes in eval mode": Specimen(WritesInEvalMode, lacks=_FORGETS),
+    "counts in slots": Specimen(CountsInSlots, lacks=_FORGETS),
+    "compares its function": Specimen(ComparesItsFunction),
     "alternating critic": Specimen(Alternating, freezes_the_critic_in_turn),
     "mean teacher": Specimen(MeanTeacher, after_each_step=move_the_teacher),
     "gradient hooks": Specimen(gradient_hooks),

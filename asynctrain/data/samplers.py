@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..callables import accepts
@@ -34,7 +35,7 @@ def parts_of(source: object) -> dict[str, Any]:
 def _walk(part: object, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     yield path, part
     for name in _LINKS if depth else ():
-        inner = getattr(part, "__dict__", {}).get(name)
+        inner = (_ask(part, "__dict__") or {}).get(name)
         if isinstance(inner, list | tuple) and name.endswith("s"):
             for index, each in enumerate(inner):
                 yield from _walk(each, f"{path}.{name}.{index}".lstrip("."), depth - 1)
@@ -61,12 +62,20 @@ class EpochSetter:
                 _told[part] = (first, first + epochs_done)
 
 
+def _ask(part: object, name: str) -> Any:
+    """An attribute or None. A dataset's own `__getattr__` may raise anything for a strange name."""
+    try:
+        return getattr(part, name)
+    except Exception:
+        return None
+
+
 def _has_epochs(part: object) -> bool:
-    return callable(method := getattr(part, "set_epoch", None)) and accepts(method, 0)
+    return callable(method := _ask(part, "set_epoch")) and accepts(method, 0)
 
 
 def _first_epoch(part: object) -> int:
-    epoch = getattr(part, "epoch", 0)
+    epoch = _ask(part, "epoch")
     try:
         first, last = _told.get(part, (0, None))
     except TypeError:
@@ -80,11 +89,14 @@ def save_parts(source: object) -> dict[str, Any]:
     for path, part in parts_of(source).items():
         for name, generator in _generators_of(part).items():
             saved[f"{path}.{name}"] = get_state(generator)
-        counts_epochs = _has_epochs(part) or "epoch" in getattr(part, "__dict__", ())
-        if counts_epochs and isinstance(epoch := getattr(part, "epoch", None), int):
+        counts_epochs = _has_epochs(part) or "epoch" in (_ask(part, "__dict__") or ())
+        if counts_epochs and isinstance(epoch := _ask(part, "epoch"), int):
             saved[f"{path}.epoch"] = epoch
         if _has_state(part, source):
-            saved[f"{path}.state_dict()"] = copy.deepcopy(part.state_dict())
+            try:
+                saved[f"{path}.state_dict()"] = copy.deepcopy(part.state_dict())
+            except Exception as error:  # If there is ever a save, it warns of what it cannot hold.
+                saved[f"{path}.state_dict()"] = error.with_traceback(None)
     return saved
 
 
@@ -110,9 +122,9 @@ def restore_parts(
 def _has_state(part: object, source: object) -> bool:
     """A stream that has a state answers for its parts, and one that has none is only skipped."""
     is_indexed = isinstance(source, DataLoader) and not isinstance(source.dataset, IterableDataset)
-    methods = all(hasattr(part, name) for name in ("state_dict", "load_state_dict"))
-    return is_indexed and methods and part is not source
+    methods = all(_ask(part, name) is not None for name in ("state_dict", "load_state_dict"))
+    return is_indexed and methods and part is not source and not isinstance(part, nn.Module)
 
 
 def _generators_of(part: object) -> dict[str, Any]:
-    return {k: v for k, v in getattr(part, "__dict__", {}).items() if is_generator(v)}
+    return {k: v for k, v in (_ask(part, "__dict__") or {}).items() if is_generator(v)}

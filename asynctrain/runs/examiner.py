@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from ..runtime.clock import VALIDATION
-from ..training.copies.copying import CannotCopy, copy_model
+from ..training.copies.copying import copy_model
+from ..training.copies.independence import CannotCopy
+from ..training.copies.memory import keep
 from ..training.models import fingerprint
-from .checkpoints.weights import keep
 from .controls import Controls
 from .validation import Job, StandIn
 
@@ -38,7 +39,7 @@ class Examiner:
                 validator.latest = (first.step, fingerprint(first.model))
             elif run.plan.is_steered and run.team.size == 1:
                 with suppress(CannotCopy):
-                    copy = copy_model(first.model, "stand-in").model
+                    copy = copy_model(first.model, "stand-in", first.recipe.loss).model
                     validator.stand_in = StandIn(copy, keep(state.loss.state_dict()))
             return job
 

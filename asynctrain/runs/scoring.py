@@ -20,7 +20,8 @@ from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast
 from ..runtime.supervisor import Supervisor
 from ..runtime.team import Team
 from ..training.copies.borrowing import borrowed
-from ..training.copies.copying import CannotCopy, copy_model
+from ..training.copies.copying import copy_model
+from ..training.copies.independence import CannotCopy
 from ..training.copies.losses import bypass_warning, metric_objects
 from ..training.replica import autocast
 from .agreement import longest
@@ -78,7 +79,9 @@ class Scorer:
         """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not."""
         if on_a_copy:
             try:
-                copy, (function,) = copy_model(model, losses=[self._function])
+                copy, function = copy_model(
+                    model, "snapshot", self._setup.recipe.loss, self._function
+                )
             except CannotCopy as error:
                 warn_of_no_copy(self._supervisor, error)
             else:
@@ -167,7 +170,7 @@ class Scorer:
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
         )
         with (
-            nullcontext() if is_copy else borrowed(model, [function]),
+            nullcontext() if is_copy else borrowed(model, self._setup.recipe.loss),
             sparing_the_autocast_cache(),
             torch.no_grad(),
             closing(self._batches(dealer)) as batches,

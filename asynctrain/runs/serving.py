@@ -16,7 +16,8 @@ from ..runtime.devices import set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..training.copies.borrowing import borrowed
-from ..training.copies.copying import CannotCopy, copy_model
+from ..training.copies.copying import copy_model
+from ..training.copies.independence import CannotCopy
 from ..training.replica import autocast
 from .plan import Setup
 
@@ -106,7 +107,7 @@ class Serving:
         return self.latest is None or self.latest.step < oldest
 
     def _take(self, model: nn.Module, step: int) -> Snapshot:
-        copy = copy_model(model).model
+        copy = copy_model(model, "snapshot", self._setup.recipe.loss).model
         with self._stream("snapshot", step, model=model).aside():  # Going into eval mode may draw.
             copy.eval()
         self.latest = snapshot = Snapshot(model=copy, step=step)

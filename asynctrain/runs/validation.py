@@ -12,10 +12,11 @@ from ..events.bus import Bus
 from ..events.place import Place, PluginContext
 from ..events.types import ValidationEnded
 from ..runtime.clock import VALIDATION
+from ..training.copies.memory import keep
 from ..training.models import fingerprint
 from .checkpoints.files import Contents
 from .checkpoints.manifest import PathName
-from .checkpoints.weights import keep, weights_of
+from .checkpoints.weights import weights_of
 from .checkpoints.writer import Writer
 from .scoring import Scorer, Subject
 

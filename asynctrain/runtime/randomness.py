@@ -188,7 +188,7 @@ class RandomStream:
         with nullcontext() if is_own else _process.mutex:
             states = self._own if is_own else _process.displaced
             if draw.device not in states:
-                return draw.run(generator=_default_generator(draw.device))
+                return draw.run()
             generator = torch.Generator(draw.device).set_state(states[draw.device])
             result = draw.run(generator=generator)
             states[draw.device] = generator.get_state()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +85,11 @@ def live_members(module: nn.Module) -> list[Collection[object]] | None:
 def persistent_buffers(module: nn.Module) -> list[str]:
     """The names of the module's own buffers that belong in its state dict, even if None."""
     try:
-        return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+        return [
+            name
+            for name, _ in module._buffers.items()
+            if name not in module._non_persistent_buffers_set
+        ]
     except AttributeError:
         saved = module.state_dict()
         return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
@@ -128,6 +132,7 @@ class DrawRouter:
     def __init__(self, handle: Callable[[Draw], Any]) -> None:
         self._handle = handle
         self._key: Any = torch._C._parse_dispatch_key(_KEY)
+        self._default = cast(Any, torch.default_generator)._cdata
         self._guard = torch._C._IncludeDispatchKeyGuard
         self._tracing = torch._C.DispatchKey.Python, torch._C.DispatchKey.Functionalize
         others, ours = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
@@ -143,8 +148,12 @@ class DrawRouter:
 
     def _kernel(self, operator: Any, names: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
+        generator = given.get("generator")
+        if generator is not None and generator._cdata == self._default:
+            generator, args = None, args[: names.index("generator")]
+            kwargs = {k: given[k] for k in names[len(args) :] if k in given} | {"generator": None}
         run = partial(operator.redispatch, keys.remove(self._key), *args)
-        if given.get("generator") is not None:
+        if generator is not None:
             return run(**kwargs)
         tensors = [each for each in given.values() if isinstance(each, Tensor)]
         device = tensors[0].device if tensors else torch.device("meta")

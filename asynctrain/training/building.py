@@ -16,7 +16,8 @@ from ..runtime.heap import keep_between_steps
 from ..runtime.openmp import dismiss_team
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.team import Team
-from .copies.copying import CannotCopy, copy_model
+from .copies.copying import copy_model
+from .copies.independence import CannotCopy
 from .copies.losses import bypass_warning
 from .gather import Gather
 from .models import check_fits, claim_model
@@ -113,7 +114,7 @@ def _copy(first: nn.Module, recipe: Recipe, bus: Bus) -> tuple[nn.Module, LossFu
     if warning := bypass_warning(recipe.loss, first):
         bus.supervisor.warn_once(warning)
     try:
-        model, (loss,) = copy_model(first, "replica", [recipe.loss])
+        model, loss = copy_model(first, "replica", recipe.loss)
     except CannotCopy as error:
         raise CannotCopy(
             f"each replica needs a copy of the model, and {error}. Keep that out of the model, or "

@@ -24,11 +24,16 @@ class Groups:
     def state_dict(self) -> dict[str, Any]:
         return {"built": self._built, "now": self._names(), "outside": self._outside}
 
-    def misfits(self, saved: dict[str, Any]) -> list[str]:
+    def misfits(self, saved: dict[str, Any], state: dict[str, Any]) -> list[str]:
         """The recipe must build the groups either as they were built before, or as they became."""
         own, known = list(map(sorted, self._names())), self._tensors()
         if own not in (list(map(sorted, saved["built"])), list(map(sorted, saved["now"]))):
             return _differences(saved["now"], own)
+        is_reordered = own == list(map(sorted, saved["now"])) and self._names() != saved["now"]
+        if is_reordered and "param_groups" not in state:
+            return [
+                "its optimizer, whose state has a form of its own, has another order of parameters"
+            ]
         faults = [
             f"{name} is {list(value.shape)}, not {list(known[name].shape)}"
             for name, value in saved["outside"].items()

@@ -207,7 +207,9 @@ class Replica:
             for form in (theirs, ours):
                 form["optimizer"] = form["optimizer"].rpartition(" with groups")[0]
         faults = [f"its {k} is {theirs[k]}, not {ours[k]}" for k in ours if theirs[k] != ours[k]]
-        return faults or (self._groups.misfits(state["groups"]) if "groups" in state else [])
+        return faults or (
+            self._groups.misfits(state["groups"], state["optimizer"]) if "groups" in state else []
+        )
 
     def state_dict(self, stand_in: nn.Module | None = None) -> dict[str, Any]:
         """All but the weights. It holds live tensors. `stand_in` is for a model being scored."""

@@ -20,7 +20,8 @@ from ..runtime.requests import Requests
 from ..runtime.supervisor import GRACE, Supervisor
 from ..signals import Latch
 from .building import build_replicas
-from .copies.copying import CannotCopy, copy_model
+from .copies.copying import copy_model
+from .copies.independence import CannotCopy
 from .models import check_fits
 from .recipe import Recipe, check_recipe
 from .replica import Replica

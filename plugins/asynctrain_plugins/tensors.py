@@ -102,7 +102,7 @@ class ModelTensors:
     def _list_members(self) -> list[object]:
         members: list[object] = []
         for module in self._ctx.model.modules():
-            members += (module, *module._parameters.values(), *module._buffers)
+            members += (module, *module._parameters.values(), *module._buffers.keys())
         for group in self._ctx.optimizer.param_groups:
             members += group["params"]
         return members

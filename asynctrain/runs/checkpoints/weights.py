@@ -1,20 +1,16 @@
 """Between a model and the weights in a checkpoint."""
 
-import copy
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ...batch import tensors_in
 from ...errors import CheckpointError
 from ...runtime.claims import refuse_if_claimed
 from ...runtime.logs import get_logger
-from ...runtime.torch_compat import copy_on_write
 from ...training.copies.copying import copy_model
-from ...training.copies.memory import is_dense
 from ...training.models import check_fits, match_names, plain_name
 from .files import read, read_newest
 from .manifest import PathName, is_checkpoint, read_manifest
@@ -51,16 +47,6 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     for name in [name for name, value in weights.items() if is_lazy(value)]:
         del weights[name]
     return weights
-
-
-def keep(state: Any) -> Any:
-    """A state dict as it is now. Its tensors are copied only if they come to be written to."""
-    shared = {id(t): copy_on_write(t) for t in tensors_in(state) if is_dense(t) and _is_torchs(t)}
-    return copy.deepcopy(state, {key: each for key, each in shared.items() if each is not None})
-
-
-def _is_torchs(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().resizable()
 
 
 def fitted(

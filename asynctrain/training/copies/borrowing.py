@@ -2,33 +2,42 @@
 
 import types
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from inspect import ismemberdescriptor
+from itertools import zip_longest
 from operator import is_
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ...batch import leaves_of
 from ...runtime.generators import get_state, is_generator, set_state
-from ...runtime.torch_compat import count_writes
-from .graph import LINKS, Graph, contents
-from .losses import stateful_parts
-from .memory import find_blocks, is_dense
+from ...runtime.torch_compat import count_writes, is_unwritten_copy
+from .graph import LINKS, Graph, contents, is_opaque
+from .losses import own_state
+from .memory import find_blocks, is_dense, keep
+
+_REGISTRIES = list(vars(nn.Module()))  # Where a module keeps its parameters, hooks and the like.
 
 
 @contextmanager
-def borrowed(model: nn.Module, losses: Sequence[Callable[..., Any]] = ()) -> Iterator[None]:
+def borrowed(model: nn.Module, loss: Callable[..., Any] | None = None) -> Iterator[None]:
     """Use a parked model for a while, in any mode, and then undo all that has happened to it.
 
     Going back to training mode is not enough. An adapter that is merged and taken out again
-    leaves other bits behind, and a forward pass may write to buffers and attributes.
+    leaves other bits behind, and a forward pass may write to buffers and attributes. The state
+    of the `loss` that trains the model is put back too.
     """
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as undo:
-        _back_up([model, *stateful_parts(losses, model).values()], undo)
+        for part in [] if loss is None else own_state(loss, model):
+            undo.callback(_reload, part, keep(part.state_dict()))
+        _back_up([model], undo)
         undo.callback(set_modes, modes)
         yield
 
@@ -50,14 +59,31 @@ def _back_up(roots: list[Any], undo: ExitStack) -> None:
             undo.callback(restore)
 
 
+def _reload(part: Any, state: Any) -> None:
+    """Only if it has changed, since a large teacher may be part of it."""
+    pairs = zip_longest(leaves_of(part.state_dict()), leaves_of(state))
+    if not all(_is_same(now, then) for now, then in pairs):
+        part.load_state_dict(state)
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    if isinstance(now, Tensor) and isinstance(then, Tensor):
+        return is_unwritten_copy(now) or (is_dense(now) and torch.equal(now, then))
+    return isinstance(now, str | int | float) and now == then
+
+
 def _belongings(roots: list[Any]) -> list[Any]:
-    """Not what a hook shares with the program, such as a list that it reports to."""
+    """Not what the model shares with the program, such as settings or a list that it reports to."""
     graph = Graph(roots)
-    if not graph.of_type(LINKS):
-        return list(graph.nodes.values())
     theirs = graph.held_from_outside()
-    theirs -= Graph(roots, lambda node: not isinstance(node, LINKS)).nodes.keys()
-    graph = Graph(roots, lambda node: id(node) not in theirs or isinstance(node, LINKS))
+    own = Graph(roots, lambda node: not isinstance(node, LINKS)) if graph.of_type(LINKS) else graph
+    for key, node in own.nodes.items():
+        if isinstance(node, nn.Module):
+            theirs -= {key, id(vars(node)), *(id(vars(node).get(name)) for name in _REGISTRIES)}
+        elif isinstance(node, Tensor) or is_generator(node):
+            theirs.discard(key)
+    if theirs:
+        graph = Graph(roots, lambda node: id(node) not in theirs or isinstance(node, LINKS))
     return [node for key, node in graph.nodes.items() if key not in theirs]
 
 
@@ -75,7 +101,28 @@ def _remember(node: Any) -> Callable[[], object] | None:
         return partial(setattr, node, "cell_contents", held[0])
     if isinstance(node, np.ndarray) and node.flags.writeable and not isinstance(node, np.memmap):
         return partial(np.copyto, node, node.copy())
-    return partial(set_state, node, get_state(node)) if is_generator(node) else None
+    if is_generator(node):
+        return partial(set_state, node, get_state(node))
+    if hasattr(type(node), "__slots__") and not (isinstance(node, tuple) or is_opaque(node)):
+        slots = [each for kind in type(node).__mro__ for each in vars(kind).values()]
+        return partial(_refill_slots, node, _read_slots(node, slots))
+    return None
+
+
+def _read_slots(node: object, slots: list[Any]) -> dict[Any, Any]:
+    values = {}
+    for slot in filter(ismemberdescriptor, slots):
+        with suppress(AttributeError):  # It is not set.
+            values[slot] = slot.__get__(node)
+    return values
+
+
+def _refill_slots(node: object, values: dict[Any, Any]) -> None:
+    now = _read_slots(node, list(values))
+    for slot, value in values.items():
+        if now.get(slot, now) is not value:
+            with suppress(AttributeError):  # It is computed, and cannot be set.
+                slot.__set__(node, value)
 
 
 def _remember_tensor(tensor: Tensor) -> Callable[[], None] | None:

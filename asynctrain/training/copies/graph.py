@@ -35,6 +35,9 @@ _LIVE = re.compile(
 )
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
+Global = tuple[int, str]
+"""A global variable: the id of its module's namespace, and its name."""
+
 
 class Graph:
     """All that `roots` reach. It goes past an object only if that object `leads_on`."""
@@ -103,7 +106,7 @@ def is_users(function: types.FunctionType) -> bool:
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
     """The global variables that a function of the user's reads."""
     found = {}
-    for name in _global_names(function.__code__) if is_users(function) else ():
+    for name in names_in(function.__code__, "LOAD_GLOBAL") if is_users(function) else ():
         with suppress(KeyError):  # It is a built-in, or is not defined yet.
             found[name] = function.__globals__[name]
     return found
@@ -162,16 +165,19 @@ def _is_live(module: str) -> bool:
     return bool(_LIVE.match(module))
 
 
-@lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
+@lru_cache(maxsize=4096)
+def names_in(code: types.CodeType, operation: str) -> tuple[str, ...]:
+    """The variables that `code` uses with an `operation` of bytecode, such as "STORE_GLOBAL"."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname == operation]
     for inner in code.co_consts:
-        names += _global_names(inner) if isinstance(inner, types.CodeType) else ()
+        names += names_in(inner, operation) if isinstance(inner, types.CodeType) else ()
     return tuple(dict.fromkeys(names))
 
 
-@lru_cache(maxsize=1024)
-def assigned_names(code: types.CodeType) -> frozenset[str]:
-    """The variables of enclosing functions that this one sets, as by `nonlocal`."""
-    steps = dis.get_instructions(code)
-    return frozenset(step.argval for step in steps if step.opname == "STORE_DEREF")
+def global_variables(functions: Iterable[types.FunctionType], operation: str) -> set[Global]:
+    """Those that the user's functions among these read ("LOAD") or assign ("STORE")."""
+    return {
+        (id(function.__globals__), name)
+        for function in filter(is_users, functions)
+        for name in names_in(function.__code__, f"{operation}_GLOBAL")
+    }

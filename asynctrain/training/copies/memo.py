@@ -1,13 +1,14 @@
 """Teaching `copy.deepcopy` to copy functions, methods and weak references, which it shares."""
 
 import copy
+import sys
 import types
 import weakref
 from typing import Any
 
 from torch import Tensor
 
-from .graph import LINKS, Graph, contents, globals_of, is_users
+from .graph import IMMUTABLE, LINKS, Global, Graph, contents, global_variables, globals_of, is_users
 
 _SPECIAL = (*LINKS, types.CellType, Tensor)
 
@@ -15,8 +16,8 @@ _SPECIAL = (*LINKS, types.CellType, Tensor)
 class Memo(dict[int, Any]):
     """What deepcopy asks whether an object has been copied. This one makes some on demand."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, globals: "Globals") -> None:
+        self.graph, self.globals = graph, globals
         self._special = {id(node): node for node in graph.of_type(_SPECIAL)}
 
     def get(self, key: int, default: Any = None) -> Any:
@@ -68,9 +69,12 @@ class Memo(dict[int, Any]):
 
     def _copy_function(self, function: types.FunctionType) -> None:
         optional, cells = is_users(function), function.__closure__ or ()
+        defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
+        extras = (*defaults, *keywords.values(), *vars(function).values())
+        has_state = any(self.may_copy(each) and not isinstance(each, IMMUTABLE) for each in extras)
         wanted = [self.must_copy(cell) or (optional and self.may_copy(cell)) for cell in cells]
-        has_defaults = function.__defaults__ or function.__kwdefaults__ or vars(function)
-        if not (self.must_copy(function) or any(wanted) or (optional and has_defaults)):
+        has_state = has_state or (any(wanted) and not _is_importable(function))
+        if not (self.must_copy(function) or (optional and has_state)):
             return
         # Made empty and filled in afterwards, since what it holds may lead back to it.
         new = [cell for cell, is_wanted in zip(cells, wanted, strict=True) if is_wanted]
@@ -78,21 +82,43 @@ class Memo(dict[int, Any]):
         self.update({id(cell): types.CellType() for cell in new})
         closure = tuple(dict.get(self, id(cell), cell) for cell in cells)
         named = {k: v for k, v in globals_of(function).items() if self.must_copy(v)}
-        space = _Globals(function.__globals__) if named else function.__globals__
-        twin = self[id(function)] = types.FunctionType(function.__code__, space, closure=closure)
+        space, code = function.__globals__, function.__code__
+        if named or self.globals.are_used_by(function):
+            # torch.compile keeps its results with the code, and finds them among the globals.
+            space, code = self.globals.of(function), code.replace()
+        twin = self[id(function)] = types.FunctionType(code, space, closure=closure)
         for name in ("__name__", "__qualname__", "__module__", "__doc__"):
             setattr(twin, name, getattr(function, name))
         for cell in new:
             for value in contents(cell):
                 self[id(cell)].cell_contents = self.copy_variable(value, optional)
         space.update({name: self.copy_of(value) for name, value in named.items()})
-        defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
         twin.__defaults__ = tuple(self.copy_variable(each, optional) for each in defaults) or None
         twin.__kwdefaults__ = {k: self.copy_variable(v, optional) for k, v in keywords.items()}
         vars(twin).update({k: self.copy_variable(v, optional) for k, v in vars(function).items()})
 
 
-class _Globals(dict[str, Any]):
+def _is_importable(function: types.FunctionType) -> bool:
+    """As a decorated function is. Programs compare those by identity, and pickle them by name."""
+    return getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+
+
+class Globals:
+    """The global variables of one copy. It has its own of those that are `private`."""
+
+    def __init__(self, private: set[Global]) -> None:
+        self.private = private
+        self._spaces: dict[int, _Overlay] = {}
+
+    def are_used_by(self, function: types.FunctionType) -> bool:
+        uses = (global_variables([function], operation) for operation in ("LOAD", "STORE"))
+        return any(used & self.private for used in uses) if self.private else False
+
+    def of(self, function: types.FunctionType) -> dict[str, Any]:
+        return self._spaces.setdefault(id(function.__globals__), _Overlay(function.__globals__))
+
+
+class _Overlay(dict[str, Any]):
     """A module's globals as they are at each moment, but for the few that are set here."""
 
     def __init__(self, original: dict[str, Any]) -> None:
@@ -101,3 +127,9 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         return self._original[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._original
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, self._original.get(name, default))

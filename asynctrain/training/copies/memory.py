@@ -4,11 +4,14 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ...batch import tensors_in
 from ...runtime.claims import live_models
 from ...runtime.torch_compat import (
     base_of,
@@ -123,6 +126,15 @@ def find_blocks(tensors: Iterable[Tensor]) -> list[Block]:
                 blocks.append(block := Block(tensor, neighbours))
     _adopt([block for block in blocks if block.is_frozen and not block.is_torchs_own])
     return blocks
+
+
+def keep(state: Any) -> Any:
+    """A state dict as it is now. Its tensors are copied only if they come to be written to."""
+    own = [
+        each for each in tensors_in(state) if is_dense(each) and each.untyped_storage().resizable()
+    ]
+    shared = {id(tensor): copy_on_write(tensor) for tensor in own}
+    return deepcopy(state, {key: each for key, each in shared.items() if each is not None})
 
 
 def _adopt(foreign: list[Block]) -> None:
