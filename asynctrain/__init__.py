@@ -1,10 +1,14 @@
 """Train PyTorch models inside asyncio programs."""
 
 from .batch import Batch
+from .checkpoints.lock import FolderLock
+from .checkpoints.manifest import Checkpoint, list_checkpoints
+from .checkpoints.weights import load_checkpoint
 from .criteria import supervised
 from .data.arrays import Arrays
-from .data.partitions import Partitions
-from .data.shared import SharedState
+from .data.partitions.partitions import Partitions
+from .data.partitions.shared import SharedState
+from .engine.result import Result, Timings
 from .errors import CheckpointError, NonFiniteError, StateError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, hook, observer
@@ -30,17 +34,14 @@ from .events.types import (
 )
 from .loss import Loss, accuracy
 from .optim import DeltaGroup, DeltaOptimizer, Stage
-from .runs.checkpoints.manifest import Checkpoint, list_checkpoints
-from .runs.checkpoints.weights import load_checkpoint
-from .runs.orchestrator import Orchestrator
-from .runs.plan import Validation
-from .runs.result import Result, Timings
-from .runs.run import Run
-from .runs.serving import Prediction, Snapshot
+from .orchestrator import Orchestrator
+from .run import Run
 from .runtime.logs import get_logger
+from .serving.server import Prediction, Snapshot
 from .signals import Election, Latch
+from .trainer import Trainer
 from .training.recipe import Recipe
-from .training.trainer import Trainer
+from .validation.options import Validation
 
 __all__ = [
     "Arrays",
@@ -56,6 +57,7 @@ __all__ = [
     "EpochEnded",
     "EpochStarted",
     "Event",
+    "FolderLock",
     "GradientsReady",
     "Latch",
     "Loss",

@@ -25,6 +25,13 @@ class Batch:
     """Features and labels with optional masks: one tensor per field, or a tuple of them.
 
     A mask covers the leading dimensions of its tensor, and is non-zero where a value counts.
+
+    Attributes:
+        features: What the model is called with. A tuple is passed by position.
+        labels: What the output is compared with.
+        features_mask: Features outside it are set to 0. A `forward` that has a parameter of this
+            name is given the mask too.
+        labels_mask: Labels and outputs outside it are left out of the loss and the metrics.
     """
 
     features: Any
@@ -43,27 +50,26 @@ def map_tensors(
     """
     if type(batch) in _PLAIN and change is None and _ONLY_TENSORS.issuperset(map(type, batch)):
         return batch  # The usual case, on every step's path.
-    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
-        if only_read and not batch.flags.writeable:
-            batch = np.asarray(_Unlocked(batch))
-        shareable = batch.flags.writeable and min(batch.strides, default=0) >= 0
-        batch = torch.from_numpy(batch if shareable else batch.copy())
-    if isinstance(batch, Tensor):
-        return batch if change is None else change(batch)
-    changed = {}
-    for key, part in _parts(batch):
-        if (new := map_tensors(part, change, only_read=only_read)) is not part:
-            changed[key] = new
-    return _replace(batch, changed) if changed else batch
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            if only_read and not leaf.flags.writeable:
+                leaf = np.asarray(_Unlocked(leaf))
+            shareable = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
+            leaf = torch.from_numpy(leaf if shareable else leaf.copy())
+        return change(leaf) if change is not None and isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(batch, convert)
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     """Rebuild `batch` with `change` applied to each of its leaves that is not None, in order."""
     if type(batch) is tuple and batch and _ONLY_TENSORS.issuperset(map(type, batch)):
         return tuple(map(change, batch))  # The usual case, on every batch's path.
-    if changed := {key: map_leaves(part, change) for key, part in _parts(batch)}:
-        return _replace(batch, changed)
-    return None if batch is None else change(batch)
+    if not (parts := [] if isinstance(batch, Tensor) else list(_parts(batch))):
+        return None if batch is None else change(batch)
+    changed = {key: new for key, part in parts if (new := map_leaves(part, change)) is not part}
+    return _replace(batch, changed) if changed else batch
 
 
 def leaves_of(batch: Any) -> Iterator[Any]:

@@ -28,6 +28,17 @@ def supervised(
     It takes `Batch` and `(features, labels)`. The losses of several outputs are added up, and
     each metric is then called with tuples. A metric is a function that gives a batch's mean, or
     a torchmetrics object, which gives the score of a whole validation set, update or epoch.
+
+    Args:
+        criterion: A function or module that gives a mean, such as `F.cross_entropy`.
+        metrics: Functions `(output, labels)` or torchmetrics objects, by name.
+
+    Returns:
+        A function for `Recipe(loss=)`. Its weight is the number of labels that count.
+
+    Raises:
+        TypeError: If a criterion or a metric cannot be called.
+        ValueError: If a criterion's `reduction` is not "mean".
     """
     criteria = tuple(criterion) if isinstance(criterion, Sequence) else (criterion,)
     if not criteria or not all(callable(one) and not isinstance(one, type) for one in criteria):

@@ -15,7 +15,14 @@ from .metrics import Observation, entries_of
 
 @dataclass(frozen=True, slots=True)
 class Loss:
-    """`value` and each metric are means over `weight` units, such as samples or tokens."""
+    """`value` and each metric are means over `weight` units, such as samples or tokens.
+
+    Attributes:
+        value: The loss, as a tensor of one number that gradients flow back from.
+        weight: How many units the batch has. Batches and replicas are averaged by this, and a
+            batch of weight 0 adds nothing.
+        metrics: Further numbers to report, by name.
+    """
 
     value: Tensor
     weight: float | Tensor
@@ -122,6 +129,9 @@ def accuracy(output: Tensor | tuple[Tensor, ...], labels: Tensor | tuple[Tensor,
     Takes class scores (in the second dimension, or else the last) against class indices or
     one-hot rows, or one logit per label against 0 and 1. Against rows with several ones, the top
     score must be on one of them. Given several outputs, it pools those with integer labels.
+
+    Raises:
+        ValueError: If the shapes of `output` and `labels` fit none of these cases.
     """
     if isinstance(output, Tensor) and isinstance(labels, Tensor):
         return _hits(output, labels).float().mean()

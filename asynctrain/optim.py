@@ -1,4 +1,4 @@
-"""An optimizer that is a chain of stages, and what a stage works on."""
+"""`DeltaOptimizer`, which is a chain of stages, and the classes for writing a stage."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -14,15 +14,21 @@ from .callables import is_plain
 StageFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 _CHAIN = "DeltaOptimizer(model.parameters(), Adam(), LearningRate(1e-3))"
-# Options that people bring from torch.optim, and that would be ignored without their stage.
+# These torch.optim options would be silently ignored without the stage that reads each of them.
 _READ_BY = {"lr": "LearningRate", "weight_decay": "L2", "momentum": "Momentum", "betas": "Adam"}
 
 
 class DeltaGroup:
-    """Weights that have their parameter group, device, dtype and `step` in common.
+    """A set of weights and their deltas, which a stage updates together.
 
-    `step` counts the updates in which they had a gradient, from 1. `options` holds the values of
-    the running stage's options. Only the tensors of `state` may be changed in place.
+    The weights share a parameter group, device, dtype and step count. Change the deltas with
+    `scale`, `add` and `replace`. Only the tensors from `state` may be modified in place.
+
+    Attributes:
+        weights: The parameters. A complex one appears as pairs of real numbers.
+        original_deltas: The gradients, made dense and at least float32.
+        step: The number of updates in which these weights had a gradient, including this one.
+        options: The running stage's options, with this parameter group's values.
     """
 
     options: Mapping[str, Any]
@@ -42,7 +48,7 @@ class DeltaGroup:
 
     @property
     def deltas(self) -> list[Tensor]:
-        """The deltas so far. They may be the gradients themselves, or a stage's state."""
+        """The current deltas. Do not modify them: they may be the gradients or a stage's state."""
         if self._factor != 1:
             if self._fresh:
                 torch._foreach_mul_(self._deltas, self._factor)
@@ -52,11 +58,22 @@ class DeltaGroup:
         return self._deltas
 
     def scale(self, factor: float) -> None:
-        """Multiply the deltas. That costs nothing unless a later stage reads them."""
+        """Multiply the deltas by a number.
+
+        The multiplication is deferred, so it costs nothing unless a later stage reads the deltas.
+
+        Args:
+            factor: The number to multiply by.
+        """
         self._factor *= float(factor)
 
     def add(self, tensors: Sequence[Tensor], factor: float = 1.0) -> None:
-        """Add `factor` times `tensors` to the deltas."""
+        """Add `factor * tensors` to the deltas.
+
+        Args:
+            tensors: One tensor for each weight.
+            factor: The number to multiply them by.
+        """
         deltas = self.deltas
         if self._fresh:
             torch._foreach_add_(deltas, list(tensors), alpha=factor)
@@ -64,7 +81,17 @@ class DeltaGroup:
             self.replace(torch._foreach_add(deltas, list(tensors), alpha=factor), fresh=True)
 
     def replace(self, deltas: Sequence[Tensor], *, fresh: bool = False) -> None:
-        """Set the deltas. `fresh` ones are held by nobody else, and may be overwritten."""
+        """Set the deltas.
+
+        Args:
+            deltas: One tensor for each weight, of that weight's shape.
+            fresh: Whether nothing else refers to these tensors. Later stages may then overwrite
+                them, which saves an allocation.
+
+        Raises:
+            ValueError: The number of deltas, or the shape of one, is wrong.
+            TypeError: A delta is not a tensor.
+        """
         if len(deltas) != len(self.weights):
             raise ValueError(
                 f"the stage {self._stage} must give one delta for each of the group's "
@@ -85,7 +112,15 @@ class DeltaGroup:
         self._factor, self._fresh = 1.0, fresh
 
     def state(self, name: str, fill: float = 0.0) -> list[Tensor]:
-        """A tensor for each weight, kept for the running stage between steps and checkpointed."""
+        """Return state that the running stage keeps between steps, and that is checkpointed.
+
+        Args:
+            name: The name of the state. Each stage in the chain has its own names.
+            fill: The value that a tensor is filled with when it is first created.
+
+        Returns:
+            One tensor for each weight, of that weight's shape, to be modified in place.
+        """
         key = f"{self._position}.{name}"
         for state, weight in zip(self._states, self.weights, strict=True):
             if key not in state:
@@ -101,9 +136,13 @@ class DeltaGroup:
 
 
 class Stage(ABC):
-    """One link of a `DeltaOptimizer`. Its keywords are options, which each group may override.
+    """The base class for one step in the chain of a `DeltaOptimizer`.
 
-    Keep whatever changes in `group.state`, so that one instance can serve many optimizers.
+    Subclasses implement `apply`. Keep anything that changes in `group.state` and not on the stage,
+    so that one instance can serve many optimizers.
+
+    Args:
+        **defaults: The stage's options and their values, which each parameter group may override.
     """
 
     defaults: Mapping[str, Any] = {}
@@ -113,23 +152,49 @@ class Stage(ABC):
 
     @property
     def name(self) -> str:
-        """What errors and state dicts call this stage."""
+        """The name of this stage in errors and state dicts, which is its class's name."""
         return type(self).__name__
 
     def check(self, option: str, value: Any) -> Any:
-        """Return the value to keep for an option, the stage's own or a group's, or raise."""
+        """Validate an option. Override this to raise an error for a bad value.
+
+        It is called for the stage's defaults, and for the values of a parameter group that is
+        added.
+
+        Args:
+            option: The option's name.
+            value: The value that was given.
+
+        Returns:
+            The value to store. The base class returns `value` unchanged.
+        """
         return value
 
     @abstractmethod
     def apply(self, groups: Sequence[DeltaGroup]) -> None:
-        """Make the new deltas. Between them, `groups` hold every weight that has a gradient."""
+        """Compute the new deltas, and set them with each group's `scale`, `add` or `replace`.
+
+        This method must return None.
+
+        Args:
+            groups: The groups, which together hold every weight that has a gradient.
+        """
 
 
 class DeltaOptimizer(Optimizer):
-    """Passes the gradients through `stages` in turn, and subtracts the result from the weights.
+    """An optimizer that passes the gradients through a chain of stages.
 
-    A stage is a `Stage`, or a function `(weight, original_delta, delta) -> delta`. The stages'
-    options are the keys of the parameter groups; a second `eps`, say, is there as `eps_2`.
+    The gradient is the first delta, each stage turns the delta into a new one, and the last delta
+    is subtracted from the weight. The stages' options are the keys of the parameter groups. If two
+    stages have an option of the same name, such as `eps`, the second one's key is `eps_2`.
+
+    Args:
+        params: The parameters or parameter groups, as for any torch optimizer.
+        *stages: Each is a `Stage`, or a function `(weight, original_delta, delta) -> delta`.
+
+    Raises:
+        TypeError: A stage is neither of those.
+        ValueError: A parameter group is invalid, as described in `add_param_group`.
     """
 
     def __init__(self, params: ParamsT, *stages: Stage | StageFunction) -> None:
@@ -153,7 +218,16 @@ class DeltaOptimizer(Optimizer):
         self._explain_missing_rate()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):  # torch refuses anything else.
+        """Add a parameter group, after each stage has checked the group's options.
+
+        Args:
+            param_group: A dict with "params", and any options that differ from the defaults.
+
+        Raises:
+            ValueError: The group has stages of its own, or it sets `lr`, `weight_decay`, `momentum`
+                or `betas` and no stage reads that option.
+        """
+        if isinstance(param_group, dict):  # Leave any other type for torch to reject.
             self._check_keys(param_group)
             for stage, keys in self._chain:
                 for name, key in keys.items():
@@ -163,6 +237,21 @@ class DeltaOptimizer(Optimizer):
         self._explain_missing_rate()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient.
+
+        If a stage raises, no weight has changed, but the step counts and earlier stages' state
+        have.
+
+        Args:
+            closure: A function that computes the gradients and returns the loss.
+
+        Returns:
+            The result of `closure`, or None without one.
+
+        Raises:
+            TypeError: A parameter is sparse, or a stage's `apply` returned a value.
+            ValueError: A parameter group is invalid, as described in `add_param_group`.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
@@ -180,6 +269,15 @@ class DeltaOptimizer(Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of the options and state of an optimizer with the same stages.
+
+        Args:
+            state_dict: A result of `state_dict`.
+
+        Raises:
+            ValueError: The saved stages differ in name or order, or the parameter groups differ in
+                number or size.
+        """
         saved: dict[str, Any] = {}
 
         def check(_: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -192,7 +290,8 @@ class DeltaOptimizer(Optimizer):
             saved.update(state_dict)
 
         def copy_state(_: Optimizer) -> None:
-            # torch shares the source's tensors, and rounds them to a half-precision weight's dtype.
+            # torch would share the source's tensors, or round them to a half-precision weight's
+            # dtype, so copy them again.
             for group, source in zip(self.param_groups, saved["param_groups"], strict=True):
                 for weight, index in zip(group["params"], source["params"], strict=True):
                     for key, value in saved["state"].get(index, {}).items():
@@ -200,7 +299,7 @@ class DeltaOptimizer(Optimizer):
                             value = value.to(weight.device, _working_dtype(weight), copy=True)
                         self.state[weight][key] = value
 
-        # As hooks, these come after the user's pre-hooks and before the user's post-hooks.
+        # As hooks, these run after the user's pre-hooks and before the user's post-hooks.
         with (
             self.register_load_state_dict_pre_hook(check),
             self.register_load_state_dict_post_hook(copy_state, prepend=True),
@@ -233,7 +332,7 @@ class DeltaOptimizer(Optimizer):
                 'instead, as in {"params": biases, "weight_decay": 0.0}'
             )
         for key, stage in _READ_BY.items():
-            # A decay of 0 asks for nothing, but a rate of 0 does.
+            # A decay or momentum of 0 needs no stage, but ignoring `lr=0` would train the group.
             if key in group and key not in self.defaults and (group[key] or key == "lr"):
                 raise ValueError(
                     f"a parameter group sets {key}, which none of the stages "
@@ -249,7 +348,7 @@ class DeltaOptimizer(Optimizer):
 
 
 class _GroupWithoutRate(dict[str, Any]):
-    """Every scheduler begins by reading `group["lr"]`, and a bare KeyError would not say why."""
+    """A parameter group that explains its missing "lr", which every scheduler tries to read."""
 
     def __missing__(self, key: str) -> Any:
         if key == "lr":
@@ -261,6 +360,8 @@ class _GroupWithoutRate(dict[str, Any]):
 
 
 class _Function(Stage):
+    """Adapts a function `(weight, original_delta, delta) -> delta` to the `Stage` interface."""
+
     def __init__(self, function: StageFunction) -> None:
         self._function = function
         if isinstance(function, type) or not is_plain(function, 3):
@@ -277,10 +378,10 @@ class _Function(Stage):
     def apply(self, groups: Sequence[DeltaGroup]) -> None:
         for group in groups:
             rows = zip(group.weights, group.original_deltas, group.deltas, strict=True)
-            # Copies, so that working in place reaches neither `.grad` nor another stage's state.
+            # Pass copies, so that in-place changes reach neither `.grad` nor another stage's state.
             group.replace([self._function(w, first.clone(), d.clone()) for w, first, d in rows])
 
 
 def _working_dtype(weight: Tensor) -> torch.dtype:
-    """In half precision, `eps` and small squares would round to 0, and averages would stall."""
+    """Return at least float32, since in half precision `eps` and small squares round to 0."""
     return torch.promote_types(weight.dtype.to_real(), torch.float32)

@@ -1,4 +1,4 @@
-"""Signals that any thread may give and any coroutine may await. Giving one never blocks."""
+"""Signals that any thread can set without blocking, and that coroutines can await."""
 
 import asyncio
 import itertools
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Bell:
-    """Makes the coroutines of one loop look again at what they are waiting for."""
+    """Wakes the coroutines of one event loop, so that they check their conditions again."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -24,12 +24,14 @@ class Bell:
         self._waiters = 0
 
     def ring(self) -> None:
+        """Wake the waiters. Any thread may call this."""
         if self._waiters and not self._ringing:
             self._ringing = True
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 self._loop.call_soon_threadsafe(self.ring_on_loop)
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition()` is true, checking it now and after each ring."""
         self._waiters += 1
         try:
             while not condition():
@@ -38,7 +40,10 @@ class Bell:
             self._waiters -= 1
 
     def ring_on_loop(self) -> None:
-        """Cheaper than `ring`, whose system calls each hand the GIL back and forth."""
+        """Wake the waiters from the loop's own thread.
+
+        This is cheaper than `ring`, whose system calls each release and retake the GIL.
+        """
         self._ringing = False
         if self._waiters:
             event, self._event = self._event, anyio.Event()
@@ -46,7 +51,7 @@ class Bell:
 
 
 class ThreadBell:
-    """Wakes one thread. A ring that comes before the wait is kept for it."""
+    """Wakes one waiting thread. A ring that comes before the wait is not lost."""
 
     def __init__(self) -> None:
         self._silent = threading.Lock()
@@ -57,11 +62,18 @@ class ThreadBell:
                 self._silent.release()
 
     def wait(self, timeout: float = -1) -> None:
+        """Block until a ring, or for `timeout` seconds. The first call returns at once."""
         self._silent.acquire(timeout=timeout)
 
 
 class Election(Generic[T]):
-    """A choice that is made once: the first candidate wins, unless a failure comes first."""
+    """A result that is decided once, by the first candidate or the first failure.
+
+    Any thread may call `nominate` or `fail`, and neither blocks. Any coroutine may await `wait`.
+
+    Args:
+        name: What error messages call this election.
+    """
 
     def __init__(self, name: str = "an election") -> None:
         self.name = name
@@ -70,23 +82,45 @@ class Election(Generic[T]):
         self._waiters: set[Bell] = set()
 
     def nominate(self, candidate: T) -> bool:
-        """Put `candidate` forward, and return whether it won."""
+        """Offer a candidate, which wins if the election is still undecided.
+
+        Args:
+            candidate: Any value.
+
+        Returns:
+            Whether this candidate won.
+        """
         return self._decide((candidate,))
 
     def fail(self, error: BaseException) -> bool:
-        """Wake every waiter, now and later, with `error`. Returns False if already decided."""
+        """Decide the election with an error, which every present and future waiter raises.
+
+        Args:
+            error: The exception to raise.
+
+        Returns:
+            True, or False if the election was already decided and nothing changed.
+
+        Raises:
+            TypeError: `error` is not an exception instance.
+        """
         if not isinstance(error, BaseException):
             raise TypeError(f"fail takes an exception, as in fail(OSError('why')); got {error!r}")
         return self._decide(error)
 
     @property
     def is_decided(self) -> bool:
-        """Whether there is a winner or a failure, so that `wait` would not wait."""
+        """Whether there is a winner or a failure, so that `wait` would finish at once."""
         return bool(self._slot)
 
     @property
     def winner(self) -> T:
-        """The winner. Raises the failure if there was one, and StateError if undecided."""
+        """The winning candidate.
+
+        Raises:
+            StateError: The election is not decided yet.
+            BaseException: The error given to `fail`, if that came first.
+        """
         if not self._slot:
             raise StateError(f"{self.name} is not decided yet; use `await election.wait()`")
         outcome = self._slot[None]
@@ -95,7 +129,18 @@ class Election(Generic[T]):
         return outcome[0]
 
     async def wait(self, timeout: float | None = None) -> T:
-        """Return the winner, or raise the failure, or TimeoutError after `timeout` seconds."""
+        """Wait until the election is decided.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Returns:
+            The winning candidate.
+
+        Raises:
+            TimeoutError: The timeout passed first.
+            BaseException: The error given to `fail`, if that came first.
+        """
         bell = Bell()
         self._waiters.add(bell)
         try:
@@ -116,7 +161,18 @@ class Election(Generic[T]):
 
 
 class Latch:
-    """Opens for good once `count_down` has been called `count` times."""
+    """A countdown that opens permanently once `count_down` has been called `count` times.
+
+    Any thread may call `count_down` or `fail`, and neither blocks. Any coroutine may await `wait`.
+
+    Args:
+        count: The number of calls that open the latch. With 0 it starts open.
+        name: What error messages call this latch.
+
+    Raises:
+        TypeError: `count` is not an integer.
+        ValueError: `count` is negative.
+    """
 
     def __init__(self, count: int = 1, name: str = "a latch") -> None:
         self._count = check_count("count", count, least=0)
@@ -125,18 +181,38 @@ class Latch:
         self._open = count == 0 and self._opening.nominate(None)
 
     def count_down(self) -> None:
+        """Count one arrival. This has no effect once the latch is open or has failed."""
         if next(self._arrivals) == self._count:
             self._open = self._opening.nominate(None)
 
     def fail(self, error: BaseException) -> bool:
-        """Wake every waiter, now and later, with `error`. Returns False if already open."""
+        """Fail the latch with an error, which every present and future waiter raises.
+
+        Args:
+            error: The exception to raise.
+
+        Returns:
+            True, or False if the latch had already opened or failed and nothing changed.
+
+        Raises:
+            TypeError: `error` is not an exception instance.
+        """
         return self._opening.fail(error)
 
     @property
     def is_open(self) -> bool:
+        """Whether the count has been reached. A latch that has failed never opens."""
         return self._open
 
     async def wait(self, timeout: float | None = None) -> None:
-        """Return once open, or raise the failure, or TimeoutError after `timeout` seconds."""
+        """Wait until the latch is open.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Raises:
+            TimeoutError: The timeout passed first.
+            BaseException: The error given to `fail`, if that came first.
+        """
         await self._opening.wait(timeout)
         self._open = True  # The opener's own thread may not have got that far yet.

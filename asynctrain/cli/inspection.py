@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ..checkpoints.files import read
+from ..checkpoints.manifest import is_checkpoint, read_manifest, scan
 from ..errors import CheckpointError
-from ..runs.checkpoints.files import read
-from ..runs.checkpoints.manifest import is_checkpoint, read_manifest, scan
 from .printing import say
 
 

@@ -17,6 +17,15 @@ class Arrays:
 
     `Arrays(x, y, ...)` gives `(x_rows, y_rows)`. An argument may be a nest of arrays, such as a
     dict or a `Batch`; given only one argument, the batches have its form.
+
+    Args:
+        *arrays: Tensors or numeric arrays, all with one row for each sample. They are not copied.
+        batch_size: The number of rows in a batch.
+        shuffle: Whether each pass has a new order.
+
+    Raises:
+        TypeError: If one of them is no dense array.
+        ValueError: If they differ in their number of rows.
     """
 
     def __init__(self, *arrays: Any, batch_size: int, shuffle: bool = False) -> None:

@@ -25,10 +25,10 @@ class ReuseCheck:
         """On a worker thread. Holding the batches keeps their addresses from being given again."""
         if self._held is None:
             return
-        self._held += _dense_tensors(batch)
+        self._held = held = self._held + _dense_tensors(batch)
         self._batches += 1
         if self._batches >= window:
-            spans = sorted(map(_span, self._held))
+            spans = sorted(map(_span, held))
             self.has_own_memory = all(end <= start for (_, end), (start, _) in pairwise(spans))
             self._held = None
 

@@ -1,48 +1,40 @@
-"""The bus: it starts and ends a run's plugins, and has their hooks and their mail."""
+"""The bus: it starts and ends a run's plugins, and carries events to them."""
 
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib import import_module
 
 import anyio
+from torch import nn
 
 from ..errors import Aborted, StateError
-from ..runtime.claims import Claims
+from ..runtime.clock import Track
 from ..runtime.executor import Executor
-from ..runtime.rendezvous import Seat
 from ..runtime.supervisor import Supervisor
-from ..runtime.team import Team
 from ..signals import Bell
-from .hooks import Hooks, drive
+from .delivery import Delivery
+from .hooks import Hooks, Steps, drive
 from .lifespans import enter_lifespan
-from .mail import Mail
-from .mailbox import CAPACITY
 from .observers import Observers
-from .place import Folder, Place, PluginContext, RateControl
 from .plugin import Plugin
+from .plugin_set import stateful
+from .queues import CAPACITY
 from .registry import Registered
-from .roster import Roster, stateful
+from .scope import PluginContext, Save, Scope, Services
 from .types import Event
 
 _LAST_ROUNDS = 8
 
 
 class Bus:
-    def __init__(self, supervisor: Supervisor, replicas: int, seat: Seat | None = None) -> None:
+    def __init__(self, supervisor: Supervisor, services: Services) -> None:
         self.supervisor = supervisor
-        self.team = Team(supervisor, seat)
-        self.replicas = replicas * self.team.size
+        self.services = services
         self.hooks = Hooks(supervisor)
         self.progress, self._news = Bell(), Bell()
-        self.mail = Mail(supervisor, self.hooks, self.progress)
-        self.claims = Claims()
-        self.plugins = Roster(self.claims, self.replicas, self.team.rank)
-        self.rate: RateControl | None = None
-        self.lock_folder: Callable[[Folder], Awaitable[None]] | None = None
-        self.forward: Callable[[object], None] = lambda event: None
-        """Takes published events to hooks that are in another process."""
+        self.delivery = Delivery(supervisor, self.hooks, self.progress)
+        self._members: list[Registered] = []
         self._observers: dict[str, Observers] = {}
         self._faults: list[list[str]] = []
         self._early: list[object] | None = []
@@ -52,7 +44,7 @@ class Bus:
 
     async def start(self, members: list[Registered]) -> None:
         """Enter the lifespans and start the observers. The supervisor undoes all of it."""
-        supervisor, self.plugins.members = self.supervisor, members
+        supervisor, self._members = self.supervisor, members
         thread = supervisor.executor("plugins")
         if "structlog" not in sys.modules:  # Or the first warning would import it, on the loop.
             await thread.run(import_module, "structlog")
@@ -63,11 +55,36 @@ class Bus:
         early, self._early = self._early or [], None
         for event in early:  # Published by lifespans, before anybody listened.
             self.publish(event)
-        track = supervisor.clock["published events"]
-        place = Place(thread, track, lambda owner: PluginContext(self, owner, thread))
-        supervisor.start_worker(partial(self._serve_published, place))
+        scope = self.scope(thread, supervisor.clock["published events"])
+        supervisor.start_worker(partial(self._serve_published, scope))
+
+    def scope(
+        self,
+        thread: Executor,
+        track: Track,
+        model: nn.Module | None = None,
+        save: Save | None = None,
+    ) -> Scope:
+        """Where to call hooks on an event that belongs to no one replica."""
+        return Scope(
+            thread, track, partial(PluginContext, self, thread=thread, model=model, save=save)
+        )
 
     # Any thread may use these.
+
+    def emit(self, event: object, scope: Scope | None, *, observed: bool = True) -> Steps:
+        """Send one of the run's own events: first to the observers, then to the hooks that are due.
+
+        Without a `scope` no hook is called. An event that is not `observed` is for hooks alone,
+        because the observers are told of it at another moment.
+        """
+        if observed:
+            self.delivery.post(event)
+        return (
+            self.hooks.dispatch(event, scope)
+            if scope is not None and self.hooks.on(type(event))
+            else iter(())
+        )
 
     def publish(self, event: object) -> None:
         """Send an event that is not part of training's own order. Its hooks run when they can."""
@@ -83,10 +100,11 @@ class Bus:
             self._early.append(event)
         else:
             self.announce(event)
-            self.forward(event)
+            self.services.forward(event)
 
     def announce(self, event: object) -> None:
-        self.mail.post(event)
+        """Emit an event from a worker. Its hooks are called before the next update begins."""
+        self.emit(event, None)
         self.queue_for_hooks(event)
 
     def queue_for_hooks(self, event: object) -> None:
@@ -97,15 +115,16 @@ class Bus:
     @property
     def congested(self) -> bool:
         """Whether training should `catch_up` before it begins another update."""
-        return bool(self._published) or self.mail.is_full()
+        return bool(self._published) or self.delivery.is_full()
 
     # These are for the loop.
 
-    async def call_hooks(self, event: object, place: Place) -> bool:
-        """Wait for the hooks on `event`, and return whether there are any."""
-        if hooked := bool(self.hooks.on(type(event))):
-            await drive(place.thread, self.hooks.dispatch(event, place))
-        return hooked
+    async def emit_and_wait(self, event: object, scope: Scope, *, observed: bool = True) -> bool:
+        """Emit an event from the loop, wait for its hooks, and return whether it has any."""
+        steps = self.emit(event, scope, observed=observed)
+        if is_hooked := bool(self.hooks.on(type(event))):
+            await drive(scope.thread, steps)
+        return is_hooked
 
     def observer_faults(self) -> list[str]:
         return [fault for faults in self._faults for fault in faults]
@@ -113,25 +132,25 @@ class Bus:
     async def settle(self) -> None:
         """Wait until the plugins that have state have seen every event so far."""
         await self.catch_up()
-        keys = {key for key, _ in stateful(self.plugins.members)}
+        keys = {key for key, _ in stateful(self._members)}
         lagging = [observers for key, observers in self._observers.items() if key in keys]
-        self.mail.flush()
+        self.delivery.flush()
         for observers in lagging:
             await observers.keep_up()
             if not observers.is_idle:
                 self.supervisor.log().warning(
                     "saving a plugin's state although its observer has not caught up; raise grace=",
-                    plugin=observers.mailbox.name,
+                    plugin=observers.queue.name,
                 )
 
     async def catch_up(self) -> None:
-        self.mail.flush()
+        self.delivery.flush()
         await self.progress.until(lambda: not self.congested or self.supervisor.aborted)
         if self.supervisor.aborted:
             raise Aborted
 
     def _start_listeners(self) -> None:
-        for owner in self.plugins.members:
+        for owner in self._members:
             handlers = [handler for handler in owner.handlers if handler.every is not None]
             for handler in handlers:
                 if handler.interest.waits:
@@ -142,13 +161,13 @@ class Bus:
                 observers = Observers(self.supervisor, owner.name, watchers, ctx, self.progress)
                 self._observers[owner.key] = observers
                 self._faults.append(observers.faults)
-        self.mail.listen(*(observers.mailbox for observers in self._observers.values()))
+        self.delivery.listen(*(observers.queue for observers in self._observers.values()))
         self.supervisor.defer(self._drain)
 
-    async def _serve_published(self, place: Place) -> None:
+    async def _serve_published(self, scope: Scope) -> None:
         while True:
             await self._news.until(lambda: self._published)
-            await self.call_hooks(self._published[0], place)
+            await self.emit_and_wait(self._published[0], scope, observed=False)
             self._published.popleft()
             self.progress.ring()
 
@@ -156,21 +175,19 @@ class Bus:
         everyone = self._observers.values()
         try:
             for _ in range(_LAST_ROUNDS):  # An observer may publish for another.
-                self.mail.flush()
+                self.delivery.flush()
                 async with anyio.create_task_group() as group:
                     for observers in everyone:
                         group.start_soon(partial(observers.keep_up, ending=True))
-                if not self.mail.outbox and all(observers.is_idle for observers in everyone):
+                if not self.delivery.outbox and all(observers.is_idle for observers in everyone):
                     break
         finally:
             for observers in everyone:
                 await observers.close()
 
     def _close(self) -> None:
-        self.mail.close()
-        self.claims.release()
-        # These refer back to the bus, and would keep the run in memory until a collection.
-        self.rate, self.lock_folder, self.forward, self._observers = None, None, lambda _: None, {}
+        self.delivery.close()
+        self._observers = {}  # Their contexts refer back to the bus, and would keep it alive.
         if self._published and not self.supervisor.aborted:
             kinds = sorted({type(event).__name__ for event in self._published})
             self.supervisor.log().warning("published too late for their hooks", events=kinds)

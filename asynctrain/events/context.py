@@ -46,16 +46,29 @@ class Context(Protocol):
         """The first group's rate in the next update."""
 
     def set_learning_rate(self, lr: float) -> None:
-        """Scale the schedule of every replica, so that the first group gets `lr` now."""
+        """Scale the schedule of every replica, so that the first group gets `lr` now.
+
+        Raises:
+            StateError: If there is no optimizer yet, or the scheduled rate is 0 at this step.
+        """
 
     async def lock_folder(self, folder: str | PathLike[str]) -> None:
-        """Keep other runs from saving to `folder`, from now on and not just from the first save."""
+        """Keep other runs from saving to `folder`, from now on and not just from the first save.
+
+        Raises:
+            CheckpointError: If another run has the folder, or it cannot be written to.
+        """
 
     def stop(self, message: str = ...) -> None:
         """Ask the run to stop at the highest update begun."""
 
     def publish(self, event: object) -> None:
-        """Send an event of your own type to the plugins and to `run.events()`."""
+        """Send an event of your own type to the plugins and to `run.events()`.
+
+        Raises:
+            TypeError: If `event` is a type, or is one of the events that only the run sends.
+            StateError: If thousands of published events are still waiting for their hooks.
+        """
 
     async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
         """Call `function` off the loop: on the replica's thread, where there is one."""
@@ -122,10 +135,19 @@ class Context(Protocol):
         """Block the replica until `future` is done, and return its result."""
 
     def all_gather(self, value: T) -> list[T]:
-        """In lock-step: wait for every replica's `value`, and return them in order."""
+        """In lock-step: wait for every replica's `value`, and return them in order.
+
+        Raises:
+            StateError: If the replicas are independent, or one of them does not make this call.
+        """
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """In lock-step: replace a contiguous tensor by its sum over the replicas."""
+        """In lock-step: replace a contiguous tensor by its sum over the replicas.
+
+        Raises:
+            StateError: If the replicas are independent, or one of them does not make this call.
+            ValueError: If the replicas' tensors differ in shape or dtype.
+        """
 
     def skip_together(self) -> None:
         """On GradientsReady, in every replica: if any of them skips this update, all do."""

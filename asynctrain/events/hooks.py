@@ -1,7 +1,7 @@
 """Calling hooks: plain ones on the thread that is there already, async ones on the loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -10,10 +10,10 @@ from typing import TypeAlias
 from ..errors import Aborted, StateError, blame
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
-from .place import Place, PluginContext
 from .registry import Handler, Registered
+from .scope import PluginContext, Scope
 
-Steps: TypeAlias = Generator[Callable[[], Awaitable[object]], None, None]
+Steps: TypeAlias = Iterator[Callable[[], Awaitable[object]]]
 """Work for a thread, which yields whatever has to be awaited on the loop before it goes on."""
 
 _Call: TypeAlias = tuple[Handler, PluginContext]
@@ -49,29 +49,29 @@ class Hooks:
             self._by_kind[kind] = [h for h in self._all if issubclass(kind, h[1].interest.kinds)]
         return self._by_kind[kind]
 
-    def dispatch(self, event: object, place: Place) -> Steps:
+    def dispatch(self, event: object, scope: Scope) -> Steps:
         """Call the hooks that are due, in order. Async ones that are neighbours share one hop."""
         waiting: list[_Call] = []
         for owner, handler in self.on(type(event)):
             if not handler.is_due(event):
                 continue
-            ctx = place[owner]
+            ctx = scope[owner]
             if handler.is_async:
                 waiting.append((handler, ctx))
                 continue
             if waiting:
-                yield from self._hop(waiting, event, place)
+                yield from self._hop(waiting, event, scope)
                 waiting = []
             ctx.event, ctx.handler = event, handler
-            before = place.track.switch(handler.activity)
+            before = scope.track.switch(handler.activity)
             try:
                 handler.call_plain(event, ctx)
             except Exception as error:
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
             finally:
-                place.track.switch(before)
+                scope.track.switch(before)
         if waiting:
-            yield from self._hop(waiting, event, place)
+            yield from self._hop(waiting, event, scope)
 
     @contextmanager
     def holding_up(self) -> Generator[None]:
@@ -97,15 +97,15 @@ class Hooks:
                 "waits for the hook. Use the hook's ctx (ctx.stop(), ctx.model), or an @observer"
             )
 
-    def _hop(self, calls: list[_Call], event: object, place: Place) -> Steps:
-        before = place.track.switch(calls[0][0].activity)  # The way there and back is their cost.
-        yield partial(self._await_all, calls, event, place)
-        place.track.switch(before)
+    def _hop(self, calls: list[_Call], event: object, scope: Scope) -> Steps:
+        before = scope.track.switch(calls[0][0].activity)  # The way there and back is their cost.
+        yield partial(self._await_all, calls, event, scope)
+        scope.track.switch(before)
 
-    async def _await_all(self, calls: list[_Call], event: object, place: Place) -> None:
+    async def _await_all(self, calls: list[_Call], event: object, scope: Scope) -> None:
         for handler, ctx in calls:
             if handler is not calls[0][0]:
-                place.track.switch(handler.activity)
+                scope.track.switch(handler.activity)
             ctx.event, ctx.handler = event, handler
             if self._supervisor.aborted:
                 raise Aborted

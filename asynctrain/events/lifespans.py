@@ -8,8 +8,8 @@ from ..errors import Aborted, blame
 from ..runtime.supervisor import Supervisor
 from ..signals import Latch
 from .context import Context
-from .place import PluginContext
 from .plugin import Plugin
+from .scope import PluginContext
 
 
 async def enter_lifespan(supervisor: Supervisor, plugin: Plugin, ctx: PluginContext) -> None:

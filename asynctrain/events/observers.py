@@ -8,9 +8,9 @@ import anyio
 from ..runtime.guard import is_being_cancelled
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell
-from .mailbox import Mailbox
-from .place import PluginContext
+from .queues import EventQueue
 from .registry import Handler
+from .scope import PluginContext
 
 _SLICE = 0.002  # Seconds for which observers that never await may hold the loop.
 
@@ -25,7 +25,7 @@ class Observers:
         progress: Bell,
     ) -> None:
         kinds = tuple(kind for handler in handlers for kind in handler.interest.kinds)
-        self.mailbox = Mailbox(supervisor, name, kinds, handlers)
+        self.queue = EventQueue(supervisor, name, kinds, handlers)
         self.faults: list[str] = []
         self._supervisor = supervisor
         self._ctx = ctx
@@ -41,18 +41,18 @@ class Observers:
         self._done = supervisor.start_service(self._serve)
 
     async def _serve(self) -> None:
-        while await self.mailbox.wait():
+        while await self.queue.wait():
             self._serving = True
             with anyio.CancelScope() as self._scope:
                 await self._serve_a_slice()
             self._serving = False
             self._progress.ring_on_loop()
-            if self.mailbox.letters:
+            if self.queue.entries:
                 await anyio.lowlevel.checkpoint()
 
     @property
     def is_idle(self) -> bool:
-        return self._done.is_open or not (self._serving or self.mailbox.letters)
+        return self._done.is_open or not (self._serving or self.queue.entries)
 
     async def keep_up(self, *, ending: bool = False) -> None:
         """Wait until nothing is queued, or one event has taken `grace`.
@@ -69,7 +69,7 @@ class Observers:
                 self._give_up(everything=hurried)
 
     async def close(self) -> None:
-        self.mailbox.close()
+        self.queue.close()
         await self.keep_up(ending=True)
         await self._done.wait()
         await self._thread.close(0 if self._thread_is_stuck else self._supervisor.grace)
@@ -78,8 +78,8 @@ class Observers:
                 self._supervisor.log().error(f"{name} raised {count} times in all")
 
     def _give_up(self, everything: bool) -> None:
-        stuck, handlers = self._current, self.mailbox.handlers or []
-        name = self.mailbox.name if stuck is None else stuck.name
+        stuck, handlers = self._current, self.queue.handlers or []
+        name = self.queue.name if stuck is None else stuck.name
         self.faults.append(f"{name} did not return, and was abandoned")
         self._supervisor.log().warning(self.faults[-1])
         self._given_up |= {stuck, *handlers} if everything else {stuck}
@@ -90,8 +90,8 @@ class Observers:
 
     async def _serve_a_slice(self) -> None:
         until = time.monotonic() + _SLICE
-        while self.mailbox.letters and time.monotonic() < until:
-            event, handler = self.mailbox.letters.popleft()
+        while self.queue.entries and time.monotonic() < until:
+            event, handler = self.queue.entries.popleft()
             if handler is None or handler in self._given_up:
                 continue
             if not handler.is_async:
@@ -109,9 +109,9 @@ class Observers:
 
     def _plain_run(self, first: tuple[object, Handler]) -> deque[tuple[object, Handler]]:
         """All the plain calls that come next, so that they share one hop to the thread."""
-        run, letters = deque([first]), self.mailbox.letters
-        while letters and (handler := letters[0][1]) is not None and not handler.is_async:
-            run.append((letters.popleft()[0], handler))
+        run, entries = deque([first]), self.queue.entries
+        while entries and (handler := entries[0][1]) is not None and not handler.is_async:
+            run.append((entries.popleft()[0], handler))
         return run
 
     def _call_plain(self, run: deque[tuple[object, Handler]]) -> None:

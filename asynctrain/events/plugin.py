@@ -20,6 +20,11 @@ class Plugin:
 
     An instance serves one run at a time. One that keeps replicas in agreement sets `sync`. One
     that writes what a distributed job needs only once sets `first_rank_only`.
+
+    Attributes:
+        sync: "lockstep" if it has every replica take every step, and "independent" if not. It is
+            None for a plugin that does not keep replicas in agreement.
+        first_rank_only: Whether only the first process of a job is to run it.
     """
 
     sync: Literal["lockstep", "independent"] | None = None
@@ -40,7 +45,11 @@ class Plugin:
         yield
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps for this plugin, under its name. Called on a worker thread."""
+        """What a checkpoint keeps for this plugin, under its name. Called on a worker thread.
+
+        Returns:
+            Tensors, arrays, numbers and strings, in plain dicts and lists.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -82,6 +91,20 @@ def hook(
 
     `every` counts steps for the events of a step, epochs for those of an epoch, and otherwise
     occurrences. It may be a function of the plugin, which returns None for never.
+
+    A plain function runs on the thread of the replica or worker, and an async one on the loop.
+
+    Args:
+        *kinds: The event types to be called for.
+        every: Be called only for every so-manyth, as above.
+        replica: Be called only for this replica's events.
+        timeout: How many seconds an async hook may take before it fails the run.
+
+    Returns:
+        A decorator for a method of a `Plugin`, or for a function that goes in `plugins=`.
+
+    Raises:
+        TypeError: If no event type is given, or an option does not apply to the event.
     """
     seconds = None if timeout is None else check_positive("timeout", timeout)
     return _declare("hook", Interest(kinds, True, every, replica, seconds))
@@ -93,6 +116,18 @@ def observer(
     """Call a function `(event, ctx)` while training goes on. An error in it is only logged.
 
     One that falls far behind loses update events. With `lossless`, training waits for it instead.
+
+    Args:
+        *kinds: The event types to be called for.
+        every: As for `hook`.
+        replica: Be called only for this replica's events.
+        lossless: Whether training is to wait when this observer falls behind.
+
+    Returns:
+        A decorator for a method of a `Plugin`, or for a function that goes in `plugins=`.
+
+    Raises:
+        TypeError: If no event type is given, or an option does not apply to the event.
     """
     return _declare("observer", Interest(kinds, False, every, replica, lossless=lossless))
 

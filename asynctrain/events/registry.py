@@ -23,7 +23,14 @@ _ENTRIES = (
 
 
 def load_plugin(name: str) -> Any:
-    """Import what an installed package publishes as `name` in the group asynctrain.plugins."""
+    """Import what an installed package publishes as `name` in the group asynctrain.plugins.
+
+    Returns:
+        Usually the plugin's class, for you to call with its arguments.
+
+    Raises:
+        ValueError: If no installed package publishes that name. The message lists those that are.
+    """
     installed = entry_points(group=GROUP)
     if name not in installed.names:
         raise ValueError(f"no plugin is named {name!r}; installed: {sorted(installed.names)}")

@@ -1,4 +1,7 @@
-"""The plain loop. It has a process to itself, so its threads and peak memory are its own."""
+"""A plain PyTorch loop to compare against.
+
+It runs in a process of its own, so that its threads and peak memory are measured separately.
+"""
 
 import json
 import sys
@@ -13,7 +16,7 @@ from .workload import make_batch, make_recipe
 
 
 def main(fields: str, device: str) -> None:
-    """Print each iteration's seconds, and the peak so far."""
+    """Train with the JSON settings `fields`, and print each iteration's seconds and peak memory."""
     settings, where = Settings(**json.loads(fields)), torch.device(device)
     recipe = make_recipe(settings)
     model = recipe.model().to(where)

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 
+from ..engine.result import Timings
 from ..errors import WorkerError
 from ..events.context import Context
 from ..events.plugin import Plugin, hook
 from ..events.registry import GROUP, load_plugin
 from ..events.types import PostUpdate, RunStarted
-from ..runs.orchestrator import Orchestrator
-from ..runs.result import Timings
+from ..orchestrator import Orchestrator
 from ..runtime.devices import open_device
 from ..runtime.executor import run_once
 from . import memory
@@ -30,7 +30,7 @@ from .summary import WARM_UP, Speed, Summary, speed_of
 from .workload import CHANNELS_LAST, COMPILED, FUSED, GRAPHS, make_batch, make_recipe
 
 _TRIAL = WARM_UP + 3
-_GAIN = 1.02  # Less is noise.
+_GAIN = 1.02  # A smaller speed-up than this is treated as noise.
 
 
 class Stopwatch(Plugin):
@@ -69,7 +69,15 @@ class Stopwatch(Plugin):
 
 
 class Measurement:
-    """`say` is given each line of progress, on any thread."""
+    """Trains a benchmark network and measures its throughput, as `asynctrain perf` does.
+
+    Args:
+        settings: What to measure.
+        say: A function that is called with each line of progress, from any thread.
+
+    Raises:
+        ValueError: The device is not on this machine, or `settings.sync` names no sync plugin.
+    """
 
     def __init__(self, settings: Settings, say: Callable[[str], object] = lambda line: None):
         self._settings, self._say = settings, say
@@ -83,7 +91,17 @@ class Measurement:
         self._is_tuned = self._finished = False
 
     async def run(self) -> Summary:
-        """Raises MemoryError if the batch is too large. If cancelled, `summary` still works."""
+        """Run the measurement, with tuning and a baseline if the settings ask for them.
+
+        If this is cancelled, `summary` still reports what was measured.
+
+        Returns:
+            The results.
+
+        Raises:
+            MemoryError: The batch is too large for the device's memory.
+            WorkerError: The baseline's process failed.
+        """
         settings = self._settings
         await run_once(memory.check_room, settings, self._where)
         try:
@@ -104,7 +122,11 @@ class Measurement:
         return await run_once(self.summary)
 
     def summary(self) -> Summary:
-        """What has been measured so far."""
+        """Summarize what has been measured so far.
+
+        Returns:
+            The results, with `interrupted` set unless `run` has finished.
+        """
         settings, theirs = self._settings, self._baseline and self._baseline.records_per_second
         speed = speed_of(self._stopwatch.seconds, settings.batch_size, self._peak)
         ours = speed.records_per_second
@@ -139,7 +161,7 @@ class Measurement:
         return (await orchestrator.fit(source, epochs=epochs, max_steps=steps)).timings
 
     async def _tune(self) -> None:
-        """Try each change on top of those that were kept."""
+        """Try each optimization on top of those kept so far, and keep it if it is faster."""
 
         async def rate_with(*more: str) -> float:
             stopwatch = Stopwatch(self._settings)
@@ -151,7 +173,7 @@ class Measurement:
         for change in [CHANNELS_LAST, FUSED, COMPILED, *[GRAPHS] * (self._where.type == "cuda")]:
             try:
                 rate = await rate_with(change)
-            except Exception as error:  # As where there is no compiler.
+            except Exception as error:  # For example, there may be no compiler.
                 self._say(f"Tuning: {change} failed, and is left out: {error!r:.300}")
                 continue
             verdict = "kept" if rate > best * _GAIN else "left out"
@@ -167,7 +189,7 @@ class Measurement:
             *(sys.executable, "-m", f"{__package__}.baseline"),
             *(json.dumps(asdict(settings)), str(self._where)),
             stdout=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for this process, which then ends that one.
+            start_new_session=True,  # Only this process gets Ctrl-C, and it kills the child.
         )
         assert child.stdout is not None
         try:

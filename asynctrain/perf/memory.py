@@ -1,4 +1,4 @@
-"""How much memory a measurement needs, has, and took."""
+"""Estimating the memory that a measurement needs, and measuring what it used."""
 
 import re
 import sys
@@ -15,6 +15,7 @@ _META = torch.device("meta")
 
 
 def too_large(settings: Settings, why: str, fits: float) -> MemoryError:
+    """Return an error that suggests a batch size of at most `fits`."""
     size = int(fits // settings.replicas * settings.replicas)
     fix = f"Lower the batch size, as in --batchSize {size}"
     if size < 1:
@@ -28,7 +29,10 @@ def is_exhausted(error: BaseException) -> bool:
 
 
 def check_room(settings: Settings, where: torch.device) -> None:
-    """Linux grants memory that it does not have, and later kills the process without a word."""
+    """Raise MemoryError if a CPU run is not expected to fit.
+
+    Linux overcommits memory, so the process would otherwise be killed later with no message.
+    """
     if where.type == "cpu":
         (fixed, per_row), room = estimate(settings), _available()
         if (needed := fixed + per_row * settings.batch_size) > room:
@@ -37,7 +41,10 @@ def check_room(settings: Settings, where: torch.device) -> None:
 
 
 def estimate(settings: Settings) -> tuple[int, int]:
-    """Bytes on a CPU for the weights and for a row, from a forward pass that computes nothing."""
+    """Estimate the CPU bytes for the weights and for each row of a batch.
+
+    It runs a forward pass on the meta device, which computes and allocates nothing.
+    """
     kept: dict[int, Tensor] = {}
     scratch = [0]
 
@@ -47,7 +54,7 @@ def estimate(settings: Settings) -> tuple[int, int]:
             kept[id(whole)] = whole
 
     def note(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        scratch.append(3 * output.nbytes)  # Its gradient, and copies in the kernel's own layout.
+        scratch.append(3 * output.nbytes)  # The output's gradient, and the kernel's own copies.
         if isinstance(layer, nn.Conv2d) and output.dtype is torch.float64:
             scratch[-1] += output[:, 0].nbytes * layer.weight[0].numel()  # The unrolled input.
 
@@ -73,7 +80,7 @@ def reset_peak(where: torch.device) -> None:
 
 
 def peak(where: torch.device) -> int:
-    """Bytes: of a GPU's tensors, or else of the whole process."""
+    """Return the peak bytes of a GPU's tensors, or on the CPU those of the whole process."""
     if where.type == "cuda":
         return torch.cuda.max_memory_allocated(where)
     if sys.platform == "linux":  # Unlike getrusage, this can be reset, and is not inherited.
@@ -87,7 +94,7 @@ def _available() -> float:
     room = float("inf")
     with suppress(OSError):
         room = _kilobytes("/proc/meminfo", "MemAvailable")
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's.
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's cgroup limit.
         with suppress(OSError, ValueError):
             ceiling = int(Path("/sys/fs/cgroup", limit).read_text())
             room = min(room, ceiling - _kilobytes("/proc/self/status", "VmRSS"))

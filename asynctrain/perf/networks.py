@@ -1,4 +1,4 @@
-"""The four networks. Each takes N x 3 x 224 x 224, and gives log-probabilities of 1,000 classes."""
+"""The four benchmark networks, which classify N x 3 x 224 x 224 images into 1,000 classes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 _CLASSES = 1000
 
-# The widths of a block: 1x1; 3x3 reduce and out; 5x5 reduce and out; pool projection.
+# Each block's channels: 1x1; 3x3 reduce and out; 5x5 reduce and out; pool projection.
 _V1 = {
     "3a": (64, 96, 128, 16, 32, 32),
     "3b": (128, 128, 192, 32, 96, 64),
@@ -20,7 +20,7 @@ _V1 = {
     "5a": (256, 160, 320, 32, 128, 128),
     "5b": (384, 192, 384, 48, 128, 128),
 }
-# Two 3x3 take the place of the 5x5. A block with no 1x1 and no projection has stride 2.
+# Two 3x3 convolutions replace the 5x5. A block with no 1x1 and no projection has stride 2.
 _V2 = {
     "3a": (64, 64, 64, 64, 96, 32),
     "3b": (64, 64, 96, 64, 96, 64),
@@ -45,7 +45,7 @@ class _Block(nn.Module):
 
 
 class _Inception(nn.Module):
-    """Each stretch of the trunk ends in a head. They are joined with the main one first."""
+    """A trunk in sections, each ending in a head. The outputs are concatenated, main head first."""
 
     def __init__(self, stretches: list[nn.Sequential], heads: list[nn.Module]) -> None:
         super().__init__()
@@ -147,7 +147,18 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
 
 
 def make_network(name: str) -> nn.Module:
-    """A new network. An Inception gives 3,000 columns: those of its main head, and of two more."""
+    """Build one of the benchmark networks.
+
+    Args:
+        name: "inception_v1", "inception_v2", "vgg16" or "vgg19".
+
+    Returns:
+        A new module that maps N x 3 x 224 x 224 images to the log-probabilities of 1,000 classes.
+        An Inception returns 3,000 columns: those of its main head, and then of two auxiliary heads.
+
+    Raises:
+        ValueError: `name` is none of those.
+    """
     if name not in NETWORKS:
         raise ValueError(f"the network must be one of {', '.join(NETWORKS)}; got {name!r}")
     return NETWORKS[name]()

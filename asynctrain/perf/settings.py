@@ -18,11 +18,29 @@ CHOICES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The flags of `asynctrain perf`. Names are taken in any letter case.
+    """What to measure. The fields are the flags of `asynctrain perf`.
 
-    `batch_size` is that of an iteration, which the replicas share. An epoch has as many whole
-    batches as it takes to reach `records`. `sync` is the entry-point name of a sync plugin, and
-    for several replicas it is "gradient_averaging" unless given.
+    String values may be in any letter case.
+
+    Args:
+        batch_size: The records in one iteration, which are divided among the replicas.
+        max_epoch: The number of epochs.
+        type: "float" or "double", for the weights and the inputs.
+        model: "inception_v1", "inception_v2", "vgg16" or "vgg19".
+        input_data: "random" for uniform inputs, or "constant" for 0.01 everywhere.
+        records: The records in one epoch, which are rounded up to whole batches.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        replicas: The number of replicas in this process.
+        sync: The entry-point name of a sync plugin. With several replicas, it defaults to
+            "gradient_averaging".
+        baseline: Whether to also time a plain PyTorch loop on the same work.
+        tuned: Whether to first try channels-last, a fused optimizer, compilation and, on a GPU,
+            CUDA graphs, and keep those that are faster.
+
+    Raises:
+        TypeError: A count is not an integer.
+        ValueError: A count is below 1, a choice is unknown, or `replicas` does not divide
+            `batch_size`.
     """
 
     batch_size: int = 128
@@ -56,8 +74,10 @@ class Settings:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The torch dtype that `type` names."""
         return torch.float64 if self.type == "double" else torch.float32
 
     @property
     def iterations_per_epoch(self) -> int:
+        """The number of whole batches needed to reach `records`."""
         return math.ceil(self.records / self.batch_size)

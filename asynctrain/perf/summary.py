@@ -1,11 +1,11 @@
-"""What a measurement found."""
+"""The results of a measurement."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..runs.result import Timings
+from ..engine.result import Timings
 from .settings import Settings
 
 WARM_UP = 2
@@ -13,6 +13,8 @@ WARM_UP = 2
 
 @dataclass(frozen=True, kw_only=True)
 class Speed:
+    """The throughput and peak memory of one training loop."""
+
     iterations: int
     warm_up: int
     """How many of the first iterations are left out: two, unless that would leave none."""
@@ -49,17 +51,34 @@ def speed_of(seconds: Sequence[float], batch_size: int, peak: int) -> Speed:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary(Speed):
-    """`dataclasses.asdict` gives what `--json` prints."""
+    """The results of a `Measurement`.
+
+    Print it for a report. `dataclasses.asdict` gives what `asynctrain perf --json` prints.
+
+    Attributes:
+        iterations: The number of iterations that finished.
+        warm_up: How many of the first iterations are left out of the throughput.
+        records_per_second: The median throughput, or None if no iteration finished.
+        spread: The lower and upper quartiles of the throughput, or None.
+        peak_memory_bytes: The peak of a GPU's tensors, or on the CPU that of the whole process.
+        settings: What was measured.
+        parameters: The number of weights in the network.
+        dtype: The dtype of the weights, such as "float32".
+        device: The device that was used.
+        tuning: The optimizations that were kept, or None unless tuning ran to its end.
+        baseline: The plain loop's throughput and memory, if it was measured.
+        ratio: The throughput divided by the plain loop's. Above 1, asynctrain was faster.
+        timings: Where the run's time went, or None if training did not finish.
+        interrupted: Whether the measurement has not run to its end.
+    """
 
     settings: Settings
     parameters: int
     dtype: str
     device: str
     tuning: list[str] | None
-    """Once tuning has ended, the changes that measured faster and were kept."""
     baseline: Speed | None
     ratio: float | None
-    """The throughput against the plain loop's: above 1, asynctrain was faster."""
     timings: Timings | None
     interrupted: bool
 

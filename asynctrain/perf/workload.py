@@ -32,7 +32,7 @@ def make_recipe(settings: Settings, tuning: Set[str] = frozenset()) -> Recipe:
 def make_batch(
     settings: Settings, rows: int, where: torch.device, tuning: Set[str] = frozenset()
 ) -> tuple[Tensor, Tensor]:
-    """The images stay on the device. The labels are counted on the host, so they start there."""
+    """Make images on `where`, and labels on the CPU, where the loss counts them."""
     shape = (rows, 3, 224, 224)
     images = torch.empty(shape, dtype=settings.dtype, device=where, memory_format=_layout(tuning))
     images = images.uniform_() if settings.input_data == "random" else images.fill_(0.01)

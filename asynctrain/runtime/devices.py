@@ -106,7 +106,10 @@ class Device:
         try:
             # GradScaler's kernel, with a scale of 1: one call for all, a third of any other's cost.
             torch._amp_foreach_non_finite_check_and_unscale_(tensors, self._found, self._one)
-        except RuntimeError:  # It takes neither complex numbers nor expanded views.
+        except (
+            RuntimeError,
+            AttributeError,
+        ):  # It takes neither complex numbers nor expanded views.
             self._found.zero_()
             return float(all(tensor.isfinite().all() for tensor in tensors))
         if self._found.item():

@@ -14,7 +14,7 @@ import anyio
 
 from ..errors import StateError, blame
 from ..signals import Election, Latch
-from .openmp import dismiss_team
+from .openmp import release_openmp_threads
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class Executor:
     """The thread starts with the first job. `around()` is entered on it for each job."""
 
     def __init__(self, name: str) -> None:
-        self.keeps_its_team = False
+        self.keeps_openmp_threads = False
         """Whether its OpenMP workers stay between jobs, as only a replica's should."""
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -71,8 +71,8 @@ class Executor:
         while (job := self._jobs.get()) is not None:
             job()
             del job  # An idle thread must not keep a snapshot or a batch alive.
-            if not self.keeps_its_team and self._jobs.empty():
-                dismiss_team()
+            if not self.keeps_openmp_threads and self._jobs.empty():
+                release_openmp_threads()
         self._finished.count_down()
 
     def _do(

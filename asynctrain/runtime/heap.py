@@ -1,20 +1,10 @@
-"""When glibc keeps freed memory, and when it hands it back to the system."""
+"""Having glibc hand freed memory back to the system."""
 
 import ctypes
 import sys
 
-import torch
-
 _WORTHWHILE = 32 * 2**20
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
-def keep_between_steps() -> None:
-    """glibc keeps twice the largest block yet freed, so free one that was never touched.
-
-    Otherwise each step faults its activations in again, and threads queue in the kernel for that.
-    """
-    torch.empty(_WORTHWHILE - 2**20, dtype=torch.uint8, device="cpu")
 
 
 class Freed:

@@ -14,7 +14,11 @@ def is_configured() -> bool:
 
 
 def get_logger(**bound: Any) -> "FilteringBoundLogger":
-    """The host's logger if it has configured structlog, else warnings and errors on stderr."""
+    """The host's logger if it has configured structlog, else warnings and errors on stderr.
+
+    Args:
+        **bound: Fields that every entry of this logger is to have.
+    """
     import structlog  # Here, since it takes longer to import than all of asynctrain.
 
     if structlog.is_configured():

@@ -34,7 +34,7 @@ def _find_own_pid() -> int | None:
 _unforked = _find_own_pid()
 
 
-def dismiss_team() -> None:
+def release_openmp_threads() -> None:
     """The calling thread's next parallel call starts a new team. Its thread count is kept."""
     # The thread that forked would wait for ever for workers that stayed with the parent.
     pid = os.getpid()

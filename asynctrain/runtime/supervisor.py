@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 
 from ..errors import Aborted, StateError
 from ..signals import Bell, Election, Latch
+from .claims import Claims
 from .clock import Clock
 from .executor import Executor
 from .guard import Guard
@@ -32,6 +33,8 @@ class Supervisor:
     `stop` asks the work to wind up. An owner that raises also gives each async hook `grace`
     seconds to return. `abort`, which a failure or a second cancellation brings, cancels the
     work. Whichever it is, the clean-ups run, in reverse order, before `ended` is true.
+
+    It has many attributes because every thread of the run polls its flags, without a lock.
     """
 
     _workers: TaskGroup
@@ -42,6 +45,7 @@ class Supervisor:
         self.grace = grace
         self.changed = Bell()
         self.clock = Clock()
+        self.claims = Claims()
         self.rank: int | None = None
         self.stopping = self.pausing = False
         self.aborted = False
@@ -56,7 +60,7 @@ class Supervisor:
         self._guards: set[Guard] = set()
         self._watchers: list[Callable[[], object]] = [self.changed.ring]
         self._services: set[asyncio.Task[None]] = set()
-        self._cleanups: list[Callable[[], object]] = []
+        self._cleanups: list[Callable[[], object]] = [self.claims.release]
 
     def log(self, **bound: Any) -> "FilteringBoundLogger":
         rank = {} if self.rank is None else {"rank": self.rank}

@@ -1,6 +1,9 @@
 """Private names of torch, each behind a function that still works when the name is gone."""
 
 import re
+import sys
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -47,7 +50,10 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 def count_writes(tensor: Tensor) -> int:
     """Rises with each change in place, except for those that are made through `.data`."""
-    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+    try:
+        return tensor._version
+    except (AttributeError, RuntimeError):  # A tensor from inference mode has no count.
+        return 0
 
 
 # Modules and their parameters.
@@ -179,3 +185,84 @@ def _random_operators() -> Iterator[tuple[Any, list[str]]]:
             operator = getattr(getattr(torch.ops.aten, name), overload or "default")
             if torch.Tag.nondeterministic_seeded in operator.tags:
                 yield operator, names
+
+
+# Backward passes and optimizers.
+
+_OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
+
+
+def run_backward(value: Tensor, gradient: Tensor) -> None:
+    """`value.backward(gradient)`, without the checks of its arguments."""
+    if (run := getattr(torch.autograd.graph, "_engine_run_backward", None)) is None:
+        value.backward(gradient)
+    else:
+        run((value,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def unwrap_step(optimizer: torch.optim.Optimizer) -> Callable[[Any], object] | None:
+    """Its class's `step` without torch's wrappers, or None if they are not the ones we know."""
+    try:
+        is_step_watched(optimizer)
+        set_grad_enabled, step = torch._C._set_grad_enabled, cast(Any, type(optimizer).step)
+        if step.__code__ is not torch.optim.Optimizer.profile_hook_step(print).__code__:
+            return None
+        bare: Any = step.__wrapped__
+        if bare.__code__ is not _OPTIMIZERS._use_grad_for_differentiable(print).__code__:
+            return cast(Callable[[Any], object], bare)
+    except AttributeError:
+        return None
+
+    def core(optimizer: Any) -> None:  # That second wrapper is mostly there for torch.compile.
+        before = torch.is_grad_enabled()
+        set_grad_enabled(optimizer.defaults["differentiable"])
+        try:
+            bare.__wrapped__(optimizer)
+        finally:
+            set_grad_enabled(before)
+
+    return core
+
+
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a profiler or a step hook needs the wrappers. Ask only if `unwrap_step` gave one."""
+    hooks = (
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        _OPTIMIZERS._global_optimizer_pre_hooks,
+        _OPTIMIZERS._global_optimizer_post_hooks,
+    )
+    return torch._C._autograd._profiler_enabled() or any(hooks)
+
+
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a scheduler from warning that it is stepped before its optimizer has been."""
+    vars(optimizer)["_opt_called"] = True
+
+
+# DataLoaders.
+
+
+def end_loader_workers(iterator: Any) -> None:
+    """End a DataLoader's workers and pipes now: an error's traceback would keep them alive."""
+    if hasattr(iterator, "_shutdown_workers") and not getattr(
+        iterator, "_persistent_workers", True
+    ):
+        iterator._shutdown_workers()
+        iterator._workers, iterator._index_queues, iterator._task_info = [], [], {}
+        iterator._worker_result_queue = iterator._data_queue = None
+
+
+# CUDA graphs.
+
+
+def make_room_for_graphs() -> None:
+    """Some versions of torch keep graphs only for the thread that first imported their module."""
+    with suppress(ImportError, AttributeError):
+        from torch._inductor.cudagraph_trees import local
+
+        locks: dict[int, object] = defaultdict(threading.Lock)
+        for name, value in (("tree_manager_containers", {}), ("tree_manager_locks", locks)):
+            if not hasattr(local, name):
+                setattr(local, name, value)
+                torch._C._stash_obj_in_tls(name, value)

@@ -1,4 +1,4 @@
-"""What every plugin has to get right, as one check."""
+"""One check of the behaviour that every plugin must have."""
 
 import shutil
 import tempfile
@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from ..batch import leaves_of, map_tensors
+from ..callables import accepts
+from ..engine.result import Result
 from ..events.context import Context
 from ..events.plugin import Plugin, hook
 from ..events.types import PostUpdate, RunEnding, StepEnded
-from ..runs.orchestrator import Orchestrator
-from ..runs.plan import Validation
-from ..runs.result import Result
+from ..orchestrator import Orchestrator
 from ..runtime.executor import run_once
 from ..training.recipe import Recipe
+from ..validation.options import Validation
 from .faults import Fail
 from .leaks import no_leaks
 from .tiny import tiny_data, tiny_recipe
@@ -36,13 +37,27 @@ async def check_plugin(
     data: Sequence[Any] | None = None,
     compare_state: bool = True,
 ) -> None:
-    """Drive a plugin through a finish, a stop, a failure and a resume, or raise AssertionError.
+    """Check that a plugin behaves correctly when a run finishes, stops, resumes and fails.
 
-    `make(folder)` returns a new plugin, or a list of them, that may write in that empty folder;
-    a stopped run and its resumption get the same one. No ending may leak, no observer may raise,
-    and a resumed run must end with the weights and the `state_dict()` of an unbroken one. The
-    plugin must let the run reach step 5.
+    No run may leak a thread, task, process or file descriptor, and no observer may raise. A resumed
+    run must end with the same weights and `state_dict()` as an uninterrupted one. The runs last
+    three epochs, and the plugin must let them reach step 5.
+
+    Args:
+        make: A function that takes a folder to write in, and returns a new plugin or a list of
+            them. The folder is empty, except that the resumed run gets the stopped run's.
+        replicas: The number of replicas. Use 2 for a sync plugin.
+        recipe: What to train. Defaults to `tiny_recipe()`.
+        data: The batches of one epoch. Defaults to four for each replica, from `tiny_data`.
+        compare_state: Whether to compare the plugins' `state_dict()` after the resume.
+
+    Raises:
+        AssertionError: The plugin broke one of these rules.
     """
+    if not (callable(make) and accepts(make, Path())):
+        raise TypeError(
+            "make is called with a folder: write check_plugin(lambda folder: MyPlugin())"
+        )
     batches = list(data or tiny_data(4 * replicas))
     root = Path(await run_once(tempfile.mkdtemp))
 
@@ -60,7 +75,7 @@ async def check_plugin(
             resume_from=root / "saved" if resume else None,
         ) as run:
             result = await run.wait()
-        if faults := run._engine.bus.observer_faults():
+        if faults := run._bus.observer_faults():
             raise AssertionError(f"in the {name} run, {'; '.join(faults)}")
         return result, [plugin for plugin in plugins if isinstance(plugin, Plugin)]
 
@@ -101,7 +116,7 @@ async def check_plugin(
 
 
 def _same(one: Callable[[], Any], other: Callable[[], Any]) -> bool:
-    def text(state: Any) -> list[str]:  # As text, NaN equals NaN.
+    def text(state: Any) -> list[str]:  # Compare as text, so that NaN equals NaN.
         return [
             repr(leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf)
             for leaf in leaves_of(map_tensors(state))

@@ -1,4 +1,4 @@
-"""Failures on cue."""
+"""Injecting failures at a chosen point."""
 
 import itertools
 from collections.abc import Callable
@@ -12,7 +12,13 @@ T = TypeVar("T")
 
 
 class Fail(Plugin):
-    """Raises `error` at the first matching event, as in `Fail(PostUpdate, error, step=3)`."""
+    """A plugin that raises an error at a matching event, as in `Fail(PostUpdate, error, step=3)`.
+
+    Args:
+        kind: The event type.
+        error: The exception to raise.
+        **fields: Values that the event's fields must equal.
+    """
 
     def __init__(self, kind: type, error: BaseException, **fields: Any) -> None:
         self._error = error
@@ -25,7 +31,16 @@ class Fail(Plugin):
 
 
 def failing(function: Callable[..., T], error: BaseException, *, call: int) -> Callable[..., T]:
-    """Wrap a loss, a metric or a collate function so that its `call`-th call raises `error`."""
+    """Wrap a function, such as a loss or a metric, so that one of its calls raises an error.
+
+    Args:
+        function: The function to wrap.
+        error: The exception to raise.
+        call: Which call raises, counting from 1.
+
+    Returns:
+        A function that passes every other call on to `function`.
+    """
     calls = itertools.count(1)
 
     def wrapper(*args: Any, **kwargs: Any) -> T:

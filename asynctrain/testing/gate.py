@@ -15,14 +15,19 @@ _PATIENCE = 60.0
 
 
 class Gate(Plugin):
-    """Holds the run at matching events until it is opened, as in `Gate(PreUpdate, step=3)`.
+    """A plugin that holds the run at matching events until it is opened.
 
-    It blocks the thread, as a slow step does; with `blocking=False` it is an async hook. With no
-    event type, call `hold()` from a loss or a source. Leaving a `with` block opens it.
+    For example, `Gate(PreUpdate, step=3)` holds the run before its third update. Leaving a `with`
+    block on the gate opens it. A gate also works when the run is in a child process.
+
+    Args:
+        kind: The event type. Without one, call `hold` yourself, such as from a loss or a source.
+        blocking: Whether to block the thread, as a slow step does, or to wait in an async hook.
+        **fields: Values that the event's fields must equal.
     """
 
     def __init__(self, kind: type | None = None, *, blocking: bool = True, **fields: Any) -> None:
-        # Whoever is held waits on a loopback connection, so a gate also works in a child process.
+        # Held code waits on a loopback connection, so that a gate also works in a child process.
         self._listener: socket.socket | None = socket.create_server(("127.0.0.1", 0))
         self._address = self._listener.getsockname()
         self._fields = fields
@@ -41,7 +46,12 @@ class Gate(Plugin):
         return vars(self) | {"_listener": None}
 
     async def reached(self) -> None:
-        """Wait until something is held here."""
+        """Wait until something is held at the gate.
+
+        Raises:
+            RuntimeError: The gate was opened before a call of this method saw it reached.
+            TimeoutError: Nothing arrived within 60 seconds.
+        """
         if not self._reached:
             if self._listener is None:
                 raise RuntimeError("the gate was opened before it was seen to be reached")
@@ -50,14 +60,18 @@ class Gate(Plugin):
             self._reached = True
 
     def open(self) -> None:
-        """Let go of whoever is held, and of whoever comes later."""
+        """Release everything that is held, and let everything that comes later pass."""
         listener, self._listener = self._listener, None
         if listener is not None:
             with listener, suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)  # A forked worker may hold it open.
 
     def hold(self) -> None:
-        """Block the calling thread until the gate is open."""
+        """Block the calling thread until the gate is open.
+
+        Raises:
+            TimeoutError: The gate was not opened within 60 seconds.
+        """
         with suppress(ConnectionError), socket.create_connection(self._address, _PATIENCE) as line:
             line.recv(1)
 

@@ -10,15 +10,19 @@ from pathlib import Path
 
 from ..runtime.executor import run_once
 
-# Pools that belong to the loop or the process, and rightly outlive whoever first used them.
+# These thread pools belong to the loop or the process, so they may outlive the block.
 _SHARED_THREADS = ("asyncio_", "uvloop_", "AnyIO worker")
 
 
 @asynccontextmanager
 async def no_leaks() -> AsyncIterator[None]:
-    """Raise AssertionError if the block leaves a thread or a task behind.
+    """Check that an `async with` block leaves no thread or task running.
 
-    On Linux, child processes and open descriptors count too.
+    On Linux, child processes and open file descriptors count too. Nothing is checked if the block
+    raises.
+
+    Raises:
+        AssertionError: Something was left behind. The message lists it.
     """
     before = await _census()
     yield
@@ -41,10 +45,10 @@ async def _census() -> dict[object, str]:
 
 def _held_by_the_process() -> list[str]:
     held = []
-    # Sockets and pipes are counted, not named: a loop may trade its own for new ones.
+    # Count sockets and pipes without their inode numbers, since a loop may replace its own.
     targets: Counter[str] = Counter()
     for descriptor in Path("/proc/self/fd").glob("*"):
-        with suppress(OSError):  # The one that listed the folder has gone.
+        with suppress(OSError):  # The descriptor that listed the folder is already closed.
             target = os.readlink(descriptor).partition(":[")[0]
             targets[target] += 1
             held.append(f"descriptor of {target} #{targets[target]}")

@@ -14,7 +14,11 @@ def matches(event: object, fields: dict[str, Any]) -> bool:
 
 
 class Recorder(Plugin):
-    """Keeps the events of the given types, or all, in `events`. It loses none."""
+    """A plugin that records a run's events in the list `events`, without dropping any.
+
+    Args:
+        *kinds: The event types to record. Defaults to all but `Span`, which must be named.
+    """
 
     def __init__(self, *kinds: type) -> None:
         self.events: list[Any] = []
@@ -22,11 +26,27 @@ class Recorder(Plugin):
         self.record = observer(*kinds or [object], lossless=True)(self._record)
 
     def of(self, kind: type[E], **fields: Any) -> list[E]:
-        """Those so far of one type, as in `of(PostUpdate, replica=0)`."""
+        """Select from the events recorded so far, as in `of(PostUpdate, replica=0)`.
+
+        Args:
+            kind: The event type.
+            **fields: Values that the event's fields must equal.
+
+        Returns:
+            The matching events, in order.
+        """
         return [e for e in self.events if isinstance(e, kind) and matches(e, fields)]
 
     async def wait_for(self, kind: type[E], **fields: Any) -> E:
-        """The first such event, once it has come."""
+        """Wait until a matching event has been recorded.
+
+        Args:
+            kind: The event type.
+            **fields: Values that the event's fields must equal.
+
+        Returns:
+            The first matching event, which may have been recorded before this call.
+        """
         while not (found := self.of(kind, **fields)):
             await self._news.wait()
         return found[0]

@@ -1,1 +1,1 @@
-"""One replica: what it trains, the arithmetic of its updates, and `Trainer`."""
+"""The replicas: what they train, the arithmetic of their updates, and their workers."""

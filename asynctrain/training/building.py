@@ -1,86 +1,66 @@
-"""Starting the replicas of a run: their devices, threads, random streams and models."""
+"""Starting the replicas of a process: their workers, random streams, models and optimizers."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
-import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parameter import is_lazy
 
+from ..distributed.coordinator import Coordinator
+from ..distributed.replica_group import ReplicaGroup
 from ..errors import blame
 from ..events.bus import Bus
-from ..loss import LossFunction
-from ..runtime.devices import Device, open_device, set_thread_count
-from ..runtime.executor import Executor
-from ..runtime.heap import keep_between_steps
-from ..runtime.openmp import dismiss_team
+from ..models.copying import copy_model
+from ..models.independence import CannotCopy
+from ..models.losses import bypass_warning
+from ..models.members import claim_model
+from ..runtime.openmp import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
-from ..runtime.team import Team
-from .copies.copying import copy_model
-from .copies.independence import CannotCopy
-from .copies.losses import bypass_warning
-from .gather import Gather
-from .models import check_fits, claim_model
+from ..runtime.supervisor import Supervisor
+from .context import Peers
 from .rate import Rate
-from .recipe import Recipe, make_model
+from .recipe import make_model
 from .replica import Replica
+from .setup import Setup
+from .worker import Worker
 
 
 async def build_replicas(
-    recipe: Recipe, bus: Bus, devices: list[str], threads: int | None, seed: int | None
+    setup: Setup,
+    bus: Bus,
+    coordinator: Coordinator,
+    rate: Rate,
+    *,
+    wake: Callable[[], None],
+    pace: Callable[[list[int]], int] | None = None,
 ) -> list[Replica]:
-    """Replica 0 gets the recipe's model, and the others get copies of it."""
-    supervisor, team = bus.supervisor, bus.team
-    dismiss_team()  # The loop's own, which the host may have left behind in preparing its data.
-    gather = Gather(supervisor, team, len(devices))
-    makers: list[tuple[Executor, RandomStream, partial[Replica]]] = []
-    first = None
+    """Replica 0 gets the recipe's model, and the others get copies of it.
+
+    `wake` is called when a replica that a hook has parked may go on. Replicas that are not in
+    lock-step have a `pace`, which says from all of their steps where the schedule is.
+    """
+    supervisor, count = bus.supervisor, len(setup.devices)
+    release_openmp_threads()  # The loop's own, which the host may have left in preparing its data.
+    workers = [Worker(supervisor, i, coordinator.rank * count + i, wake) for i in range(count)]
+    for worker, device in zip(workers, setup.devices, strict=True):
+        place = coordinator.local_rank * count + worker.index
+        await worker.start(device, place, setup.threads, count)
+    group = ReplicaGroup(supervisor, coordinator, [worker.device for worker in workers])
+    peers = Peers(bus, rate, group, in_lockstep=pace is None, steps=[0] * count)
+
     # Every copy is made before any optimizer, whose function may add hooks to its own model.
-    for index, name in enumerate(devices):
-        number = team.rank * len(devices) + index
-        thread = supervisor.executor(f"replica-{number}")
-        await thread.run(set_thread_count, threads, len(devices))
-        device = await thread.run(open_device, name, team.local_rank * len(devices) + index)
-        thread.around, thread.keeps_its_team = device.working, True
-        gather.devices.append(device)
-        stream = partial(
-            RandomStream,
-            run=supervisor.name,
-            part=f"replica {number}",
-            gives_up=supervisor.out_of_patience,
-            device=device.where,
-        )
-        random = await thread.run(stream, derive_seed(seed, "replica", number) if number else seed)
-        # Every process builds the same model, down to what is in no state dict.
-        building = await thread.run(stream, seed) if number and first is None else random
-        model, loss = await thread.run(_build_model, recipe, first, device, building, bus, number)
-        first = model if first is None else first
-        make = partial(
-            Replica,
-            index=index,
-            number=number,
-            recipe=recipe,
-            model=model,
-            loss=loss,
-            device=device,
-            thread=thread,
-            second_thread=supervisor.executor(f"replica-{number}-offload", last=True),
-            random=random,
-            bus=bus,
-            gather=gather,
-        )
-        makers.append((thread, building, make))
-    replicas: list[Replica] = []
-    for thread, building, make in makers:
-        replicas.append(await thread.run(_build_replica, make, building))
-        supervisor.defer(partial(thread.submit, replicas[-1].close))
-    if bus.replicas > 1:
-        await replicas[0].thread.run(keep_between_steps)
-    optimizers = [each.optimizer for each in replicas]
-    bus.rate = rate = Rate(optimizers, bus.plugins.in_lockstep, needs_a_vote=team.size > 1)
-    for replica in replicas:
-        replica.rate = rate
-    if seed is not None and len(replicas) > 1:
+    builders = [_Builder(setup, supervisor, worker) for worker in workers]
+    first = await workers[0].thread.run(builders[0].make_model, coordinator)
+    for worker, builder in zip(workers[1:], builders[1:], strict=True):
+        await worker.thread.run(builder.copy_model, first)
+    replicas = []
+    for worker, builder in zip(workers, builders, strict=True):
+        own_pace = pace and partial(_pace_of, pace, peers.steps, worker.index)
+        replicas.append(await worker.thread.run(builder.make_replica, peers, own_pace))
+        supervisor.defer(partial(worker.thread.submit, replicas[-1].optimization.gradients.drop))
+    rate.start([replica.optimization.optimizer for replica in replicas], peers.in_lockstep)
+
+    if setup.seed is not None and count > 1:
         supervisor.log().warning(
             "seeded replicas take turns at their forward and backward passes, since torch has one "
             "generator per process; leave out seed= to run them in parallel"
@@ -88,61 +68,66 @@ async def build_replicas(
     return replicas
 
 
-def _build_model(
-    recipe: Recipe,
-    first: nn.Module | None,
-    device: Device,
-    random: RandomStream,
-    bus: Bus,
-    number: int,
-) -> tuple[nn.Module, LossFunction]:
-    try:
-        with random.aside():
-            model, loss = (
-                (make_model(recipe), recipe.loss) if first is None else _copy(first, recipe, bus)
+def _pace_of(pace: Callable[[list[int]], int], steps: list[int], updating: int) -> int:
+    return pace([step + (index == updating) for index, step in enumerate(steps)])
+
+
+class _Builder:
+    """The stages of building one replica. Each is called on its worker's thread."""
+
+    _model: nn.Module
+    _random: RandomStream
+    _building: RandomStream
+
+    def __init__(self, setup: Setup, supervisor: Supervisor, worker: Worker) -> None:
+        self._recipe, self._seed, self._loss = setup.recipe, setup.seed, setup.recipe.loss
+        self._supervisor, self._worker = supervisor, worker
+
+    def make_model(self, coordinator: Coordinator) -> nn.Module:
+        self._open_streams()
+        with self._users_code():
+            self._adopt(make_model(self._recipe))
+            # Before an optimizer can copy the weights.
+            coordinator.broadcast_model(self._model, self._worker.device.where)
+        return self._model
+
+    def copy_model(self, first: nn.Module) -> None:
+        self._open_streams()
+        if warning := bypass_warning(self._loss, first):
+            self._supervisor.warn_once(warning)
+        with self._users_code():
+            try:
+                model, self._loss = copy_model(first, "replica", self._loss)
+            except CannotCopy as error:
+                raise CannotCopy(
+                    f"each replica needs a copy of the model, and {error}. Keep that out of the "
+                    "model, or use one replica in each process, with distributed=True"
+                ) from error
+            self._adopt(model)
+
+    def make_replica(self, peers: Peers, pace: Callable[[], int] | None) -> Replica:
+        with self._users_code():
+            return Replica(
+                self._recipe, self._model, self._loss, self._worker, self._random, peers, pace
             )
-            claim_model(bus.claims, model)
-            model = model.to(device.where)
-        if first is None and bus.team.size > 1:  # Before an optimizer can copy the weights.
-            _start_together(bus.team, model, device)
-        return model, loss
-    except Exception as error:
-        raise blame(error, f"the recipe, while replica {number} was built")  # noqa: B904
 
+    def _open_streams(self) -> None:
+        worker, supervisor, seed = self._worker, self._supervisor, self._seed
+        where = (supervisor.name, f"replica {worker.number}", supervisor.out_of_patience)
+        own_seed = derive_seed(seed, "replica", worker.number) if worker.number else seed
+        self._random = self._building = RandomStream(own_seed, *where, worker.device.where)
+        # Every process builds the same model, down to what is in no state dict.
+        if worker.number and not worker.index:
+            self._building = RandomStream(seed, *where, worker.device.where)
 
-def _copy(first: nn.Module, recipe: Recipe, bus: Bus) -> tuple[nn.Module, LossFunction]:
-    if warning := bypass_warning(recipe.loss, first):
-        bus.supervisor.warn_once(warning)
-    try:
-        model, loss = copy_model(first, "replica", recipe.loss)
-    except CannotCopy as error:
-        raise CannotCopy(
-            f"each replica needs a copy of the model, and {error}. Keep that out of the model, or "
-            "use one replica in each process, with distributed=True"
-        ) from error
-    return model, loss
+    def _adopt(self, model: nn.Module) -> None:
+        claim_model(self._supervisor.claims, model)
+        self._model = model.to(self._worker.device.where)
 
-
-def _build_replica(make: partial[Replica], random: RandomStream) -> Replica:
-    try:
-        with random.aside():
-            return make()
-    except Exception as error:
-        where = f"the recipe, while replica {make.keywords['number']} was built"
-        raise blame(error, where)  # noqa: B904
-
-
-def _start_together(team: Team, model: nn.Module, device: Device) -> None:
-    """Give every process rank 0's weights, and choose what carries their sums."""
-    named = (*model.named_parameters(), *model.named_buffers())
-    own = {name: tensor.detach() for name, tensor in named if not is_lazy(tensor)}
-    first = team.control.from_the_first(own)
-    if faults := check_fits(own, first, dtypes=True):
-        raise ValueError(f"rank 0 has another model than rank {team.rank}: {'; '.join(faults)}")
-    for name, tensor in own.items() if team.rank else ():
-        tensor.copy_(first[name])
-    # NCCL refuses a GPU that two processes share.
-    is_gpu = device.where.type == "cuda" and dist.is_nccl_available()
-    gpus = team.control.gather(is_gpu and str(torch.cuda.get_device_properties(device.where).uuid))
-    if all(gpus) and len(set(gpus)) == len(gpus):
-        team.replicas.use_nccl()
+    @contextmanager
+    def _users_code(self) -> Iterator[None]:
+        try:
+            with self._building.aside():
+                yield
+        except Exception as error:
+            raise blame(error, f"the recipe, while replica {self._worker.number} was built")  # noqa: B904

@@ -1,7 +1,5 @@
 """A replica's model under torch.compile, and what CUDA graphs need from whoever calls it."""
 
-from collections import defaultdict
-from threading import Lock
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from ..batch import map_tensors, tensors_in
 from ..loss import Scored
 from ..runtime.devices import Device
+from ..runtime.torch_compat import make_room_for_graphs
 from .gradients import Gradients
 
 _MAX_SHAPES = 64
@@ -21,7 +20,7 @@ class Compiled:
         self._shapes: set[object] = set()
         self._replays = device.where.type == "cuda" and mode in ("reduce-overhead", "max-autotune")
         if self._replays:
-            _make_room_for_graphs()
+            make_room_for_graphs()
 
     def for_an_update(self) -> Any:
         if self._replays:
@@ -34,6 +33,7 @@ class Compiled:
             for kept in (scored.scalars, scored.observations):
                 kept.update(map_tensors(kept, Tensor.clone))
             if is_first_of_many:
+                gradients.refresh()
                 gradients.move_to_new_memory()
 
     def must_be_alone(self, batches: tuple[Any, ...]) -> bool:
@@ -42,14 +42,3 @@ class Compiled:
         if known < _MAX_SHAPES:
             self._shapes.add(tuple(tensor.shape for tensor in tensors_in(batches)))
         return self._replays or len(self._shapes) > known
-
-
-def _make_room_for_graphs() -> None:
-    """Some versions of torch keep graphs only for the thread that first imported this module."""
-    from torch._inductor.cudagraph_trees import local
-
-    locks: dict[int, object] = defaultdict(Lock)
-    for name, value in (("tree_manager_containers", {}), ("tree_manager_locks", locks)):
-        if not hasattr(local, name):
-            setattr(local, name, value)
-            torch._C._stash_obj_in_tls(name, value)

@@ -2,55 +2,75 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..distributed.replica_group import ReplicaGroup
 from ..errors import Aborted, StateError, check_count
 from ..events.bus import Bus
-from ..events.place import PluginContext
 from ..events.registry import Registered
+from ..events.scope import PluginContext
 from ..events.types import GradientsReady, PreUpdate
-from ..runtime.devices import set_thread_count
-
-if TYPE_CHECKING:
-    from .replica import Replica
+from .optimization import Optimization
+from .rate import Rate
+from .worker import UpdateInProgress, Worker
 
 T = TypeVar("T")
 
 
+class Peers(NamedTuple):
+    """What the replicas of one process have in common."""
+
+    bus: Bus
+    rate: Rate
+    group: ReplicaGroup
+    in_lockstep: bool
+    steps: list[int]
+    """How many updates each has made."""
+
+
 class ReplicaContext(PluginContext):
-    def __init__(self, bus: Bus, owner: Registered, replica: "Replica") -> None:
-        super().__init__(bus, owner, replica.thread, replica.model)
-        self._replica = replica
-        self._in_lockstep = bus.plugins.in_lockstep
-        self.replica, self._index = replica.number, replica.index
-        self.optimizer = replica.optimizer
-        self.scheduler = replica.schedule.scheduler
+    def __init__(
+        self,
+        peers: Peers,
+        worker: Worker,
+        model: nn.Module,
+        optimization: Optimization,
+        update: UpdateInProgress,
+        states: dict[str, dict[str, Any]],
+        owner: Registered,
+    ) -> None:
+        super().__init__(peers.bus, owner, worker.thread, model)
+        self.replica = worker.number
+        self.optimizer, self.scheduler = optimization.optimizer, optimization.schedule.scheduler
+        self._peers, self._worker, self._update, self._states = peers, worker, update, states
+        self._schedule = optimization.schedule
 
     @property
     def state(self) -> dict[str, Any]:
-        return self._replica.plugin_states.setdefault(self._owner.key, {})
+        return self._states.setdefault(self._owner.key, {})
 
     @property
     def learning_rate(self) -> float:
-        return self._replica.rate.current(self._index)
+        return self._peers.rate.current(self._worker.index)
 
     @property
     def schedule_step(self) -> int:
-        return self._replica.schedule.step
+        return self._schedule.step
 
     @schedule_step.setter
     def schedule_step(self, step: int) -> None:
-        self._replica.schedule.jump_to(check_count("schedule_step", step, least=0))
+        self._schedule.jump_to(check_count("schedule_step", step, least=0))
 
     @property
     def batches(self) -> tuple[Any, ...]:
-        return self._replica.batches
+        return self._update.batches
 
     def set_learning_rate(self, lr: float) -> None:
-        self._replica.rate.set(lr, self._index)
+        self._peers.rate.set(lr, self._worker.index)
 
     def skip_update(self) -> None:
         if not isinstance(self.event, PreUpdate | GradientsReady):
@@ -58,50 +78,36 @@ class ReplicaContext(PluginContext):
                 f"there is no update left to skip on {type(self.event).__name__}; call "
                 "ctx.skip_update() in a hook on PreUpdate or GradientsReady"
             )
-        self._replica.skip_requested = True
+        self._update.is_skipped = True
 
     def offload(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
-        name = self._owner.name
-
-        def job() -> None:
-            set_thread_count(self._replica.torch_threads, 1)
-            try:
-                with self._host.supervisor.clock[f"replica {self.replica} offload"].doing(name):
-                    result = function(*args)
-                future.set_result(result)
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._replica.second_thread.submit(job)
-        return future
+        return self._worker.offload(self._owner.name, partial(function, *args))
 
     def park_until(self, future: Future[Any]) -> None:
-        self._replica.hold(future)
+        self._worker.park_until(future)
 
     def wait_for(self, future: Future[T]) -> T:
         self._check_plain("wait_for")
         while not wait([future], timeout=0.05).done:
-            if self._host.supervisor.out_of_patience():
+            if self._bus.supervisor.out_of_patience():
                 raise Aborted
         return future.result()
 
     def all_gather(self, value: T) -> list[T]:
         self._check_collective("all_gather")
-        return self._replica.gather.exchange(self._index, value)
+        return self._peers.group.all_gather(self._worker.index, value)
 
     def all_reduce(self, tensor: Tensor) -> None:
         self._check_collective("all_reduce")
         if tensor.layout is not torch.strided or not tensor.is_contiguous():
             raise ValueError("ctx.all_reduce takes a dense tensor that is contiguous")
-        self._replica.gather.add_up(self._index, tensor.detach().view(-1))
+        self._peers.group.all_reduce(self._worker.index, tensor.detach().view(-1))
 
     def skip_together(self) -> None:
         self._check_collective("skip_together")
         if not isinstance(self.event, GradientsReady):
             raise StateError("call ctx.skip_together() in a hook on GradientsReady")
-        self._replica.skips_together = True
+        self._update.skips_together = True
 
     def _check_plain(self, call: str) -> None:
         if self.handler is None or self.handler.is_async:
@@ -111,7 +117,7 @@ class ReplicaContext(PluginContext):
         self._check_plain(call)
         if self.world_size > 1 and self.handler and self.handler.interest.replica is not None:
             raise StateError(f"every replica must call ctx.{call}, so drop this hook's replica=")
-        if not self._in_lockstep:
+        if not self._peers.in_lockstep:
             raise StateError(
                 f"ctx.{call} needs replicas that take every step together, and these are "
                 "independent. Use a lock-step sync plugin, such as a server with staleness=0"

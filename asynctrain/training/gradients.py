@@ -1,6 +1,5 @@
-"""The gradients of one replica, sparse ones too, and the scale that keeps them alive in float16."""
+"""The gradients of one replica, sparse ones too."""
 
-from dataclasses import dataclass
 from itertools import chain
 from operator import is_
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .models import Members
+from ..models.members import Members
 
 
 class Gradients:
@@ -69,18 +68,3 @@ class Gradients:
         if values := self.values():
             norm = nn.utils.get_total_norm(values)
             torch._foreach_mul_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
-
-
-@dataclass
-class LossScale:
-    """GradScaler's rule, kept on the host: the finite check has already paid for the sync."""
-
-    value: float = 65536.0
-    good_updates: int = 0
-
-    def update(self, finite: bool) -> None:
-        self.good_updates = self.good_updates + 1 if finite else 0
-        if not finite:
-            self.value = max(self.value / 2, 2.0**-24)
-        elif self.good_updates == 2000:
-            self.value, self.good_updates = min(self.value * 2, 2.0**100), 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .models import plain_name
+from ..models.members import plain_name
 
 _OUTSIDE, _REPLACED = "<a tensor outside the model, number {}>", "<a replaced parameter>"
 

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from ..distributed.channel import Channel
 from ..errors import StateError, check_rate
+
+NO_OPTIMIZER = "there is no optimizer yet; use a hook on RunStarted or TrainerStarted"
 
 
 class Change(NamedTuple):
@@ -25,18 +28,30 @@ class Rate:
     """No scheduler ever sees a change.
 
     Replicas in lock-step take it up at the same update, and others each at their next. With
-    `needs_a_vote`, as among processes, a change is a `proposal` until one is adopted.
+    `needs_a_vote`, as among processes, a change waits for the next `vote`.
     """
 
-    def __init__(self, optimizers: list[Optimizer], in_lockstep: bool, needs_a_vote: bool) -> None:
-        self._in_lockstep, self._needs_a_vote = in_lockstep, needs_a_vote
-        self._optimizers = optimizers
+    def __init__(self, replicas: int, needs_a_vote: bool = False) -> None:
+        self._in_lockstep, self._needs_a_vote = True, needs_a_vote
+        self._optimizers: list[Optimizer] = []
         self._mutex = threading.Lock()
-        self._next = [0] * len(optimizers)
-        self._due: list[dict[int, Change]] = [{} for _ in optimizers]
-        self._in_force: list[Change | None] = [None] * len(optimizers)
-        self._hidden: list[list[Any] | None] = [None] * len(optimizers)
+        self._next = [0] * replicas
+        self._due: list[dict[int, Change]] = [{} for _ in range(replicas)]
+        self._in_force: list[Change | None] = [None] * replicas
+        self._hidden: list[list[Any] | None] = [None] * replicas
         self._asked: dict[None, Change] = {}
+
+    def start(self, optimizers: list[Optimizer], in_lockstep: bool) -> None:
+        """Plugins have contexts before there are optimizers. Until this call, they are told so."""
+        self._optimizers, self._in_lockstep = optimizers, in_lockstep
+
+    def state_dict(self) -> list[float] | None:
+        change = self.latest()
+        return None if change is None else [change.wanted, change.scheduled]
+
+    def load_state_dict(self, state: list[float] | None) -> None:
+        if state is not None:
+            self.ask(Change(state[0], state[1]))
 
     def current(self, replica: int = 0) -> float:
         """The rate of the first group in the next update."""
@@ -69,16 +84,18 @@ class Rate:
     def ask(self, change: Change) -> None:
         self._asked[None] = change  # No lock, since the loop calls this.
 
-    @property
-    def proposal(self) -> Change | None:
-        return self._asked.get(None)
-
-    def adopt(self, change: Change, in_place_of: Change | None) -> None:
-        """From replica 0's next update. What was proposed meanwhile is kept for the next vote."""
-        with self._mutex:
-            if (latest := self._asked.pop(None, None)) is not in_place_of and latest is not None:
-                self._asked.setdefault(None, latest)
-            self._schedule(change._replace(update=self._next[0]))
+    def vote(self, channel: Channel, *flags: object) -> list[bool]:
+        """`channel.any_of(*flags)`, which also carries a change, so all make it at one step."""
+        proposal = self._asked.get(None)
+        is_proposed, *outcome = channel.any_of(proposal is not None, *flags)
+        if is_proposed:
+            proposals = channel.all_gather(proposal and (proposal.wanted, proposal.scheduled))
+            wanted, scheduled = next(each for each in proposals if each)
+            with self._mutex:  # What was proposed meanwhile is kept for the next vote.
+                if (latest := self._asked.pop(None, None)) is not proposal and latest is not None:
+                    self._asked.setdefault(None, latest)
+                self._schedule(Change(wanted, scheduled, self._next[0]))
+        return outcome
 
     def advance(self, replica: int) -> float:
         """Call once in each update, before `step`. Returns the first group's rate in it."""
@@ -92,7 +109,7 @@ class Rate:
             self._in_force[replica] = change
         return self._under(change, replica)
 
-    def step(self, replica: int, step_optimizer: Callable[[], None]) -> None:
+    def step(self, replica: int, step_optimizer: Callable[[], object]) -> None:
         change = self._in_force[replica]
         if change is None:
             step_optimizer()
@@ -122,6 +139,8 @@ class Rate:
         return scheduled if change is None else float(change.applied_to(scheduled))
 
     def _scheduled(self, replica: int) -> float:
+        if not self._optimizers:
+            raise StateError(NO_OPTIMIZER)
         group = self._optimizers[replica].param_groups[0]
         lr, hidden = group.get("lr"), self._hidden[replica]
         lr = lr if hidden is None else hidden[0]

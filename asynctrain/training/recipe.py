@@ -27,9 +27,22 @@ _PLATEAU = (
 class Recipe:
     """A model, how to optimise it, and the loss. It holds no state of its own between runs.
 
-    `model` is a module, which is trained in place, or a function that makes one. `loss` is
-    `(model, batch) -> Tensor | Loss`. The scheduler is stepped once per applied update.
-    `compile` is True, or a mode of torch.compile, such as "reduce-overhead" for CUDA graphs.
+    Args:
+        model: A module, which is trained in place, or a function that makes one.
+        optimizer: A function from the model to its optimizer. It is called once the model is on
+            its device.
+        loss: A function `(model, batch)` that returns a mean as a tensor, or a `Loss`.
+        validation_loss: The same for validation, if it is to differ from `loss`.
+        scheduler: A function from the optimizer to a scheduler, which is stepped once for each
+            update that is applied.
+        clip_norm: The largest norm that all the gradients together may have.
+        autocast: `torch.bfloat16`, or `torch.float16`, which comes with loss scaling.
+        compile: True, or a mode of torch.compile, such as "reduce-overhead" for CUDA graphs.
+        skip_nonfinite: Whether to skip an update whose loss or gradients are not finite.
+
+    Raises:
+        TypeError: If an argument is of the wrong kind. The message shows the right call.
+        ValueError: If an argument is out of range.
     """
 
     model: nn.Module | Callable[[], nn.Module]
@@ -80,6 +93,10 @@ class Recipe:
                 "float16 finds its loss scale by skipping the updates that overflow; keep "
                 "skip_nonfinite=True, or use autocast=torch.bfloat16"
             )
+
+
+def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None)
 
 
 def check_recipe(recipe: object) -> Recipe:

@@ -64,8 +64,8 @@ class EpochScores:
         return {"means": self.means.entries, "totals": totals, "held": dict(self.held)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.means.entries, self.held = state["means"], Counter(state.get("held", {}))
-        self.totals.load_state_dict(state.get("totals", {}))
+        self.means.entries, self.held = state["means"], Counter(state["held"])
+        self.totals.load_state_dict(state["totals"])
 
     def _observe(self, name: str, observation: Observation) -> None:
         if self.held[name] > _MAX_HELD:
@@ -102,13 +102,24 @@ class Reports:
 
     def __init__(self, bus: Bus, device: Device, replica: int) -> None:
         self.epoch: EpochScores | None = None
-        """None for a Trainer, which has no epochs."""
+        """None until an epoch begins, and so always for a Trainer."""
         self.last: PostUpdate | None = None
         self._bus = bus
         self._device = device
         self._replica = replica
         self._held: list[Report] = []
         self._due = 0.0
+
+    def begin_an_epoch(self) -> None:
+        self.epoch = EpochScores(self._bus.supervisor.warn_once)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the epoch has scored so far."""
+        return (self.epoch or EpochScores(self._bus.supervisor.warn_once)).state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch = EpochScores(self._bus.supervisor.warn_once)
+        self.epoch.load_state_dict(state)
 
     def add(self, report: Report, *, is_read: bool) -> None:
         if is_read and not self._held:
@@ -147,5 +158,5 @@ class Reports:
             lr=lr,
             skipped=skipped,
         )
-        if PostUpdate in self._bus.mail.wanted:
-            self._bus.mail.post(self.last)
+        if PostUpdate in self._bus.delivery.wanted:
+            self._bus.emit(self.last, None)

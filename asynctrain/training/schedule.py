@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import CheckpointError
+from ..runtime.torch_compat import mark_as_stepped
 
 # What stands in a scheduler's saved state for an object that it holds.
 _INNER, _REMADE = "__state_dict__", "__made_by_the_recipe__"
@@ -21,9 +22,9 @@ class Schedule:
     the schedule while a slow one was still warming up.
     """
 
-    def __init__(self, scheduler: LRScheduler | None) -> None:
+    def __init__(self, scheduler: LRScheduler | None, pace: Callable[[], int] | None) -> None:
         self.scheduler = scheduler
-        self.pace: Callable[[], int] | None = None
+        self.pace = pace
         self.step = 0
         self._head_start = 0
 
@@ -37,7 +38,7 @@ class Schedule:
         if step > self.step:
             self._head_start += step - self.step
             if self.scheduler is not None:  # Or it would warn that no update has been made yet.
-                vars(self.scheduler.optimizer)["_opt_called"] = True
+                mark_as_stepped(self.scheduler.optimizer)
             self._move_to(step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -47,7 +48,7 @@ class Schedule:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scheduler is not None:
             _restore({_INNER: state["scheduler"]}, self.scheduler)
-        self.step, self._head_start = state.get("schedule", (state["step"], 0))
+        self.step, self._head_start = state["schedule"]
 
     def _move_to(self, step: int) -> None:
         if self.scheduler is not None:

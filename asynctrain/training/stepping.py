@@ -2,17 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import _engine_run_backward
 from torch.optim import Optimizer, lr_scheduler
-from torch.optim.optimizer import (
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-    _use_grad_for_differentiable,
-)
 from torch.overrides import has_torch_function_unary
 
-_ANNOTATING = Optimizer.profile_hook_step(print).__code__
-_SETTING_GRAD_MODE = _use_grad_for_differentiable(print).__code__
+from ..runtime.torch_compat import count_writes, is_step_watched, run_backward, unwrap_step
 
 
 class Backward:
@@ -23,13 +16,9 @@ class Backward:
 
     def __call__(self, value: Tensor) -> None:
         one = self._one
-        form = (value.dtype, value.ndim, value.device)
-        if form == (one.dtype, 0, one.device) and not (
-            has_torch_function_unary(value) or one._version
-        ):
-            _engine_run_backward(
-                (value,), (one,), False, False, (), allow_unreachable=True, accumulate_grad=True
-            )
+        is_usual = (value.dtype, value.ndim, value.device) == (one.dtype, 0, one.device)
+        if is_usual and not (has_torch_function_unary(value) or count_writes(one)):
+            run_backward(value, one)
         else:
             value.backward()
             self._one = torch.ones((), dtype=value.dtype, device=value.device)
@@ -44,41 +33,24 @@ class Stepper:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._method = type(optimizer).step
         self._override = override = vars(optimizer).get("step")
         by_scheduler = (
-            getattr(override, "__wrapped__", None) is self._method
+            getattr(override, "__wrapped__", None) is type(optimizer).step
             and getattr(getattr(override, "__code__", None), "co_filename", "")
             == lr_scheduler.__file__
         )
-        is_plain = getattr(self._method, "__code__", None) is _ANNOTATING
-        is_plain = is_plain and (override is None or by_scheduler)
-        self._bare = getattr(self._method, "__wrapped__", None) if is_plain else None
-        self._core = None
-        if getattr(self._bare, "__code__", None) is _SETTING_GRAD_MODE:
-            self._core = getattr(self._bare, "__wrapped__", None)
-        self._stepped = False
+        self._bare = unwrap_step(optimizer) if override is None or by_scheduler else None
+        self._has_stepped = False
 
     def __call__(self) -> None:
         optimizer = self._optimizer
         if (
             self._bare is None
-            or not self._stepped  # A scheduler has to see one step, or it warns.
-            or torch._C._autograd._profiler_enabled()
-            or optimizer._optimizer_step_pre_hooks
-            or optimizer._optimizer_step_post_hooks
-            or _global_optimizer_pre_hooks
-            or _global_optimizer_post_hooks
+            or not self._has_stepped  # A scheduler has to see one step, or it warns.
+            or is_step_watched(optimizer)
             or vars(optimizer).get("step") is not self._override
         ):
             optimizer.step()
-            self._stepped = True
-        elif self._core is None:
+            self._has_stepped = True
+        else:
             self._bare(optimizer)
-        else:  # The second wrapper is mostly there for torch.compile.
-            before = torch.is_grad_enabled()
-            torch._C._set_grad_enabled(optimizer.defaults["differentiable"])
-            try:
-                self._core(optimizer)
-            finally:
-                torch._C._set_grad_enabled(before)

@@ -23,14 +23,27 @@ from asynctrain import (
 )
 
 from .checks import check_count
-from .watching import Mode, Record
+from .monitor import BestScore, Mode
 
 
 class Checkpointer(Plugin):
-    """Saves every `every` updates, or at each epoch's end, and also on a stop and at the end.
+    """Saves checkpoints during a run, and deletes the old ones.
 
-    It keeps the newest `keep`. `best` names a validation metric, and the weights that scored
-    best on it are kept too; `mode` is as for EarlyStopping.
+    It saves periodically, on a stop and at the end, but not after a failure. An old checkpoint is
+    deleted only after a newer one is on disk. If the folder holds a later step than the run starts
+    from, the run fails with a CheckpointError, so a forgotten `resume_from` destroys nothing.
+
+    Args:
+        folder: Where to save.
+        every: The number of updates between saves. By default it saves at the end of each epoch.
+        keep: How many of the newest resumable checkpoints to keep.
+        best: The name of a validation metric. The weights that score best on it are kept too.
+        mode: "min" or "max", for whether `best` is better low or high. By default the metric's name
+            decides, as in `EarlyStopping`.
+
+    Raises:
+        ValueError: `every` or `keep` is not a positive integer, or `best` has an invalid `mode`.
+        TypeError: `best` is not a string.
     """
 
     first_rank_only = True
@@ -47,7 +60,7 @@ class Checkpointer(Plugin):
         self.folder = Path(folder).absolute()
         self.every = None if every is None else check_count("every", every, 1000)
         self.keep = check_count("keep", keep, 2)
-        self._record = None if best is None else Record(best, mode)
+        self._best_score = None if best is None else BestScore(best, mode)
         self._saved_at: int | None = None
         self._damaged: set[Path] = set()
 
@@ -59,27 +72,32 @@ class Checkpointer(Plugin):
 
     @hook(RunStarted)
     def survey(self, event: RunStarted, ctx: Context) -> None:
+        """Refuse a folder that is ahead of this run, and read the best score so far from it."""
         found = list_checkpoints(self.folder)
         for later in (each for each in found[::-1] if each.resumable and each.step > event.step):
-            if _is_whole(later):  # Pruning would then drop this run's checkpoints, or that one's.
+            if _is_intact(later):  # Pruning would delete one run's checkpoints or the other's.
                 raise CheckpointError(
                     f"{self.folder} holds {later.path.name} of an earlier run, and this one starts "
                     f"at step {event.step}. Pass resume_from= that folder, or use another"
                 )
             self._damaged.add(later.path)
-        if self._record is not None:
-            self._record.check(event, ctx, self)
-            # From the disk, not from a checkpoint: the best may be newer than that.
-            self._record.best = None
+        if self._best_score is not None:
+            self._best_score.check(event, ctx, self)
+            # Read it from the folder, since the best may be newer than the resumed checkpoint.
+            self._best_score.best = None
             for each in found:
-                if not each.resumable and self._record.metric in each.metrics and _is_whole(each):
-                    self._record.beaten_by(each.metrics)
+                if (
+                    not each.resumable
+                    and self._best_score.metric in each.metrics
+                    and _is_intact(each)
+                ):
+                    self._best_score.update(each.metrics)
 
     @hook(StepEnded, every=lambda self: self.every)
     @hook(EpochEnded, every=lambda self: None if self.every else 1)
     @hook(RunEnding)
     async def save(self, event: StepEnded | EpochEnded | RunEnding, ctx: Context) -> None:
-        # A stop is saved regardless: the rate may have been set while the run was paused.
+        # Always save on a stop, since the learning rate may have been set during a pause.
         finished = isinstance(event, RunEnding) and event.reason == "finished"
         if not (finished and event.step == self._saved_at):
             self._saved_at = event.step
@@ -87,10 +105,10 @@ class Checkpointer(Plugin):
 
     @hook(ValidationEnded)
     async def save_best(self, event: ValidationEnded, ctx: Context) -> None:
-        if self._record is not None and self._record.beaten_by(event.metrics):
+        if self._best_score is not None and self._best_score.update(event.metrics):
             await ctx.save(self.folder)
 
-    # Only once a newer one is whole on disk, and without training waiting for it.
+    # As an observer, this runs once the new checkpoint is on disk, and does not delay training.
     @observer(CheckpointSaved, lossless=True)
     def prune(self, event: CheckpointSaved, ctx: Context) -> None:
         found = list_checkpoints(self.folder)
@@ -109,16 +127,18 @@ class Checkpointer(Plugin):
                 each.delete()
 
     def _prune_best(self, scored: list[Checkpoint], saved: Checkpoint) -> None:
-        """By score, not by step: after a resume, a better one may come from an earlier step."""
-        if (record := self._record) is not None and record.metric in saved.metrics:
-            sign = 1 if record.mode == "max" else -1
+        """Delete the best-weights checkpoints that scored no better than `saved`.
+
+        Steps are not compared, since after a resume a better score may come from an earlier step.
+        """
+        if (best := self._best_score) is not None and best.metric in saved.metrics:
             for each in scored:
-                margin = saved.metrics[record.metric] - each.metrics.get(record.metric, math.nan)
-                if each.path != saved.path and sign * margin >= 0:
+                margin = saved.metrics[best.metric] - each.metrics.get(best.metric, math.nan)
+                if each.path != saved.path and best.sign * margin >= 0:
                     each.delete()
 
 
-def _is_whole(checkpoint: Checkpoint) -> bool:
+def _is_intact(checkpoint: Checkpoint) -> bool:
     try:
         checkpoint.verify()
     except CheckpointError:

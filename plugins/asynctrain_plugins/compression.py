@@ -1,4 +1,7 @@
-"""Ways to send a change in the weights in fewer bytes. The caller keeps what they leave out."""
+"""Codecs that send a change in the weights in fewer bytes.
+
+They are lossy. The caller keeps what a codec leaves out, and adds it to the next message.
+"""
 
 import math
 from typing import Any, Protocol, runtime_checkable
@@ -9,22 +12,39 @@ from torch import Tensor
 
 from .checks import check_fraction
 
-_BLOCK = 2**15
-_SCALED_TOGETHER = 256
+_INDEX_BLOCK = 2**15
+_QUANTIZE_BLOCK = 256
 
 
 @runtime_checkable
 class Compression(Protocol):
-    """One instance serves every replica, in both directions, and so keeps nothing in itself."""
+    """The interface of a codec for `ParameterServerHook(compression=...)`.
+
+    One instance serves every replica in both directions, so it must keep anything that changes in
+    the `state` argument of `encode`, and not on itself.
+    """
 
     def encode(self, values: Tensor, state: dict[str, Any]) -> list[Tensor]:
-        """The payload for a flat vector on the CPU, which must be left as it is.
+        """Compress a vector.
 
-        `state` belongs to one sender and one receiver, starts empty, and is checkpointed.
+        Args:
+            values: A flat tensor on the CPU, which must not be modified.
+            state: A dict for one sender and one receiver. It starts empty and is checkpointed.
+
+        Returns:
+            The tensors to send.
         """
 
     def decode(self, payload: list[Tensor], size: int) -> Tensor:
-        """What the payload makes of the `size` values."""
+        """Rebuild a vector from the result of `encode`.
+
+        Args:
+            payload: The tensors that `encode` returned.
+            size: The length of the original vector.
+
+        Returns:
+            A flat tensor of `size` entries that approximates the original.
+        """
 
 
 def check_compression(compression: Compression) -> Compression:
@@ -37,28 +57,66 @@ def check_compression(compression: Compression) -> Compression:
 
 
 class TopK:
-    """Sends the largest `fraction` of the entries, each with a two-byte index."""
+    """Sends only the entries of largest magnitude, each with a two-byte index.
+
+    Args:
+        fraction: The fraction of the entries to send.
+
+    Raises:
+        ValueError: `fraction` is not strictly between 0 and 1.
+    """
 
     def __init__(self, fraction: float) -> None:
         self.fraction = check_fraction("fraction", fraction, 0.01)
 
     def encode(self, values: Tensor, state: dict[str, Any]) -> list[Tensor]:
+        """Select the largest entries, leaving out any zeros.
+
+        Args:
+            values: A flat tensor.
+            state: Unused.
+
+        Returns:
+            Two tensors of packed indices, and the entries' values.
+        """
         indices = _largest(values.abs(), math.ceil(self.fraction * len(values)))
         return [*_pack(indices), values[indices]]
 
     def decode(self, payload: list[Tensor], size: int) -> Tensor:
+        """Rebuild the vector, with zeros for the entries that were not sent.
+
+        Args:
+            payload: The tensors that `encode` returned.
+            size: The length of the original vector.
+
+        Returns:
+            A flat tensor of `size` entries.
+
+        Raises:
+            ValueError: The packed indices are inconsistent.
+        """
         counts, offsets, values = payload
         return values.new_zeros(size).index_put_((_unpack(counts, offsets),), values)
 
 
 class Threshold:
-    """Sends the signs of the entries above a threshold, at two bytes each, and their mean size.
+    """Sends the signs of the entries above a threshold, and their mean magnitude.
 
-    The threshold starts at 1e-4. It moves whenever less than 1e-4 of the entries would be sent,
-    or more than 1e-2, and just so far that this message is within those bounds.
+    Each entry that is sent takes two bytes. The threshold starts at 1e-4. If a message would hold
+    less than 0.01% of the entries or more than 1%, the threshold moves just far enough to bring
+    that message within those bounds.
     """
 
     def encode(self, values: Tensor, state: dict[str, Any]) -> list[Tensor]:
+        """Select the entries whose magnitude reaches the threshold, and adapt the threshold.
+
+        Args:
+            values: A flat tensor.
+            state: Where the threshold is kept between calls.
+
+        Returns:
+            Two tensors of packed indices and signs, and the entries' mean magnitude.
+        """
         sizes = values.abs()
         indices = (sizes >= state.setdefault("threshold", 1e-4)).nonzero().flatten()
         count = max(math.ceil(len(values) / 10_000), min(len(indices), len(values) // 100))
@@ -66,16 +124,36 @@ class Threshold:
             state["threshold"] = sizes[indices].min().item()
         counts, offsets = _pack(indices)
         mean = sizes[indices].sum() / max(1, len(indices))
+        # An offset uses 15 bits, so inverting it marks a negative entry with the sign bit.
         return [counts, offsets.where(values[indices] > 0, ~offsets), mean]
 
     def decode(self, payload: list[Tensor], size: int) -> Tensor:
+        """Rebuild the vector: plus or minus the mean where an entry was sent, and zero elsewhere.
+
+        Args:
+            payload: The tensors that `encode` returned.
+            size: The length of the original vector.
+
+        Returns:
+            A flat tensor of `size` entries.
+
+        Raises:
+            ValueError: The packed indices are inconsistent.
+        """
         counts, signed, mean = payload
         indices = _unpack(counts, signed.where(signed >= 0, ~signed))
         return mean.new_zeros(size).index_put_((indices,), mean.where(signed >= 0, -mean))
 
 
 class Quantize:
-    """Sends every entry as an integer of 16, 8 or 4 bits, with a float32 scale for each 256."""
+    """Sends every entry as a small integer, with one float32 scale for each 256 entries.
+
+    Args:
+        bits: The size of each integer: 16, 8 or 4.
+
+    Raises:
+        ValueError: `bits` is any other value.
+    """
 
     def __init__(self, bits: int) -> None:
         if not isinstance(bits, int) or bits not in (16, 8, 4):
@@ -83,6 +161,15 @@ class Quantize:
         self.bits = bits
 
     def encode(self, values: Tensor, state: dict[str, Any]) -> list[Tensor]:
+        """Scale each block by its largest magnitude, and round to integers.
+
+        Args:
+            values: A flat tensor.
+            state: Unused.
+
+        Returns:
+            The blocks' scales and the integers. At 4 bits, two integers share each byte.
+        """
         blocks, top = _in_blocks(values), 2 ** (self.bits - 1) - 1
         scales = (blocks.abs().amax(1) / top).float().clamp_(min=torch.finfo(torch.float32).tiny)
         levels = (blocks / scales[:, None]).round_().clamp_(-top, top).flatten()
@@ -92,6 +179,15 @@ class Quantize:
         return [scales, levels[: len(values)].to(torch.int16 if self.bits == 16 else torch.int8)]
 
     def decode(self, payload: list[Tensor], size: int) -> Tensor:
+        """Multiply the integers by their blocks' scales.
+
+        Args:
+            payload: The tensors that `encode` returned.
+            size: The length of the original vector.
+
+        Returns:
+            A flat tensor of `size` entries.
+        """
         scales, levels = payload
         if self.bits == 4:
             levels = torch.stack([levels >> 4, levels & 15], 1).flatten().to(torch.int8) - 8
@@ -102,21 +198,21 @@ BUNDLED: dict[str, type[Compression]] = {k.__name__: k for k in (TopK, Threshold
 
 
 def _in_blocks(values: Tensor) -> Tensor:
-    return F.pad(values, (0, -len(values) % _SCALED_TOGETHER)).view(-1, _SCALED_TOGETHER)
+    return F.pad(values, (0, -len(values) % _QUANTIZE_BLOCK)).view(-1, _QUANTIZE_BLOCK)
 
 
 def _largest(sizes: Tensor, count: int) -> Tensor:
-    """Rising indices. Zeros are not worth sending."""
+    """Return the sorted indices of the `count` largest entries, leaving out any zeros."""
     largest, indices = sizes.topk(count, sorted=False)
     return indices[largest > 0].sort().values
 
 
 def _pack(indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Rising indices, as how many fall in each block and their 15-bit offsets there."""
-    return (indices // _BLOCK).bincount().int(), (indices % _BLOCK).short()
+    """Encode sorted indices as a count for each block and a 15-bit offset for each index."""
+    return (indices // _INDEX_BLOCK).bincount().int(), (indices % _INDEX_BLOCK).short()
 
 
 def _unpack(counts: Tensor, offsets: Tensor) -> Tensor:
     if counts.sum() != len(offsets):
         raise ValueError("the payload's counts do not match its indices")
-    return torch.repeat_interleave(counts.long()) * _BLOCK + offsets
+    return torch.repeat_interleave(counts.long()) * _INDEX_BLOCK + offsets

@@ -1,4 +1,4 @@
-"""A run's numbers as JSON lines."""
+"""Logging a run's metrics as JSON lines."""
 
 import json
 import math
@@ -18,10 +18,17 @@ _TAIL = 256
 
 
 class MetricsLog(Plugin):
-    """Appends a line for each PostUpdate (or every Nth), EpochEnded and ValidationEnded.
+    """Appends a JSON line to a file for each update, epoch and validation.
 
-    A line has "event", "time" and the event's fields; a number that is not finite is null. A
-    resume drops the lines written after its checkpoint, since those steps are made again.
+    A line has "event", "time" and the event's fields. A number that is not finite is written as
+    null. A resume removes the lines written after its checkpoint, since those steps are repeated.
+
+    Args:
+        path: The file to append to. It and its folder are created if necessary.
+        every: Log only every Nth update. Epochs and validations are always logged.
+
+    Raises:
+        ValueError: `every` is not a positive integer.
     """
 
     first_rank_only = True
@@ -51,7 +58,8 @@ class MetricsLog(Plugin):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         size, tail = state["size"], state["tail"]
-        # The tail, which holds times, shows that this is that very log and not another file.
+        # Truncate only the file that was checkpointed. Its tail has timestamps, so no other
+        # matches.
         if tail and os.pread(self._file.fileno(), len(tail), size - len(tail)) == tail:
             self._file.truncate(size)
             self._size, self._tail = size, tail

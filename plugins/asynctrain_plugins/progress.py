@@ -1,4 +1,4 @@
-"""Showing how a run is getting on."""
+"""Displaying a run's progress."""
 
 import sys
 import time
@@ -25,9 +25,13 @@ if TYPE_CHECKING:
 
 
 class Progress(Plugin):
-    """A bar with the loss, the rate and the time left, or plain lines when not on a terminal.
+    """Shows a progress bar with the loss, the speed and the time left.
 
-    It writes to standard error, unless given a `file`.
+    When the output is not a terminal, it writes a plain line every 5 seconds, and one for each
+    epoch and validation.
+
+    Args:
+        file: Where to write. Defaults to standard error.
     """
 
     first_rank_only = True
@@ -45,11 +49,12 @@ class Progress(Plugin):
         finally:
             await ctx.run_sync(self._screen.close)
 
-    # Plain observers run on a worker thread, so a slow terminal holds up neither loop nor training.
+    # Plain observers run on a worker thread, so a slow terminal delays neither the event loop nor
+    # training.
 
     @observer(PartLoaded)
     def loading(self, event: PartLoaded, ctx: Context) -> None:
-        # A later window is loaded behind training, whose own bar matters more.
+        # Later windows load while training runs, and must not replace the training bar.
         if (event.window is None or not self._meter.has_begun) and self._screen.is_due():
             text = f"loading {event.source} data  part {event.loaded}/{event.parts}"
             self._screen.show(text, event.loaded, event.parts)
@@ -59,7 +64,7 @@ class Progress(Plugin):
         if event.window is None or (event.window == 1 and event.source not in self._windowed):
             self._windowed.add(event.source)
             what = "data" if event.window is None else "window 1"
-            self._screen.say(
+            self._screen.print_line(
                 f"{event.source} {what} ready after {event.seconds:.1f} s  "
                 f"parts {event.parts}  rows {event.rows}"
             )
@@ -77,11 +82,11 @@ class Progress(Plugin):
     @observer(EpochEnded)
     def epoch(self, event: EpochEnded, ctx: Context) -> None:
         if not self._screen.is_terminal:
-            self._screen.say(self._meter.describe(event.metrics))
+            self._screen.print_line(self._meter.describe(event.metrics))
 
     @observer(ValidationEnded)
     def validation(self, event: ValidationEnded, ctx: Context) -> None:
-        self._screen.say(f"validation at step {event.step}  {_format(event.metrics)}")
+        self._screen.print_line(f"validation at step {event.step}  {_format(event.metrics)}")
 
     @observer(RunEnded)
     def end(self, event: RunEnded, ctx: Context) -> None:
@@ -89,13 +94,17 @@ class Progress(Plugin):
             self._show_training()
         self._screen.close()
         took = time.monotonic() - self._meter.started
-        self._screen.say(f"{event.reason} at step {event.step} after {took:.1f} s: {event.message}")
+        self._screen.print_line(
+            f"{event.reason} at step {event.step} after {took:.1f} s: {event.message}"
+        )
 
     def _show_training(self) -> None:
         self._screen.show(self._meter.describe(), self._meter.step, self._meter.total)
 
 
 class _Meter:
+    """Keeps the step, the recent loss and the recent speed, and formats them as one line."""
+
     def __init__(self, step: int = 0, total: int | None = None, epochs: int | None = None) -> None:
         self.started = time.monotonic()
         self.step = step
@@ -103,7 +112,7 @@ class _Meter:
         self.has_begun = False
         self._epoch = 1
         self._epochs = epochs
-        # Sums that fade, so that the loss and the rate are those of late.
+        # These sums decay exponentially, so that the loss and the speed are recent averages.
         self._loss = self._weight = self._steps = self._seconds = 0.0
         self._mark = (step, self.started)
 

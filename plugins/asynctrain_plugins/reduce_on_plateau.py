@@ -3,13 +3,29 @@
 from asynctrain import Context, ValidationEnded, hook
 
 from .checks import check_count, check_fraction
-from .watching import Mode, Watcher
+from .monitor import MetricMonitor, Mode
 
 
-class ReduceOnPlateau(Watcher):
-    """Multiplies the rate by `factor` after more than `patience` validations without a new best.
+class ReduceOnPlateau(MetricMonitor):
+    """Lowers the learning rate when a validation metric no longer improves.
 
-    That is how torch's ReduceLROnPlateau counts. It works on top of the recipe's scheduler.
+    It works on top of the recipe's scheduler. A run that has no validation, or whose validation
+    lacks the metric, fails with a ValueError.
+
+    Args:
+        metric: The name of the validation metric to watch.
+        mode: "min" or "max", for whether the metric is better low or high. By default the metric's
+            name decides, as in `EarlyStopping`.
+        factor: What to multiply the learning rate by.
+        patience: How many validations in a row without a new best to tolerate. The next one lowers
+            the rate, as in torch's ReduceLROnPlateau.
+        min_delta: A score is a new best only if it beats the old one by more than this.
+        min_lr: This plugin never lowers the first parameter group's rate below this.
+
+    Raises:
+        ValueError: `mode` is invalid, `factor` is not strictly between 0 and 1, `min_delta` is
+            negative, or `patience` is not an integer of at least 0.
+        TypeError: `metric` is not a string.
     """
 
     def __init__(

@@ -9,16 +9,23 @@ from typing import Any
 
 from asynctrain import Context, Plugin, StateError
 
-# A process has one handler per signal, so all the runs that want it share that one.
+# A process has one handler for each signal, so all runs that listen for it share that handler.
 _listeners: dict[int, list[Context]] = {}
-_displaced: dict[int, Any] = {}
+_previous_handlers: dict[int, Any] = {}
 
 
 class StopOnSignal(Plugin):
-    """Stops the run on SIGINT or SIGTERM, or on the signals given.
+    """Stops the run gracefully when the process receives a signal.
 
-    The host's own handler is put back at the first signal, so that it gets a second one, and
-    when the run ends.
+    The program's previous handler is restored after the first signal, so that it gets a second one,
+    and also when the run ends. The event loop must be on the main thread, or the run fails with a
+    StateError.
+
+    Args:
+        *signals: The signals to handle. Defaults to SIGINT and SIGTERM.
+
+    Raises:
+        ValueError: One of `signals` is not a signal number.
     """
 
     def __init__(self, *signals: int) -> None:
@@ -34,8 +41,8 @@ class StopOnSignal(Plugin):
         try:
             for number in self.signals:
                 _listeners.setdefault(number, []).append(ctx)
-                if number not in _displaced:
-                    _displaced[number] = signal.signal(number, _stop_the_runs)
+                if number not in _previous_handlers:
+                    _previous_handlers[number] = signal.signal(number, _stop_the_runs)
             yield
         finally:
             for number in self.signals:
@@ -53,6 +60,6 @@ def _stop_the_runs(number: int, frame: FrameType | None) -> None:
 
 
 def _restore(number: int) -> None:
-    displaced = _displaced.pop(number, None)
-    if signal.getsignal(number) is _stop_the_runs:  # Unless the host has since set another.
-        signal.signal(number, signal.SIG_DFL if displaced is None else displaced)
+    previous = _previous_handlers.pop(number, None)
+    if signal.getsignal(number) is _stop_the_runs:  # Keep a handler that the program set since.
+        signal.signal(number, signal.SIG_DFL if previous is None else previous)

@@ -1,4 +1,4 @@
-"""A run's numbers as TensorBoard scalars."""
+"""Logging a run's metrics as TensorBoard scalars."""
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -21,9 +21,18 @@ from .checks import check_count
 
 
 class TensorBoard(Plugin):
-    """Writes train/, epoch/ and validation/ scalars by step, and replica-N/ for the other replicas.
+    """Writes the metrics of updates, epochs and validations as TensorBoard scalars.
 
-    After a resume, TensorBoard hides the points that came after the checkpoint.
+    The tags begin with train/, epoch/ and validation/, or with replica-N/ for the updates of
+    replicas other than 0. After a resume, TensorBoard hides the points written after the
+    checkpoint. Without the `tensorboard` package, the run fails with an ImportError.
+
+    Args:
+        folder: Where to write the event files.
+        every: Log only every Nth update. Epochs and validations are always logged.
+
+    Raises:
+        ValueError: `every` is not a positive integer.
     """
 
     first_rank_only = True
@@ -44,6 +53,7 @@ class TensorBoard(Plugin):
 
     @observer(RunStarted, lossless=True)
     def start(self, event: RunStarted, ctx: Context) -> None:
+        """Mark a restart, so that TensorBoard hides an earlier run's points after this step."""
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         start = Event(session_log=SessionLog(status=SessionLog.START))
@@ -61,7 +71,7 @@ class TensorBoard(Plugin):
         self._write(group, event.metrics, event.step)
 
     def state_dict(self) -> dict[str, Any]:
-        """Nothing to keep, but what a checkpoint covers must be on disk, in case of a kill."""
+        """Flush the writer and return no state, so that a kill loses no checkpointed points."""
         if self._writer is not None:
             self._writer.flush()
         return {}

@@ -11,13 +11,16 @@ from torch.nn.parameter import is_lazy
 from asynctrain import Context
 
 
-def real(tensor: Tensor) -> Tensor:
-    """The same memory without a graph, and a complex number as a pair."""
+def as_real(tensor: Tensor) -> Tensor:
+    """Return a detached view of the tensor, in which each complex number is a pair of reals."""
     return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
 
 
 def is_trained(parameter: Tensor) -> bool:
-    """A loss may freeze a parameter again once it has had its part in the forward pass."""
+    """Return whether the parameter is trainable or has a gradient.
+
+    The gradient matters because a loss may freeze a parameter again after using it.
+    """
     return parameter.requires_grad or parameter.grad is not None
 
 
@@ -26,13 +29,13 @@ def can_average(tensor: Tensor) -> bool:
 
 
 def working_dtype(tensors: Iterable[Tensor]) -> torch.dtype:
-    """At least float32, in which a mean of half-precision changes does not vanish."""
+    """Return the dtype to merge in: at least float32, so that small changes are not lost."""
     is_double = any(tensor.dtype in (torch.float64, torch.complex128) for tensor in tensors)
     return torch.float64 if is_double else torch.float32
 
 
 class Layout:
-    """Named real tensors, laid end to end."""
+    """The positions of named tensors that are laid end to end in one flat vector."""
 
     def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
         self.shapes = {name: list(shape) for name, shape in shapes.items()}
@@ -41,37 +44,38 @@ class Layout:
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "Layout":
-        return cls({name: real(tensor).shape for name, tensor in tensors.items()})
+        return cls({name: as_real(tensor).shape for name, tensor in tensors.items()})
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
+        """Return a view of `flat` for each name, in that tensor's shape."""
         pieces = zip(self.shapes.items(), flat.split(self._sizes), strict=True)
         return {name: piece.view(shape) for (name, shape), piece in pieces}
 
     def flatten(self, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        """A copy on the CPU."""
+        """Copy `tensors` into a new flat vector on the CPU."""
         flat = torch.empty(self.size, dtype=dtype, device="cpu")
         for name, view in self.views(flat).items():
-            view.copy_(real(tensors[name]))
+            view.copy_(as_real(tensors[name]))
         return flat
 
 
 class ModelTensors:
-    """A replica's parameters, of which tied ones come once, and its persistent buffers."""
+    """A replica's parameters and persistent buffers, by name. Tied parameters appear once."""
 
     def __init__(self, ctx: Context, plugin: str) -> None:
         self._ctx, self._plugin = ctx, plugin
-        self._ever_inside: set[Tensor] = set()
+        self._seen_parameters: set[Tensor] = set()
         self._scan()
         self.dtype = working_dtype(self.parameters.values())
         self.device = next(ctx.model.parameters()).device
 
-    def follow(self) -> list[str]:
-        """Call in each update: a hook may have unfrozen a layer, added one or replaced one.
+    def refresh(self) -> list[str]:
+        """Pick up changes to the model, and return the names of any new parameters.
 
-        Returns the names of the parameters that are new.
+        Call this in every update, since a hook may have unfrozen, added or replaced a layer.
         """
-        before, members = self.parameters, self._list_members()
-        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+        before, structure = self.parameters, self._list_structure()
+        if len(structure) != len(self._structure) or not all(map(is_, structure, self._structure)):
             self._scan()
         for name in [name for name in self.frozen if is_trained(self.parameters[name])]:
             self.frozen.remove(name)
@@ -80,46 +84,55 @@ class ModelTensors:
         return [name for name, p in self.parameters.items() if before.get(name) is not p]
 
     def trained(self) -> dict[str, Tensor]:
-        """The parameters that are trainable, or have been."""
+        """Return the parameters that are trainable now or have been before."""
         return {name: p for name, p in self.parameters.items() if name not in self.frozen}
 
     def buffers(self) -> dict[str, Tensor]:
-        found = {name: getattr(module, key) for name, (module, key) in self._slots.items()}
+        found = {name: getattr(module, key) for name, (module, key) in self._buffer_owners.items()}
         return {name: buffer for name, buffer in found.items() if buffer is not None}
 
     @torch.no_grad()
     def load(self, name: str, value: Tensor) -> None:
-        own = self.parameters[name] if name in self.parameters else getattr(*self._slots[name])
+        """Set the parameter or buffer `name` to a copy of `value`."""
+        own = (
+            self.parameters[name]
+            if name in self.parameters
+            else getattr(*self._buffer_owners[name])
+        )
         if own is not None and own.shape == value.shape:
             own.copy_(value)
-        else:  # Some buffers, as of quantization observers, get their size from the first batch.
-            setattr(*self._slots[name], value.to(self.device, copy=True))
+        else:
+            # Some buffers, such as a quantization observer's, get their size from the first batch.
+            setattr(*self._buffer_owners[name], value.to(self.device, copy=True))
 
     def has_nan_buffer(self) -> bool:
-        """An infinity may be there on purpose, as in an attention mask."""
+        """Return whether a buffer has a NaN. Infinities are allowed, since masks may hold them."""
         return any(b.isnan().any() for b in self.buffers().values() if can_average(b))
 
-    def _list_members(self) -> list[object]:
-        members: list[object] = []
+    def _list_structure(self) -> list[object]:
+        """List the objects whose identity shows whether the model or optimizer has changed."""
+        structure: list[object] = []
         for module in self._ctx.model.modules():
-            members += (module, *module._parameters.values(), *module._buffers.keys())
+            structure += (module, *module._parameters.values(), *module._buffers.keys())
         for group in self._ctx.optimizer.param_groups:
-            members += group["params"]
-        return members
+            structure += group["params"]
+        return structure
 
     def _scan(self) -> None:
         model, groups = self._ctx.model, self._ctx.optimizer.param_groups
-        self._members = self._list_members()
-        self._ever_inside.update(model.parameters())
+        self._structure = self._list_structure()
+        self._seen_parameters.update(model.parameters())
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        self._slots: dict[str, tuple[nn.Module, str]] = {
+        self._buffer_owners: dict[str, tuple[nn.Module, str]] = {
             f"{prefix}.{key}".lstrip("."): (module, key)
             for prefix, module in model.named_modules()
             for key, buffer in module._buffers.items()
             if key not in module._non_persistent_buffers_set
-            and (buffer is None or buffer.layout is torch.strided)  # A sparse one is a constant.
+            # Sparse buffers count as constants.
+            and (buffer is None or buffer.layout is torch.strided)
         }
-        # What is known to have been trained outlasts a resume, though it be frozen again.
+        # The list is checkpointed, so that a parameter that was trained and then frozen again is
+        # still exchanged after a resume.
         was_frozen = self._ctx.state.get("frozen", self.parameters)
         self.frozen: list[str] = [
             name
@@ -134,13 +147,16 @@ class ModelTensors:
                     "lazy module, pass one batch through the model before training"
                 )
         held = (p for group in groups for p in group["params"] if p.numel())
-        for stray in (p for p in held if p not in self._ever_inside):
+        if strays := [p for p in held if p not in self._seen_parameters]:
             raise ValueError(
-                f"{self._plugin} cannot share a tensor of shape {list(stray.shape)} that the "
+                f"{self._plugin} cannot share a tensor of shape {list(strays[0].shape)} that the "
                 "optimizer trains and the model does not hold. Make it a parameter of the model"
             )
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    """The extremes show any NaN or infinity, without a mask as large as the tensors."""
-    return all(math.isfinite(end) for t in tensors if t.numel() for end in real(t).aminmax())
+    """Return whether every entry is finite.
+
+    Checking only the minimum and maximum avoids allocating a mask as large as the tensors.
+    """
+    return all(math.isfinite(end) for t in tensors if t.numel() for end in as_real(t).aminmax())

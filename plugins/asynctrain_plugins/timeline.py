@@ -12,9 +12,11 @@ from asynctrain import Context, Plugin, Span, observer
 
 
 class Timeline(Plugin):
-    """Writes a trace that Perfetto opens, with a track for each replica and worker.
+    """Writes a trace for Perfetto, with a track for each replica and worker.
 
-    It replaces the file. In a job, rank n above 0 writes `name.rank-n.json` beside `name.json`.
+    Args:
+        path: The file to write, which is replaced if it exists. In a distributed job, each rank N
+            above 0 writes `name.rank-N.json` beside `name.json`.
     """
 
     _file: TextIO
@@ -37,7 +39,8 @@ class Timeline(Plugin):
         if event.track not in self._tracks:
             number = self._tracks[event.track] = len(self._tracks) + 1
             self._add(ph="M", name="thread_name", tid=number, args={"name": event.track})
-        # Whole microseconds: where rounding made neighbours overlap, a viewer would drop one.
+        # Round both ends to whole microseconds. If rounding made two spans overlap, a viewer would
+        # drop one of them.
         start, end = (round((event.start - self._origin + s) * 1e6) for s in (0, event.seconds))
         self._add(ph="X", name=event.name, tid=self._tracks[event.track], ts=start, dur=end - start)
 

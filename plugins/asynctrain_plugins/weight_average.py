@@ -13,11 +13,20 @@ from .tensors import is_trained
 
 
 class WeightAverage(Plugin):
-    """Keeps `average = decay * average + (1 - decay) * weights`, from the first applied update.
+    """Keeps an exponential moving average of the weights, and gives it to the model at the end.
 
-    The model gets the average when training ends: after the last checkpoint, so a resume goes on
-    from the raw weights, and before the final validation. Buffers, such as batch norm's, are
-    averaged too. A parameter that never has a gradient is left as it is.
+    Starting from the first applied update, it keeps `average = decay * average + (1 - decay) *
+    weights`. Floating-point buffers, such as batch norm's, are averaged too. A parameter that is
+    frozen throughout is left as it is.
+
+    The model gets the average after the last checkpoint and before the final validation, so a
+    resume continues from the raw weights.
+
+    Args:
+        decay: How much of the old average each update keeps.
+
+    Raises:
+        ValueError: `decay` is not strictly between 0 and 1.
     """
 
     def __init__(self, decay: float = 0.999) -> None:
@@ -25,19 +34,19 @@ class WeightAverage(Plugin):
 
     @hook(GradientsReady)
     def include(self, event: GradientsReady, ctx: Context) -> None:
-        """A parameter that has been frozen until now has had its present value for an average."""
+        """Start the average of a newly unfrozen parameter at its value before this update."""
         averages = ctx.state
         for name, parameter in ctx.model.named_parameters() if averages else ():
             if parameter.grad is not None and name not in averages:
-                averages[name] = _widened(parameter).clone()
+                averages[name] = _at_least_float32(parameter).clone()
 
     @hook(PostUpdate)
     def update(self, event: PostUpdate, ctx: Context) -> None:
         if event.skipped:
             return
         averages = ctx.state
-        for name, tensor in _moving(ctx.model, averages).items():
-            live = _widened(tensor)
+        for name, tensor in _tensors_to_average(ctx.model, averages).items():
+            live = _at_least_float32(tensor)
             if name not in averages or averages[name].shape != live.shape:
                 averages[name] = live.clone()
             else:
@@ -45,19 +54,19 @@ class WeightAverage(Plugin):
 
     @hook(TrainerEnded)
     def apply(self, event: TrainerEnded, ctx: Context) -> None:
-        for name, tensor in _moving(ctx.model, ctx.state).items():
+        for name, tensor in _tensors_to_average(ctx.model, ctx.state).items():
             if name in ctx.state and ctx.state[name].shape == tensor.shape:
-                # A mask's infinities average to NaN.
+                # Keep the entries that are not finite, since a mask's infinities average to NaN.
                 average = ctx.state[name].to(tensor.device)
                 tensor.detach().copy_(average.where(tensor.isfinite(), tensor.detach()))
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """In half precision, a step of a thousandth would be rounded away."""
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    """Widen half precision, in which the average's small steps would be rounded away."""
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _moving(model: nn.Module, averaged: Container[str]) -> dict[str, Tensor]:
+def _tensors_to_average(model: nn.Module, averaged: Container[str]) -> dict[str, Tensor]:
     trained = {name: p for name, p in model.named_parameters() if is_trained(p) or name in averaged}
     buffers = {
         f"{prefix}.{name}".lstrip("."): buffer

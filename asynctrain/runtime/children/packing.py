@@ -114,20 +114,6 @@ def pack(value: object) -> bytes:
     return file.getvalue()
 
 
-def pack_named(name: str, value: object) -> tuple[str, bytes]:
-    try:
-        return name, pack(value)
-    except Exception as error:
-        raise _refusal(name, error) from error
-
-
-def unpack_named(name: str, packed: bytes) -> Any:
-    try:
-        return unpack(packed)
-    except Exception as error:
-        raise _refusal(name, error) from error
-
-
 def pack_error(error: BaseException) -> tuple[str, bytes | None]:
     text = "".join(traceback.format_exception(error)).rstrip()
     try:
@@ -146,11 +132,3 @@ def unpack_error(text: str, packed: bytes | None) -> BaseException:
         return WorkerError(f"the other process raised an error that cannot be copied:\n{text}")
     error.__cause__ = WorkerError(f"in the other process:\n{text}")
     return error
-
-
-def _refusal(name: str, error: Exception) -> TypeError:
-    return TypeError(
-        f'{name} cannot be copied between processes, as isolation="process" needs: {error}. Make '
-        "locks, files and connections where they are used, such as in a plugin's lifespan, or "
-        'use isolation="thread"'
-    )

@@ -12,8 +12,8 @@ from typing import NoReturn
 
 # Not multiprocessing: a fork of a threaded host can hang, and a spawn runs the main script again.
 _START = (
-    "import sys; _, line, host, *sys.path[:] = sys.argv; del sys.argv[1:]; "
-    "from {} import main; main(int(line), int(host))"
+    "import sys; _, sock, host, *sys.path[:] = sys.argv; del sys.argv[1:]; "
+    "from {} import main; main(int(sock), int(host))"
 )
 
 
@@ -22,8 +22,8 @@ class ChildProcess:
 
     def __init__(self, module: str) -> None:
         command = [sys.executable, "-c", _START.format(module)]
-        self.line, theirs = socket.socketpair()
-        self.line.settimeout(None)
+        self.sock, theirs = socket.socketpair()
+        self.sock.settimeout(None)
         with theirs:
             self._process = subprocess.Popen(
                 [*command, str(theirs.fileno()), str(os.getpid()), *sys.path],
@@ -50,7 +50,7 @@ class ChildProcess:
 
 
 def watch_the_host(host: int) -> None:
-    """Die with the host. The line does not end with one whose own forks still hold it."""
+    """Die with the host. The socket would stay open for as long as its forks hold it."""
 
     def watch() -> None:
         while os.getppid() == host:

@@ -1,1 +1,1 @@
-"""Lock-step replicas that average among themselves, with no server."""
+"""Plugins that average lock-step replicas with an all-reduce, without a server."""

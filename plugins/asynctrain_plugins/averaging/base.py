@@ -6,26 +6,25 @@ from contextlib import asynccontextmanager
 from asynctrain import Context, Plugin, TrainerStarted, hook
 
 from ..tensors import ModelTensors
-from .pool import Pool
+from .reducer import Reducer
 
 
 class Averaging(Plugin):
-    """A replica that is alone has no entry in `_replicas`, and nothing to do."""
+    """Gives each replica a `Reducer`, unless there is only one replica and nothing to average."""
 
     sync = "lockstep"
 
     def __init__(self) -> None:
-        self._replicas: dict[int, tuple[ModelTensors, Pool]] = {}
+        self._reducers: dict[int, Reducer] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            self._replicas.clear()
+            self._reducers.clear()
 
     @hook(TrainerStarted)
     def start(self, event: TrainerStarted, ctx: Context) -> None:
         if ctx.replicas > 1:
-            model = ModelTensors(ctx, self.name)
-            self._replicas[ctx.replica] = (model, Pool(ctx, model))
+            self._reducers[ctx.replica] = Reducer(ctx, ModelTensors(ctx, self.name))

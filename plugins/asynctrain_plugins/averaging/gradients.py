@@ -1,4 +1,4 @@
-"""The weighted mean of the replicas' gradients, at every step."""
+"""Averaging the replicas' gradients at every step."""
 
 import torch
 from torch import Tensor, nn
@@ -7,18 +7,23 @@ from asynctrain import Context, GradientsReady, TrainerStarted, hook
 
 from ..tensors import ModelTensors
 from .base import Averaging
-from .pool import share_counters, split_buffers
+from .reducer import broadcast_counters, split_buffers
 
 
 class GradientAveraging(Averaging):
-    """The replicas make the update of one large batch, and so stay equal.
+    """Averages the replicas' gradients at every step, so that their weights stay equal.
 
-    Buffers are averaged along with the gradients. If one replica skips an update, all do.
+    Each replica's gradients count by the loss weight behind them, so the update equals that of one
+    large batch. Floating-point buffers are averaged too. If one replica skips an update, all do.
+
+    With several replicas, an embedding that has `max_norm` fails the run with a ValueError.
     """
 
     @hook(TrainerStarted)
     def check(self, event: TrainerStarted, ctx: Context) -> None:
-        for name, module in ctx.model.named_modules() if ctx.replicas > 1 else ():
+        if ctx.replicas == 1:
+            return
+        for name, module in ctx.model.named_modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 raise ValueError(
                     f"{self.name} cannot keep {name or 'the embedding'} equal in all replicas: "
@@ -30,33 +35,34 @@ class GradientAveraging(Averaging):
     def average(self, event: GradientsReady, ctx: Context) -> None:
         if ctx.replicas == 1:
             return
-        model, pool = self._replicas[ctx.replica]
-        new = model.follow()
+        reducer = self._reducers[ctx.replica]
+        model = reducer.model
+        new = model.refresh()
         gradients = {n: p.grad for n, p in model.parameters.items() if p.grad is not None}
         sparse = {name: gradients.pop(name) for name, g in list(gradients.items()) if g.is_sparse}
         dense = gradients | split_buffers(model)[0]
-        is_unusual = pool.add_up(dense, event.weight, flag=bool(sparse or new))
+        has_sparse_or_new = reducer.all_reduce(dense, event.weight, flag=bool(sparse or new))
         for name, parameter in model.parameters.items():
-            if name not in pool.weights:
+            if name not in reducer.weights:
                 parameter.grad = None
                 continue
             if name not in gradients:
                 parameter.grad = torch.empty_like(parameter)
             assert parameter.grad is not None
-            pool.divide(name, pool.weight, into=parameter.grad)
-        if is_unusual:
-            _share_new_parameters(ctx, model, new)
-            _add_sparse(ctx, model, sparse, event.weight / (pool.weight or 1))
-        pool.load_buffers()
-        if not pool.weight:
+            reducer.divide(name, reducer.weight, into=parameter.grad)
+        if has_sparse_or_new:
+            _broadcast_new_parameters(ctx, model, new)
+            _reduce_sparse(ctx, model, sparse, event.weight / (reducer.weight or 1))
+        reducer.load_buffers()
+        if not reducer.weight:
             ctx.skip_update()
-        elif pool.is_anyone_idle:
-            share_counters(ctx, model, event.weight)
+        elif reducer.is_anyone_idle:
+            broadcast_counters(ctx, model, event.weight)
         ctx.skip_together()
 
 
-def _share_new_parameters(ctx: Context, model: ModelTensors, new: list[str]) -> None:
-    """A layer that a hook has made in each replica would have other initial weights in each."""
+def _broadcast_new_parameters(ctx: Context, model: ModelTensors, new: list[str]) -> None:
+    """Give all replicas replica 0's values for parameters that a hook has just created."""
     first, *others = ctx.all_gather({name: model.parameters[name].detach().clone() for name in new})
     if any(theirs.keys() != first.keys() for theirs in others):
         names = sorted({name for theirs in (first, *others) for name in theirs})
@@ -68,8 +74,8 @@ def _share_new_parameters(ctx: Context, model: ModelTensors, new: list[str]) -> 
         model.load(name, value)
 
 
-def _add_sparse(ctx: Context, model: ModelTensors, own: dict[str, Tensor], share: float) -> None:
-    """These stay sparse, as SparseAdam demands, and cost only the rows that were looked up."""
+def _reduce_sparse(ctx: Context, model: ModelTensors, own: dict[str, Tensor], share: float) -> None:
+    """Sum sparse gradients without making them dense, which SparseAdam would reject."""
     for theirs in ctx.all_gather({name: g.coalesce() * share for name, g in own.items() if share}):
         for name, gradient in theirs.items():
             parameter = model.parameters[name]

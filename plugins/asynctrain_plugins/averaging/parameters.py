@@ -1,4 +1,4 @@
-"""Local steps, and now and then the weighted mean of the replicas' weights."""
+"""Local SGD: replicas train on their own, and periodically average their weights."""
 
 import copy
 from operator import attrgetter
@@ -12,13 +12,23 @@ from asynctrain import Context, NonFiniteError, PostUpdate, TrainerEnded, hook
 from ..checks import check_count
 from ..tensors import ModelTensors, all_finite, can_average
 from .base import Averaging
-from .pool import Pool, first_offers, share_counters, split_buffers
+from .reducer import Reducer, broadcast_counters, gather_first, split_buffers
 
 
 class ParameterAveraging(Averaging):
-    """Averages every `every` updates, and at the end, by the loss weight behind each replica.
+    """Averages the replicas' weights every `every` updates, and at the end.
 
-    With `optimizer_state`, such tensors as momentum and Adam's moments are averaged too.
+    Each replica counts by the loss weight that it has trained on since the last average. A replica
+    whose weights are not finite is left out, takes the others' average, and resets its optimizer.
+    If that leaves no replica, the run fails with a NonFiniteError.
+
+    Args:
+        every: The number of updates between averages.
+        optimizer_state: Whether to also average the optimizer's tensors, such as Adam's moments.
+
+    Raises:
+        ValueError: `every` is not a positive integer.
+        TypeError: `optimizer_state` is not a bool.
     """
 
     def __init__(self, *, every: int = 1, optimizer_state: bool = False) -> None:
@@ -31,35 +41,36 @@ class ParameterAveraging(Averaging):
     @hook(PostUpdate)
     def count(self, event: PostUpdate, ctx: Context) -> None:
         if ctx.replicas > 1 and not event.skipped:
-            self._replicas[ctx.replica][0].follow()
+            self._reducers[ctx.replica].model.refresh()
             ctx.state["weight"] = ctx.state.get("weight", 0.0) + event.weight
 
     @hook(PostUpdate, TrainerEnded, every=attrgetter("every"))
     def average(self, event: PostUpdate | TrainerEnded, ctx: Context) -> None:
         if ctx.replicas == 1:
             return
-        model, pool = self._replicas[ctx.replica]
-        model.follow()
+        reducer = self._reducers[ctx.replica]
+        model = reducer.model
+        model.refresh()
         weight, trained = ctx.state.pop("weight", 0.0), model.trained()
-        if is_lost := not all_finite(trained.values()) or model.has_nan_buffer():
+        if has_diverged := not all_finite(trained.values()) or model.has_nan_buffer():
             ctx.log.warning("left a replica out of this average: its weights are not finite")
             ctx.optimizer.state.clear()
             weight = 0.0
         state = _optimizer_state(ctx, model) if self.optimizer_state and weight else {}
         moments = {_label(*key): value for key, value in state.items() if _has_mean(key[1], value)}
-        pool.add_up(trained | split_buffers(model)[0] | moments, weight)
-        if is_lost and not pool.weight:
+        reducer.all_reduce(trained | split_buffers(model)[0] | moments, weight)
+        if has_diverged and not reducer.weight:
             raise NonFiniteError(
                 "no replica that had data has finite weights; lower the learning rate, set "
                 "clip_norm, or leave skip_nonfinite on"
             )
         for name, parameter in model.parameters.items():
-            if name in pool.weights:
-                pool.divide(name, pool.weights[name], into=parameter)
-        pool.load_buffers()
-        share_counters(ctx, model, weight)
+            if name in reducer.weights:
+                reducer.divide(name, reducer.weights[name], into=parameter)
+        reducer.load_buffers()
+        broadcast_counters(ctx, model, weight)
         if self.optimizer_state:
-            _load_optimizer_state(ctx, model, pool, state)
+            _load_optimizer_state(ctx, model, reducer, state)
 
 
 def _optimizer_state(ctx: Context, model: ModelTensors) -> dict[tuple[str, str], Any]:
@@ -80,22 +91,25 @@ def _label(name: str, key: str) -> str:
 
 
 def _load_optimizer_state(
-    ctx: Context, model: ModelTensors, pool: Pool, own: dict[tuple[str, str], Any]
+    ctx: Context, model: ModelTensors, reducer: Reducer, own: dict[tuple[str, str], Any]
 ) -> None:
-    """A replica may lack an entry, as one does that has had no data yet."""
-    offer = {
-        key: (value.shape, value.dtype) if _label(*key) in pool.weights else copy.deepcopy(value)
+    """Load the averaged optimizer state, and copy the other entries from one replica.
+
+    Entries are created where they are missing, as in a replica that has had no data yet.
+    """
+    local = {
+        key: (value.shape, value.dtype) if _label(*key) in reducer.weights else copy.deepcopy(value)
         for key, value in own.items()
     }
-    for (name, key), first in first_offers(ctx, offer).items():
+    for (name, key), first in gather_first(ctx, local).items():
         state, label = ctx.optimizer.state[model.parameters[name]], _label(name, key)
-        if label not in pool.weights:
+        if label not in reducer.weights:
             if isinstance(first, Tensor) and isinstance(state.get(key), Tensor):
                 first = first.to(state[key].device)
             state[key] = copy.deepcopy(first)
             continue
         if state.get(key) is None:
             like, (shape, dtype) = model.parameters[name], first
-            is_alike = shape == like.shape  # A fused optimizer counts on equal strides.
+            is_alike = shape == like.shape  # A fused optimizer needs the parameter's own strides.
             state[key] = (torch.empty_like(like) if is_alike else like.new_empty(shape)).to(dtype)
-        pool.divide(label, pool.weights[label], into=state[key])
+        reducer.divide(label, reducer.weights[label], into=state[key])

@@ -12,18 +12,30 @@ from ..checks import check_count
 from ..compression import Compression, check_compression
 from ..remote.client import RemoteServer, RemoteSession
 from ..tensors import ModelTensors
-from .ledger import Ledger
-from .link import Link
 from .messages import Session
+from .replica_state import ReplicaState
 from .server import ParameterServer
+from .sync_client import SyncClient
 
 
 class ParameterServerHook(Plugin):
-    """Every `every` updates, and at the end, each replica pushes the change in its weights.
+    """Keeps a run's replicas in sync through a parameter server.
 
-    In lock-step it waits for the round within that update, so a snapshot of the step holds merged
-    weights. Otherwise it goes on, and takes up the answer before a later update. Without a
-    `server` it makes a lock-step one.
+    Every `every` updates, and at the end, each replica pushes the change in its weights and pulls
+    the server's. If the server's staleness is 0, the replica waits for the result within that
+    update, so a snapshot of that step holds the merged weights. Otherwise it keeps training, and
+    applies the result before a later update.
+
+    A run with `distributed=True` cannot use this plugin, and fails with a ValueError.
+
+    Args:
+        server: A `ParameterServer` or a `RemoteServer`. Defaults to a new `ParameterServer()`.
+        every: The number of updates between syncs.
+        compression: A codec for pushes and pulls, such as `TopK(0.01)` or `Quantize(8)`.
+
+    Raises:
+        TypeError: `server` is not a server, or `compression` is not a codec instance.
+        ValueError: `every` is not a positive integer.
     """
 
     def __init__(
@@ -45,7 +57,7 @@ class ParameterServerHook(Plugin):
         is_lockstep = isinstance(server, RemoteServer) or server.staleness == 0
         self.sync = "lockstep" if is_lockstep else "independent"
         self._run = ""
-        self._links: dict[int, Link] = {}
+        self._clients: dict[int, SyncClient] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
@@ -54,27 +66,28 @@ class ParameterServerHook(Plugin):
                 "with distributed=True, use GradientAveraging() or ParameterAveraging(every=10). "
                 "The workers of a server are separate runs: start each without distributed=True"
             )
-        # A round is merged in the order of these names, which is that in which the runs began.
+        # The server merges a round in order of run name. Starting the name with the time makes that
+        # the order in which the runs began.
         self._run = f"{time.time_ns():x}-{secrets.token_hex(4)}"
         if isinstance(self.server, RemoteServer):
-            asking = RemoteSession(self.server, None, ctx.log)
+            probe = RemoteSession(self.server, None, ctx.log)
             try:
-                self.sync = "lockstep" if await ctx.run_sync(asking.is_lockstep) else "independent"
+                self.sync = "lockstep" if await ctx.run_sync(probe.is_lockstep) else "independent"
             finally:
-                asking.give_up()
+                probe.cancel()
         try:
             yield
         finally:
-            links, self._links = list(self._links.values()), {}
-            for link in links:
-                link.is_closed = True
-            await ctx.run_sync(_leave, links)
+            clients, self._clients = list(self._clients.values()), {}
+            for client in clients:
+                client.is_closed = True
+            await ctx.run_sync(_leave, clients)
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.server, RemoteServer):
             return {}
-        for link in list(self._links.values()):
-            link.wait_until_pushed()
+        for client in list(self._clients.values()):
+            client.wait_until_pushed()
         return self.server.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -86,30 +99,33 @@ class ParameterServerHook(Plugin):
         session: Session
         if isinstance(self.server, ParameterServer):
             session, state = self.server._connect(self.compression), ctx.state
-        else:  # What was unsent at a checkpoint may have been sent since, so it is not kept.
+        else:
+            # Start with empty state: what was unsent at a checkpoint may have reached the remote
+            # server since.
             session, state = RemoteSession(self.server, self.compression, ctx.log), {}
-        ledger = Ledger(ctx, ModelTensors(ctx, self.name), self.compression, state)
-        self._links[ctx.replica] = link = Link(ctx, ledger, session, self.sync == "lockstep")
-        link.join(ledger.hello(self._run, is_fresh=event.step == 0))
+        replica = ReplicaState(ctx, ModelTensors(ctx, self.name), self.compression, state)
+        client = SyncClient(ctx, replica, session, in_lockstep=self.sync == "lockstep")
+        self._clients[ctx.replica] = client
+        client.join(replica.join_request(self._run, is_fresh=event.step == 0))
 
     @hook(PreUpdate)
     def pull(self, event: PreUpdate, ctx: Context) -> None:
-        self._links[ctx.replica].catch_up()
+        self._clients[ctx.replica].catch_up()
 
     @hook(PostUpdate)
     def push(self, event: PostUpdate, ctx: Context) -> None:
-        link = self._links[ctx.replica]
-        link.ledger.follow()
+        client = self._clients[ctx.replica]
+        client.replica.refresh()
         if not event.skipped:
-            link.ledger.state["weight"] += event.weight
+            client.replica.state["weight"] += event.weight
         if event.step % self.every == 0:
-            link.sync()
+            client.sync()
 
     @hook(TrainerEnded)
     def finish(self, event: TrainerEnded, ctx: Context) -> None:
-        self._links[ctx.replica].finish()
+        self._clients[ctx.replica].finish()
 
 
-def _leave(links: list[Link]) -> None:
-    for link in links:
-        link.session.leave()
+def _leave(clients: list[SyncClient]) -> None:
+    for client in clients:
+        client.session.leave()

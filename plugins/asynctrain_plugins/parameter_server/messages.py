@@ -1,4 +1,7 @@
-"""What a replica and a server say to each other, in one process or across a network."""
+"""The messages between a replica and a server, in one process or across a network.
+
+The field names are sent on the wire, so renaming one changes the protocol.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,23 +13,27 @@ from ..compression import Compression
 
 
 @dataclass(kw_only=True)
-class Hello:
-    """`forms` has the dtype and shape of each tensor, and `frozen` a digest of what is not sent."""
+class JoinRequest:
+    """A replica's description of itself and its model."""
 
     run: str
     replica: int
     size: int
     """The bytes of the weights that would be sent."""
     forms: dict[str, str]
+    """The dtype and shape of each parameter and buffer, such as "float32[8, 4]"."""
     frozen: dict[str, str]
+    """A digest of each frozen parameter, since those are never sent."""
     shapes: dict[str, list[int]]
-    """The layout that the trainable parameters get, if this replica is the first."""
+    """The trainable parameters' shapes. The first replica's become the server's layout."""
     is_returning: bool = False
-    """Whether it has trained with this server, and lost its line."""
+    """Whether the replica has joined before, and is reconnecting."""
 
 
 @dataclass(kw_only=True)
-class Welcome:
+class JoinReply:
+    """The server's layout, and the point from which the replica should continue."""
+
     shapes: dict[str, list[int]]
     schedule_step: int
     applied: int
@@ -36,13 +43,17 @@ class Welcome:
 
 
 @dataclass(kw_only=True)
-class Parcel:
-    """The flat parameters, or a change in them, or else nothing. Then what goes by its value."""
+class Payload:
+    """The tensors of a push or a pull.
+
+    `dense` is the flat weights, or in a push the change in them. `encoded` is a compressed change.
+    At most one of the two is set.
+    """
 
     dense: Tensor | None = None
     encoded: list[Tensor] | None = None
     values: dict[str, Tensor] = field(default_factory=dict)
-    """Buffers that have changed, and parameters that were frozen at first. Never altered."""
+    """Changed buffers, and parameters outside the flat weights. Never modify them in place."""
 
     @property
     def nbytes(self) -> int:
@@ -51,37 +62,42 @@ class Parcel:
 
 
 @dataclass(kw_only=True)
-class Push(Parcel):
-    """What a replica has learned from `weight` samples or tokens."""
+class Push(Payload):
+    """A replica's change in its weights, learned from `weight` samples or tokens."""
 
     weight: float = 0.0
     schedule_step: int = 0
     is_last: bool = False
     number: int = 0
-    """Counts from 1 where a push may have to be sent again."""
+    """A sequence number from 1, in remote sessions, where a push may have to be sent again."""
 
 
 class Session(Protocol):
-    """One replica's line to a server. A pull follows the join and each push. All calls block."""
+    """One replica's session with a server.
 
-    def join(self, hello: Hello, initial: Callable[[], Parcel]) -> Welcome:
-        """`initial` gives the replica's weights, for a server that has none."""
+    The join and each push are followed by a pull. All of the methods block.
+    """
+
+    def join(self, request: JoinRequest, initial: Callable[[], Payload]) -> JoinReply:
+        """Register the replica. `initial` is called for its weights if the server has none."""
 
     def push(self, push: Push) -> None:
-        """The server may overwrite `push.dense`, until the pull is answered."""
+        """Deliver a push. The server may overwrite `push.dense` until the next pull returns."""
 
-    def pull(self, urgent: bool) -> Parcel | None:
-        """The weights, valid until the next push. None after a short wait in vain: ask again.
+    def pull(self, urgent: bool) -> Payload | None:
+        """Return the server's weights, which stay valid until the next push.
 
-        An urgent pull waits for no other run.
+        Returns None if they are not ready after a short wait, and the caller should then ask again.
+        An urgent pull does not wait for other runs.
         """
 
     def leave(self) -> None:
-        """Any thread may call this, at any time."""
+        """End the session. Any thread may call this at any time."""
 
 
-def decode(compression: Compression, payload: list[Tensor], like: Tensor) -> Tensor:
-    values = compression.decode(payload, len(like))
+def decode(compression: Compression, encoded: list[Tensor], like: Tensor) -> Tensor:
+    """Call a codec's `decode`, and check that the result has the shape of `like`."""
+    values = compression.decode(encoded, len(like))
     if not isinstance(values, Tensor) or values.shape != like.shape:
         raise ValueError(
             f"{type(compression).__name__}.decode must return a tensor of shape [{len(like)}]; "
@@ -93,13 +109,13 @@ def decode(compression: Compression, payload: list[Tensor], like: Tensor) -> Ten
 def encode(
     compression: Compression, values: Tensor, state: dict[str, Any]
 ) -> tuple[list[Tensor], Tensor]:
-    """The payload, and what the receiver will make of it."""
-    payload = compression.encode(values, state)
-    if not (isinstance(payload, list | tuple) and all(isinstance(t, Tensor) for t in payload)):
+    """Call a codec's `encode`, and return its result and what the receiver will decode."""
+    encoded = compression.encode(values, state)
+    if not (isinstance(encoded, list | tuple) and all(isinstance(t, Tensor) for t in encoded)):
         raise TypeError(
             f"{type(compression).__name__}.encode must return a list of tensors, whose bytes are "
-            f"what is sent; got {type(payload).__name__}"
+            f"what is sent; got {type(encoded).__name__}"
         )
-    # Copies, since they may be views of `values`, which become the residual.
-    payload = [tensor.clone() for tensor in payload]
-    return payload, decode(compression, payload, values)
+    # Copy them, since they may be views of `values`, which the caller goes on to modify.
+    encoded = [tensor.clone() for tensor in encoded]
+    return encoded, decode(compression, encoded, values)

@@ -1,4 +1,4 @@
-"""The parameter server, as its users see it."""
+"""The public `ParameterServer` class."""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -9,20 +9,30 @@ from typing import Any
 from ..checks import check_count, check_seconds
 from ..compression import Compression, check_compression
 from ..remote.handshake import find_token
-from ..remote.service import Service
-from .hub import Hub, Member, Stats
+from ..remote.service import ServeOptions, Service
+from .server_state import ServerSession, ServerState, Stats
 from .store import OuterOptimizer
 
 MAX_BYTES = 2**32
 
 
 class ParameterServer:
-    """Holds the weights that replicas agree on. The first to join brings them.
+    """Holds the weights that replicas share, and applies the changes that they push.
 
-    With `staleness=0` it applies the weighted mean of each round. Otherwise it applies each push
-    on arrival, divided by the number of workers, and a replica may be that many syncs ahead of
-    the slowest; None sets no bound. `optimizer` is a function from parameters to an outer
-    optimizer, whose gradient is the negated change. A later run goes on from the weights.
+    The first replica to join supplies the weights. The server keeps them when a run ends, so a
+    later run that uses the same server starts from them.
+
+    Args:
+        staleness: How many syncs a replica may be ahead of the slowest, or None for no bound. With
+            0, the server waits for a push from every replica and applies their weighted mean.
+            Otherwise it applies each push on arrival, divided by the number of present workers that
+            have contributed so far.
+        optimizer: A function that takes a list of parameters and returns an outer optimizer, whose
+            gradient is the negated change. Without one, the change is added to the weights.
+
+    Raises:
+        ValueError: `staleness` is neither None nor an integer of at least 0.
+        TypeError: `optimizer` is not callable.
     """
 
     def __init__(
@@ -35,31 +45,43 @@ class ParameterServer:
                 "optimizer must be a function, as in `optimizer=lambda parameters: "
                 f"torch.optim.SGD(parameters, lr=0.7)`; got a {type(optimizer).__name__}"
             )
-        self._hub = Hub(staleness, optimizer)
+        self._state = ServerState(staleness, optimizer)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.staleness, self._hub.outer, self.state_dict()
+        return self.staleness, self._state.outer, self.state_dict()
 
     def __setstate__(self, copied: tuple[Any, ...]) -> None:
-        self._hub = Hub(*copied[:2])
+        self._state = ServerState(*copied[:2])
         self.load_state_dict(copied[2])
 
     @property
     def staleness(self) -> int | None:
-        return self._hub.staleness
+        """How many syncs a replica may be ahead of the slowest, or None for no bound."""
+        return self._state.staleness
 
     @property
     def stats(self) -> Stats:
-        """`version`, `max_staleness`, `bytes_pushed` and `bytes_pulled`, as they stand now."""
-        return self._hub.stats
+        """The current `version`, `max_staleness`, `bytes_pushed` and `bytes_pulled`."""
+        return self._state.stats
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the weights, the outer optimizer's state and `stats`. Call it off the loop."""
-        return self._hub.state_dict()
+        """Copy the server's state. This blocks, so call it off the event loop.
+
+        Returns:
+            A dict for `load_state_dict`, with the weights, the outer optimizer's state and `stats`.
+        """
+        return self._state.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up a saved state, unless the server is in use: then its own is the newer."""
-        self._hub.load_state_dict(state)
+        """Restore a saved state, unless replicas have joined, whose weights are then newer.
+
+        Args:
+            state: A result of `state_dict`.
+
+        Raises:
+            ValueError: The state has an outer optimizer, and this server has none or another type.
+        """
+        self._state.load_state_dict(state)
 
     def serve(
         self,
@@ -73,16 +95,33 @@ class ParameterServer:
         max_bytes: int = MAX_BYTES,
         compressions: Sequence[Compression] = (),
     ) -> AbstractAsyncContextManager[str]:
-        """Serve workers in other processes during an `async with` block, which gets "host:port".
+        """Serve workers in other processes for the length of an `async with` block.
 
-        Any host but loopback needs `token`, or ASYNCTRAIN_TOKEN. A worker that is silent for
-        `timeout` seconds is dropped. The folder `checkpoint` is resumed from, and saved to every
-        `save_every` seconds and at the end. `compressions` are the workers' own codecs.
+        Nothing is encrypted, so use it only on a network that you trust.
+
+        Args:
+            host: The address to listen on. Any but a loopback address needs a token.
+            port: The port to listen on, or 0 for any free one.
+            token: The secret that workers must have. Defaults to the environment variable
+                ASYNCTRAIN_TOKEN.
+            timeout: The seconds of silence after which a worker is dropped.
+            checkpoint: A folder to resume from, and to save to periodically and at the end.
+            save_every: The seconds between saves.
+            max_bytes: The size of the largest model or message that is accepted.
+            compressions: Instances of the workers' custom codecs, which are matched by class name.
+
+        Returns:
+            An async context manager that yields the server's address as "host:port".
+
+        Raises:
+            ValueError: A number is out of range or, on entering, `host` needs a token and has none.
+            TypeError: `token` is not a string, or one of `compressions` is not a codec instance.
+            OSError: On entering, the server cannot listen on the address.
+            CheckpointError: On entering, the checkpoint is unusable or its folder is in use.
         """
         if check_count("port", port, 7000, least=0) >= 2**16:
             raise ValueError(f"port must be below 65536; got {port}")
-        return Service(
-            hub=self._hub,
+        options = ServeOptions(
             host=host,
             port=port,
             token=find_token(token),
@@ -91,7 +130,8 @@ class ParameterServer:
             save_every=check_seconds("save_every", save_every),
             max_bytes=check_count("max_bytes", max_bytes, MAX_BYTES),
             compressions=[check_compression(each) for each in compressions],
-        ).running()
+        )
+        return Service(self._state, options).running()
 
-    def _connect(self, compression: Compression | None) -> Member:
-        return Member(self._hub, compression)
+    def _connect(self, compression: Compression | None) -> ServerSession:
+        return ServerSession(self._state, compression)

@@ -1,4 +1,4 @@
-"""The server's weights, and the arithmetic that changes them."""
+"""The server's weights, and the arithmetic that updates them."""
 
 import copy
 from collections.abc import Callable
@@ -14,8 +14,12 @@ from .messages import Push
 OuterOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Optimizer]
 
 
-class Store:
-    """`flat` changes in place. Each of `values` is replaced, so it can be lent out."""
+class WeightStore:
+    """The trainable parameters in one vector, `flat`, and the other tensors in `values`.
+
+    `flat` is updated in place. The tensors in `values` are replaced and never modified, so they can
+    be handed out without a copy.
+    """
 
     def __init__(
         self, layout: Layout, flat: Tensor, values: dict[str, Tensor], outer: OuterOptimizer | None
@@ -30,7 +34,7 @@ class Store:
             )
 
     @classmethod
-    def restored(cls, state: dict[str, Any], outer: OuterOptimizer | None) -> "Store":
+    def from_state_dict(cls, state: dict[str, Any], outer: OuterOptimizer | None) -> "WeightStore":
         parameters, values = state["weights"]["parameters"], state["weights"]["buffers"]
         layout = Layout.of(parameters)
         flat = layout.flatten(parameters, working_dtype(parameters.values()))
@@ -42,7 +46,7 @@ class Store:
                     f"the server that was saved had an outer {saved['type']}; give this one the "
                     "same optimizer="
                 )
-            # Settings that were given otherwise than last time win over the saved ones.
+            # A setting that the user has changed since the save overrides the saved value.
             before = saved.get("defaults", own.defaults)
             changed = {k: v for k, v in own.defaults.items() if k in before and before[k] != v}
             own.load_state_dict(copy.deepcopy(saved["state"]))
@@ -51,7 +55,7 @@ class Store:
         return store
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy, since another run may push while it is being saved."""
+        """Return a copy, since another run may push while the state is being saved."""
         parameters = {name: view.clone() for name, view in self.layout.views(self.flat).items()}
         own = self._optimizer
         return {
@@ -59,15 +63,15 @@ class Store:
             "optimizer": own and _copied_state(own),
         }
 
-    def move(self) -> None:
-        """Go on in a copy of `flat`, and leave the old one to those who are reading it."""
+    def copy_on_write(self) -> None:
+        """Switch to a copy of `flat`, so that replicas can go on reading the old one."""
         self.flat = self.flat.clone()
         views = self.layout.views(self.flat).values()
         for parameter, view in zip(self._parameters, views, strict=True):
             parameter.data = view
 
-    def apply(self, pushes: list[Push], share: float = 1.0) -> None:
-        """Apply `share` of the weighted mean of dense pushes. The first one is overwritten."""
+    def apply(self, pushes: list[Push], share: float) -> None:
+        """Apply `share` of the weighted mean of dense pushes. This overwrites the first push."""
         merged = {name: self._merge(name, pushes, share) for push in pushes for name in push.values}
         (change, weight), *others = [(p.dense, p.weight) for p in pushes if p.dense is not None]
         if others:
@@ -86,7 +90,10 @@ class Store:
         self.values |= merged
 
     def _merge(self, name: str, pushes: list[Push], share: float) -> Tensor:
-        """A plain mean, which no outer momentum can carry to a negative variance."""
+        """Return the new value of one tensor in `values`.
+
+        It bypasses the outer optimizer, whose momentum could make a running variance negative.
+        """
         old = self.values.get(name)
         mean, total = next(push.values[name] for push in pushes if name in push.values), 0.0
         if not can_average(mean):
@@ -95,14 +102,15 @@ class Store:
             value = push.values.get(name, old)
             if value is not None and value.shape == mean.shape:
                 total += push.weight
-                mean = _between(mean, value, push.weight / total)
-        return mean if old is None or old.shape != mean.shape else _between(old, mean, share)
+                mean = _lerp(mean, value, push.weight / total)
+        return mean if old is None or old.shape != mean.shape else _lerp(old, mean, share)
 
 
-def _between(start: Tensor, end: Tensor, fraction: float) -> Tensor:
+def _lerp(start: Tensor, end: Tensor, fraction: float) -> Tensor:
     if fraction == 1:
         return end
-    return start.where(start == end, torch.lerp(start, end, fraction))  # Infinities stay.
+    # lerp would turn two equal infinities into NaN.
+    return start.where(start == end, torch.lerp(start, end, fraction))
 
 
 def _copied_state(optimizer: Optimizer) -> dict[str, Any]:

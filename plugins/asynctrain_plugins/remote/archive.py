@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from asynctrain import CheckpointError
+from asynctrain import CheckpointError, FolderLock
 
 _FORMAT, _VERSION = "asynctrain-server", 1
 
@@ -17,16 +17,13 @@ class Archive:
     """Holds the kernel's lock on the folder until it is closed."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / "server.pt"
-        self._folder = os.open(folder, os.O_RDONLY)
         try:
-            self._lock(True)
-        except OSError:
-            os.close(self._folder)
+            self._lock = FolderLock(folder)
+        except CheckpointError:
             raise CheckpointError(
                 f"another server or run is writing to {folder}; give each a folder of its own"
             ) from None
+        self.path = folder / "server.pt"
 
     def read(self) -> dict[str, Any] | None:
         if not self.path.exists():
@@ -64,15 +61,13 @@ class Archive:
                     "plain Python numbers as settings"
                 ) from None
             partial.replace(self.path)
-            os.fsync(self._folder)
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
         finally:
             partial.unlink(missing_ok=True)
 
     def close(self) -> None:
-        self._lock(False)  # A forked process, such as a DataLoader's, may share the descriptor.
-        os.close(self._folder)
-
-    def _lock(self, is_held: bool) -> None:
-        import fcntl  # Here, so that the rest imports where there is none.
-
-        fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB if is_held else fcntl.LOCK_UN)
+        self._lock.release()

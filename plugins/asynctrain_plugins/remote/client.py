@@ -1,4 +1,4 @@
-"""A worker's end of a server in another process."""
+"""The worker's side of a parameter server that runs in another process."""
 
 import random
 import threading
@@ -11,10 +11,10 @@ from asynctrain import StateError
 
 from ..checks import check_seconds
 from ..compression import BUNDLED, Compression
-from ..parameter_server.messages import Hello, Parcel, Push, Welcome
-from .dialling import Dialler
-from .handshake import explain, find_token, take
-from .line import Line, read_shapes
+from ..parameter_server.messages import JoinReply, JoinRequest, Payload, Push
+from .connection import Connection, read_shapes
+from .connector import Connector
+from .handshake import find_token, get_field, sanitize
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -23,10 +23,20 @@ T = TypeVar("T")
 
 
 class RemoteServer:
-    """Stands for a server at "host:port", in `ParameterServerHook(RemoteServer(address))`.
+    """The address of a parameter server in another process.
 
-    Without `token`, ASYNCTRAIN_TOKEN is used if it is set. A server that cannot be reached, at
-    first or later, is tried again for `timeout` seconds, and then the run fails.
+    Use it as `ParameterServerHook(RemoteServer(address))`. No connection is made until a run
+    starts.
+
+    Args:
+        address: The server's "host:port".
+        token: The server's token. Defaults to the environment variable ASYNCTRAIN_TOKEN.
+        timeout: How many seconds to keep retrying a server that cannot be reached, at the start or
+            later. After that the run fails with a ConnectionError.
+
+    Raises:
+        ValueError: `address` is not "host:port", or `timeout` is not between 0.001 and 1e8.
+        TypeError: `token` is not a string.
     """
 
     def __init__(self, address: str, token: str | None = None, *, timeout: float = 30.0) -> None:
@@ -43,156 +53,171 @@ class RemoteServer:
 
 
 class RemoteSession:
-    """A `Session` that outlasts its lines. Pushes are numbered, so none is applied twice."""
+    """A `Session` with a remote server, which reconnects when its connection fails.
 
-    _hello: Hello
-    _initial: Callable[[], Parcel]
+    Pushes are numbered. After a reconnect, the latest is sent again only if the server has not
+    applied it, so no push is applied twice.
+    """
+
+    _join_request: JoinRequest
+    _initial: Callable[[], Payload]
 
     def __init__(
         self, server: RemoteServer, compression: Compression | None, log: "FilteringBoundLogger"
     ) -> None:
         self._server, self._compression, self._log = server, compression, log.try_unbind("step")
         self._closed = threading.Event()
-        self._talking = threading.Lock()
-        self._heart = threading.Thread(target=self._beat, name="asynctrain-heart", daemon=True)
-        self._line: Line | None = None
-        self._terms: tuple[bool, dict[str, list[int]]] | None = None
+        self._lock = threading.Lock()
+        self._heartbeat_thread = threading.Thread(
+            target=self._send_heartbeats, name="asynctrain-heart", daemon=True
+        )
+        self._connection: Connection | None = None
+        self._agreed: tuple[bool, dict[str, list[int]]] | None = None
+        """Whether the server is lock-step, and its layout. A reconnect must find the same."""
         self._lineage = ""
         self._latest = Push()
         self._unsent: Push | None = None
 
     def is_lockstep(self) -> bool:
-        return self._persist(lambda dialler: dialler.greeting().get("staleness") == 0)
+        """Ask the server whether its staleness is 0, without joining it."""
+        return self._retry(lambda connector: connector.greeting().get("staleness") == 0)
 
-    def join(self, hello: Hello, initial: Callable[[], Parcel]) -> Welcome:
-        self._hello, self._initial = hello, initial
-        self._persist(self._catch_up)
-        hello.is_returning = True
-        with self._talking:
+    def join(self, request: JoinRequest, initial: Callable[[], Payload]) -> JoinReply:
+        self._join_request, self._initial = request, initial
+        self._retry(self._flush)
+        request.is_returning = True
+        with self._lock:
             if not self._closed.is_set():
-                self._heart.start()
-        return self._welcome
+                self._heartbeat_thread.start()
+        return self._join_reply
 
     def push(self, push: Push) -> None:
         self._latest = self._unsent = replace(push, number=self._latest.number + 1)
-        self._persist(self._catch_up)
+        self._retry(self._flush)
 
-    def pull(self, urgent: bool) -> Parcel | None:
+    def pull(self, urgent: bool) -> Payload | None:
         request = {"request": "pull", "urgent": urgent}
-        fields, parcel = self._persist(lambda dialler: _ask(self._catch_up(dialler), request))
-        return parcel if fields.get("is_answered") else None
+        fields, payload = self._retry(lambda connector: _call(self._flush(connector), request))
+        return payload if fields.get("is_answered") else None
 
-    def give_up(self) -> None:
-        """End the attempts to reach the server. Unlike `leave`, this does not block."""
+    def cancel(self) -> None:
+        """Stop trying to reach the server. Unlike `leave`, this does not block."""
         self._closed.set()
 
     def leave(self) -> None:
-        self.give_up()
-        self._hang_up()
-        with self._talking:
-            self._hang_up()
-        if self._heart.is_alive():
-            self._heart.join()
+        self.cancel()
+        self._disconnect()
+        with self._lock:
+            self._disconnect()
+        if self._heartbeat_thread.is_alive():
+            self._heartbeat_thread.join()
 
-    def _persist(self, talk: Callable[[Dialler], T]) -> T:
-        """Try until `timeout` seconds after the first failure, with pauses that grow."""
+    def _retry(self, attempt: Callable[[Connector], T]) -> T:
+        """Call `attempt` with exponential backoff, until `timeout` after the first failure."""
         server, pause, since = self._server, 0.05, None
         while not self._closed.is_set():
-            had_a_line, began = self._line is not None, time.monotonic()
+            was_connected, began = self._connection is not None, time.monotonic()
             start = since or began
-            dialler = Dialler(*server._where, start + server.timeout, self._closed, began - start)
+            connector = Connector(
+                *server._where, start + server.timeout, self._closed, began - start
+            )
             try:
-                with self._talking:
-                    return talk(dialler)
+                with self._lock:
+                    return attempt(connector)
             except (PermissionError, ValueError) as error:
                 raise type(error)(f"the server at {server.address} refused: {error}") from None
             except ConnectionError as error:
-                self._hang_up()
-                if since is None and self._terms is not None and not self._closed.is_set():
+                self._disconnect()
+                if since is None and self._agreed is not None and not self._closed.is_set():
                     self._log.warning("lost the server, and will try again", why=str(error))
-                since = since or (time.monotonic() if had_a_line else began)
+                since = since or (time.monotonic() if was_connected else began)
                 if (left := since + server.timeout - time.monotonic()) <= 0:
                     raise ConnectionError(
                         f"could not reach the server at {server.address} in {server.timeout:g} s: "
                         f"{error}. Check that it is running, or raise timeout="
                     ) from None
-                # At uneven times, so that a restarted server is not met by all at once.
+                # The jitter keeps the workers from all reaching a restarted server at once.
                 self._closed.wait(min(left, pause * random.SystemRandom().uniform(0.5, 1)))
                 pause = min(2 * pause, 2.0)
         raise StateError("the run has ended")
 
-    def _catch_up(self, dialler: Dialler) -> Line:
-        """Have a line, on which the latest push has been delivered."""
-        line = self._line or self._connect(dialler)
+    def _flush(self, connector: Connector) -> Connection:
+        """Connect if necessary, deliver any unsent push, and return the connection."""
+        connection = self._connection or self._connect(connector)
         if (push := self._unsent) is not None:
             fields = {
-                name: getattr(push, name) for name in vars(push) if name not in vars(Parcel())
+                name: getattr(push, name) for name in vars(push) if name not in vars(Payload())
             }
-            _ask(line, {"request": "push", **fields}, push)
+            _call(connection, {"request": "push", **fields}, push)
             self._unsent = None
-        return line
+        return connection
 
-    def _connect(self, dialler: Dialler) -> Line:
-        greeting, line = dialler.line(self._server._token)
-        self._line = line
+    def _connect(self, connector: Connector) -> Connection:
+        """Open a connection, join the server, and work out whether a push must be sent again."""
+        greeting, connection = connector.connect(self._server._token)
+        self._connection = connection
         if self._closed.is_set():
             raise ConnectionError("the run has ended")
-        hello = vars(self._hello) | {"compression": _describe(self._compression)}
-        is_first = _ask(line, hello)[0].get("needs_weights")
-        fields, _ = _ask(line, {}, self._initial() if is_first else None)
-        self._welcome = Welcome(
+        request = vars(self._join_request) | {"compression": _describe(self._compression)}
+        is_first = _call(connection, request)[0].get("needs_weights")
+        fields, _ = _call(connection, {}, self._initial() if is_first else None)
+        self._join_reply = JoinReply(
             shapes=read_shapes(fields),
-            schedule_step=take(fields, "schedule_step", int),
-            applied=take(fields, "applied", int),
-            lineage=take(fields, "lineage", str),
+            schedule_step=get_field(fields, "schedule_step", int),
+            applied=get_field(fields, "applied", int),
+            lineage=get_field(fields, "lineage", str),
         )
-        terms = (greeting.get("staleness") == 0, self._welcome.shapes)
-        if self._terms not in (None, terms):
+        agreed = (greeting.get("staleness") == 0, self._join_reply.shapes)
+        if self._agreed not in (None, agreed):
             raise ValueError(
                 "it came back with another staleness or other trainable parameters; restart this "
                 "worker too"
             )
-        self._terms, self._hello.shapes = terms, self._welcome.shapes
-        latest, lineage, self._lineage = self._latest, self._lineage, self._welcome.lineage
-        if lineage != self._lineage:  # The weights that a worker has brought may hold that push.
+        self._agreed, self._join_request.shapes = agreed, self._join_reply.shapes
+        latest, lineage, self._lineage = self._latest, self._lineage, self._join_reply.lineage
+        if lineage != self._lineage:
+            # The server restarted from a worker's weights, which may already include the latest
+            # push. Empty the push, so that it cannot count twice.
             latest = self._latest = Push(is_last=latest.is_last, number=latest.number)
-        if self._welcome.applied < latest.number:
+        if self._join_reply.applied < latest.number:
             self._unsent = latest
         else:
             self._unsent = Push(is_last=True) if latest.is_last else None
-        return line
+        return connection
 
-    def _beat(self) -> None:
-        """A worker in a long step, or paused, is not one that has frozen."""
+    def _send_heartbeats(self) -> None:
+        """Keep the server from dropping a worker that is paused or in a long step."""
         pause = 0.0
         while not self._closed.wait(pause):
-            line = self._line
-            pause = 0.5 if line is None else min(line.timeout / 4, 5.0)
-            if line is not None and self._talking.acquire(blocking=False):
+            connection = self._connection
+            pause = 0.5 if connection is None else min(connection.timeout / 4, 5.0)
+            if connection is not None and self._lock.acquire(blocking=False):
                 try:
-                    _ask(line, {"request": "beat"})
+                    _call(connection, {"request": "beat"})
                 except (ConnectionError, ValueError):
-                    line.close()  # The next exchange finds that out, and dials again.
+                    connection.close()  # The next push or pull fails on it, and reconnects.
                 finally:
-                    self._talking.release()
+                    self._lock.release()
 
-    def _hang_up(self) -> None:
-        line, self._line = self._line, None
-        if line is not None:
-            line.close()
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
 
 
-def _ask(
-    line: Line, request: dict[str, Any], parcel: Parcel | None = None
-) -> tuple[dict[str, Any], Parcel]:
-    line.send(request, parcel)
-    fields, reply = line.receive()
+def _call(
+    connection: Connection, request: dict[str, Any], payload: Payload | None = None
+) -> tuple[dict[str, Any], Payload]:
+    """Send a request and return the reply. An error from the server is raised as ValueError."""
+    connection.send(request, payload)
+    fields, reply = connection.receive()
     if "error" in fields:
-        raise ValueError(explain(fields["error"]))
+        raise ValueError(sanitize(fields["error"]))
     return fields, reply
 
 
 def _describe(compression: Compression | None) -> dict[str, Any] | None:
+    """Name a codec so that the server can build or find its own. Code is never sent."""
     if compression is None:
         return None
     is_bundled = type(compression) in BUNDLED.values()

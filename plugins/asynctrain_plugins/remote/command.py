@@ -1,4 +1,4 @@
-"""`asynctrain serve`."""
+"""The `asynctrain serve` command, which runs a parameter server."""
 
 import argparse
 import asyncio
@@ -19,6 +19,7 @@ from .handshake import TOKEN_VARIABLE
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run the command with the given arguments, and return its exit status."""
     parser = argparse.ArgumentParser(
         prog="asynctrain serve",
         description="Run a parameter server until SIGINT or SIGTERM. Its first line of output has "
@@ -48,7 +49,7 @@ def main(arguments: Sequence[str]) -> int:
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
     )
     try:
-        server = ParameterServer(options.pop("staleness"), optimizer=_outer(*outer))
+        server = ParameterServer(options.pop("staleness"), optimizer=_outer_optimizer(*outer))
         asyncio.run(_serve(server, options))
     except (ValueError, OSError, CheckpointError) as error:
         print(f"asynctrain serve: {error}", file=sys.stderr)
@@ -71,7 +72,8 @@ def _staleness(text: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def _outer(name: str | None, lr: float | None, momentum: float | None) -> Any:
+def _outer_optimizer(name: str | None, lr: float | None, momentum: float | None) -> Any:
+    """Turn the `--outer` flags into a function that builds the optimizer, or None."""
     if name is None:
         if lr is not None or momentum is not None:
             raise ValueError("--outer-lr and --outer-momentum need --outer, such as --outer sgd")
@@ -81,5 +83,5 @@ def _outer(name: str | None, lr: float | None, momentum: float | None) -> Any:
     if name == "adam":
         make = partial(torch.optim.Adam, betas=(momentum, 0.999))
     make = make if lr is None else partial(make, lr=lr)
-    make([torch.zeros(1)])  # So that a bad setting is refused now, not with the first worker.
+    make([torch.zeros(1)])  # Reject a bad setting now, and not when the first worker joins.
     return make

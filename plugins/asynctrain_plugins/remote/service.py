@@ -1,4 +1,4 @@
-"""A server's life on the network: it listens, gives each worker a thread, and saves."""
+"""Serving a parameter server on the network: listening, accepting workers and saving."""
 
 import asyncio
 import hmac
@@ -21,22 +21,21 @@ import torch.distributed as dist
 from asynctrain import Election, get_logger
 
 from ..compression import Compression
-from ..parameter_server.hub import Hub
+from ..parameter_server.server_state import ServerState
 from . import handshake
 from .archive import Archive
-from .attendant import Attendant
-from .handshake import GREETING, KNOCKS, PROTOCOL, TOKEN_VARIABLE, explain, take
-from .line import SERVER, Line
+from .connection import SERVER, WORKER, Connection
+from .handler import WorkerHandler
+from .handshake import GREETING_KEY, PROTOCOL, REQUESTS_KEY, TOKEN_VARIABLE, get_field, sanitize
 
-_POLL = 0.02
-_MAX_KNOCK = 4096
+_POLL_SECONDS = 0.02
+_MAX_REQUEST_BYTES = 4096
 
 
-@dataclass(kw_only=True, eq=False)
-class Service:
-    """Everything but `running` is done on threads of its own."""
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions:
+    """The checked arguments of `ParameterServer.serve`."""
 
-    hub: Hub
     host: str
     port: int
     token: str | None = field(repr=False)
@@ -46,25 +45,35 @@ class Service:
     save_every: float
     compressions: Sequence[Compression]
 
-    def __post_init__(self) -> None:
+
+class Service:
+    """Makes a `ServerState` available to remote workers.
+
+    One thread accepts workers and saves checkpoints, and each worker gets a thread of its own. Only
+    `running` executes on the event loop.
+    """
+
+    def __init__(self, server: ServerState, options: ServeOptions) -> None:
+        self._server, self._options = server, options
         self._challenge = secrets.token_hex(16)
         self._stopping = threading.Event()
-        self._workers: dict[threading.Thread, Line | None] = {}
+        self._workers: dict[threading.Thread, Connection | None] = {}
         self._store: Any = None
         self._log = get_logger()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[str]:
+        """Serve for the length of the block, and yield the address as "host:port"."""
         address: Election[str] = Election()
         failures: list[BaseException] = []
-        thread = threading.Thread(target=self._live, args=(address, failures), daemon=True)
+        thread = threading.Thread(target=self._main, args=(address, failures), daemon=True)
         thread.start()
         try:
             yield await address.wait()
         finally:
             self._stopping.set()
             cancellation = None
-            while thread.is_alive():  # Whatever cancels the caller, the last state is saved.
+            while thread.is_alive():  # Wait even if cancelled, so that the final state is saved.
                 try:
                     with anyio.CancelScope(shield=True):
                         await anyio.sleep(0.002)
@@ -72,141 +81,149 @@ class Service:
                     cancellation = error
             if cancellation is not None:
                 raise cancellation
-        for failure in failures:
-            raise failure
+        if failures:
+            raise failures[0]
 
-    def _live(self, address: Election[str], failures: list[BaseException]) -> None:
+    def _main(self, address: Election[str], failures: list[BaseException]) -> None:
         try:
             with ExitStack() as stack:
-                archive = None if self.checkpoint is None else Archive(self.checkpoint)
+                folder = self._options.checkpoint
+                archive = None if folder is None else Archive(folder)
                 if archive is not None:
                     stack.callback(archive.close)
                     if (state := archive.read()) is not None:
-                        self.hub.load_state_dict(state)
-                        self._log.info("resumed", version=self.hub.stats.version)
-                self._saved = self.hub.stats
+                        self._server.load_state_dict(state)
+                        self._log.info("resumed", version=self._server.stats.version)
+                self._saved = self._server.stats
                 stack.callback(self._save, archive)
                 address.nominate(self._listen(stack))
-                self._answer_until_stopped(archive)
+                self._accept_until_stopped(archive)
         except BaseException as error:
             if not address.fail(error):
                 self._log.error("the server failed", error=repr(error))
                 failures.append(error)
 
     def _listen(self, stack: ExitStack) -> str:
+        """Start the TCPStore, publish the greeting, and return the address."""
+        options = self._options
+        host, port = options.host, options.port
         try:
-            family, *_, where = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
+            family, *_, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             self._ip = ipaddress.ip_address(where[0])
-            if not self._ip.is_loopback and self.token is None:
+            if not self._ip.is_loopback and options.token is None:
                 raise ValueError(
-                    f"a server on {self.host} can be reached from other machines, so it needs a "
+                    f"a server on {host} can be reached from other machines, so it needs a "
                     f"token. Set {TOKEN_VARIABLE}, or pass one, here and in each worker"
                 )
             listener = socket.create_server(where, family=family, backlog=1024)
         except OSError as error:
-            raise OSError(f"cannot listen on {self.host}:{self.port}: {error}") from None
+            raise OSError(f"cannot listen on {host}:{port}: {error}") from None
         port = listener.getsockname()[1]
-        # A forked process, such as a DataLoader's, may hold a copy that would keep the port.
+        # A forked process, such as a DataLoader worker, may hold a copy of the socket. An explicit
+        # shutdown frees the port even then.
         stack.callback(_shut_down, listener.dup())
         stack.callback(self._close)
-        # Given no socket, the store would listen on every interface.
+        # TCPStore would listen on every interface unless it is handed a socket.
         self._store = dist.TCPStore(
             str(self._ip),
             port,
             is_master=True,
-            timeout=timedelta(seconds=handshake.SECONDS),
+            timeout=timedelta(seconds=handshake.SETUP_SECONDS),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        greeting = {"protocol": PROTOCOL, "challenge": self._challenge, "timeout": self.timeout}
-        greeting |= {"staleness": self.hub.staleness, "max_bytes": self.max_bytes}
-        self._store.set(GREETING, json.dumps(greeting))
-        name = socket.gethostname() if self._ip.is_unspecified else self.host
+        greeting = {"protocol": PROTOCOL, "challenge": self._challenge, "timeout": options.timeout}
+        greeting |= {"staleness": self._server.staleness, "max_bytes": options.max_bytes}
+        self._store.set(GREETING_KEY, json.dumps(greeting))
+        name = socket.gethostname() if self._ip.is_unspecified else host
         return f"[{name}]:{port}" if ":" in name else f"{name}:{port}"
 
-    def _answer_until_stopped(self, archive: Archive | None) -> None:
-        due = time.monotonic() + self.save_every
-        while not self._stopping.wait(_POLL):
-            for _ in range(self._store.queue_len(KNOCKS)):
-                self._answer(self._store.queue_pop(KNOCKS, False))
+    def _accept_until_stopped(self, archive: Archive | None) -> None:
+        due = time.monotonic() + self._options.save_every
+        while not self._stopping.wait(_POLL_SECONDS):
+            for _ in range(self._store.queue_len(REQUESTS_KEY)):
+                self._answer_request(self._store.queue_pop(REQUESTS_KEY, False))
             for ended in [thread for thread in list(self._workers) if not thread.is_alive()]:
                 del self._workers[ended]
             if time.monotonic() > due:
                 try:
                     self._save(archive)
-                except Exception as error:  # The workers' progress is safe in memory.
+                except Exception as error:  # Keep serving, since the weights are still in memory.
                     self._log.error("could not save, and will try again", error=repr(error))
-                due = time.monotonic() + self.save_every
+                due = time.monotonic() + self._options.save_every
 
-    def _answer(self, raw: bytes) -> None:
+    def _answer_request(self, raw: bytes) -> None:
+        """Check one connection request, and start a thread for the worker if it is valid."""
         name, answer = None, {}
         try:
-            knock = handshake.parse(raw[:_MAX_KNOCK])
-            name = handshake.take_name(knock, "name")
-            handshake.check_protocol(knock, "worker", "server")
-            proof = take(knock, "proof", str).encode(errors="replace")
-            expected = handshake.prove(self.token, self._challenge, name).encode()
-            if self.token is not None and not hmac.compare_digest(proof, expected):
+            request = handshake.parse(raw[:_MAX_REQUEST_BYTES])
+            name = handshake.get_nonce(request, "name")
+            handshake.check_protocol(request, "worker", "server")
+            proof = get_field(request, "proof", str).encode(errors="replace")
+            expected = handshake.sign(self._options.token, self._challenge, name).encode()
+            if self._options.token is not None and not hmac.compare_digest(proof, expected):
                 raise PermissionError(
                     f"the token is wrong or missing; give the worker the server's, as token= or "
                     f"in {TOKEN_VARIABLE}"
                 )
-            # gloo has to name one address to the worker, and this one is known to reach us.
-            dialled = ipaddress.ip_address(take(knock, "dialled", str))
-            host = str(dialled if self._ip.is_unspecified else self._ip)
+            # gloo must advertise one address to the worker. On a wildcard host, use the one that
+            # the worker has just reached us at.
+            reached_at = ipaddress.ip_address(get_field(request, "dialled", str))
+            host = str(reached_at if self._ip.is_unspecified else self._ip)
         except (ValueError, PermissionError) as error:
-            self._log.warning("refused a worker", why=explain(error))
-            answer = {"error": explain(error), "is_token": isinstance(error, PermissionError)}
+            self._log.warning("refused a worker", why=sanitize(error))
+            answer = {"error": sanitize(error), "is_token": isinstance(error, PermissionError)}
         else:
-            thread = threading.Thread(target=self._attend, args=(name, host), daemon=True)
+            thread = threading.Thread(target=self._serve_worker, args=(name, host), daemon=True)
             self._workers[thread] = None
             thread.start()
         if name is not None:
             self._store.set(f"{name}/answer", json.dumps(answer))
 
-    def _attend(self, name: str, host: str) -> None:
-        log, line, attendant = self._log.bind(worker=name[:8]), None, None
+    def _serve_worker(self, name: str, host: str) -> None:
+        """Run one worker's connection to its end, and then delete its keys from the store."""
+        options, log = self._options, self._log.bind(worker=name[:8])
+        connection, handler = None, None
         try:
-            line = self._workers[threading.current_thread()] = self._open_line(name, host)
-            attendant = Attendant(self.hub, line, self.max_bytes, self.compressions)
+            # A client of its own, because waiting for this worker would block a shared one.
+            store = dist.PrefixStore(name, self._store.clone())
+            connection = Connection(store, SERVER, host, options.timeout, options.max_bytes)
+            self._workers[threading.current_thread()] = connection
+            handler = WorkerHandler(self._server, connection, options.compressions)
             if not self._stopping.is_set():
-                member = attendant.admit()
-                log.info("a worker joined", workers=len(self.hub.members))
-                attendant.serve(member)
+                session = handler.accept()
+                log.info("a worker joined", workers=len(self._server.sessions))
+                handler.serve(session)
         except ConnectionError as error:
-            if self._stopping.is_set() or (attendant and attendant.is_done):
+            if self._stopping.is_set() or (handler and handler.is_done):
                 log.info("a worker left")
             else:
-                log.warning("dropped a worker", why=explain(error))
+                log.warning("dropped a worker", why=sanitize(error))
         except Exception as error:
-            log.warning("refused a worker", why=explain(error))
-            if attendant is not None:
-                attendant.refuse(error)
+            log.warning("refused a worker", why=sanitize(error))
+            if handler is not None:
+                handler.refuse(error)
         finally:
-            if attendant is not None:
-                attendant.leave()
-            if line is not None:
-                line.close()
-            for key in ("answer", f"0/{SERVER}", f"0/{1 - SERVER}"):
+            if handler is not None:
+                handler.leave()
+            if connection is not None:
+                connection.close()
+            for key in ("answer", f"0/{SERVER}", f"0/{WORKER}"):
                 with suppress(RuntimeError):
                     self._store.delete_key(f"{name}/{key}")
 
-    def _open_line(self, name: str, host: str) -> Line:
-        store = dist.PrefixStore(name, self._store.clone())  # A wait would block a shared client.
-        return Line(store, SERVER, host, self.timeout, self.max_bytes)
-
     def _close(self) -> None:
         self._stopping.set()
-        for line in filter(None, list(self._workers.values())):
-            line.close()
+        for connection in filter(None, list(self._workers.values())):
+            connection.close()
         for thread in list(self._workers):
             thread.join()
         self._store = None
 
     def _save(self, archive: Archive | None) -> None:
-        stats = self.hub.stats
+        stats = self._server.stats
         if archive is not None and stats != self._saved:
-            archive.write(self.hub.state_dict())
+            archive.write(self._server.state_dict())
             self._saved = stats
             self._log.info("saved", version=stats.version, path=str(archive.path))
 

@@ -1,4 +1,4 @@
-"""Stages that divide each element by the size that its deltas have had."""
+"""Stages that scale each element by the size of its past deltas."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,16 @@ from .options import CheckedStage
 
 
 class Adagrad(CheckedStage):
-    """Divides by the root of the sum of all squared deltas so far."""
+    """Divides each delta by the square root of the sum of its squares so far.
+
+    Args:
+        lr_decay: The result is also divided by `1 + (step - 1) * lr_decay`.
+        initial_accumulator_value: The value that the sum starts at.
+        eps: Added to the square root, to avoid dividing by 0.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(
         self, *, lr_decay: float = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10
@@ -29,7 +38,16 @@ class Adagrad(CheckedStage):
 
 
 class RMSprop(CheckedStage):
-    """Divides by the root of a moving mean of the squares or, if `centered`, of the variance."""
+    """Divides each delta by the square root of a moving average of its squares.
+
+    Args:
+        alpha: The decay of the moving average, at least 0 and below 1.
+        eps: Added to the square root, to avoid dividing by 0.
+        centered: Whether to use the variance in place of the mean square.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, alpha: float = 0.99, *, eps: float = 1e-8, centered: bool = False) -> None:
         super().__init__(alpha=alpha, eps=eps, centered=centered)
@@ -45,7 +63,18 @@ class RMSprop(CheckedStage):
 
 
 class Adam(CheckedStage):
-    """Gives a moving mean over the root of a moving mean of the squares, both without bias."""
+    """Replaces each delta by its moving average over the root of that of its squares.
+
+    Both averages are bias-corrected, as in `torch.optim.Adam`.
+
+    Args:
+        betas: The decays of the two moving averages, each at least 0 and below 1.
+        eps: Added to the square root, to avoid dividing by 0.
+        amsgrad: Whether to divide by the largest average of the squares so far.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(
         self, betas: tuple[float, float] = (0.9, 0.999), *, eps: float = 1e-8, amsgrad: bool = False
@@ -60,7 +89,7 @@ class Adam(CheckedStage):
                 peaks = group.state("peak_square")
                 torch._foreach_maximum_(peaks, squares)
                 squares = peaks
-            # Moving the roots' correction into `eps` and the scale saves a pass over memory.
+            # Folding the bias correction into `eps` and the scale saves a pass over memory.
             correction = (1 - second**group.step) ** 0.5
             _divide_by_root(group, means, squares, group.options["eps"] * correction)
             group.scale(correction / (1 - first**group.step))
@@ -82,7 +111,7 @@ def _mean_squares(group: DeltaGroup, decay: float) -> list[Tensor]:
 def _divide_by_root(
     group: DeltaGroup, numerators: list[Tensor], squares: list[Tensor], eps: float
 ) -> None:
-    # A division would need a second temporary as large as the model.
+    # Multiply by the reciprocal in place, since a division would allocate a second temporary.
     result = torch._foreach_sqrt(squares)
     torch._foreach_add_(result, eps)
     torch._foreach_reciprocal_(result)

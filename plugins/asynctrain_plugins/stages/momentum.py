@@ -11,7 +11,15 @@ from .options import CheckedStage
 
 
 class Momentum(CheckedStage):
-    """Gives the velocity: `momentum` times the last one, plus `1 - dampening` times the delta."""
+    """Replaces each delta by the velocity, `momentum * velocity + (1 - dampening) * delta`.
+
+    Args:
+        momentum: The decay of the velocity, at least 0 and below 1. With 0 the stage does nothing.
+        dampening: The fraction of each delta to leave out, from 0 to 1. The first is not dampened.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, momentum: float = 0.9, *, dampening: float = 0.0) -> None:
         super().__init__(momentum=momentum, dampening=dampening)
@@ -19,13 +27,20 @@ class Momentum(CheckedStage):
     def apply(self, groups: Sequence[DeltaGroup]) -> None:
         for group in groups:
             if group.options["momentum"]:
-                # As in torch's SGD, the first delta is taken whole.
+                # As in torch's SGD, the first delta is not dampened.
                 share = 1.0 if group.step == 1 else 1 - group.options["dampening"]
-                group.replace(_accelerate(group, share))
+                group.replace(_update_velocity(group, share))
 
 
 class Nesterov(CheckedStage):
-    """Looks ahead: adds `momentum` times the new velocity to the delta."""
+    """Applies Nesterov momentum, which adds `momentum` times the new velocity to each delta.
+
+    Args:
+        momentum: The decay of the velocity, at least 0 and below 1.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, momentum: float = 0.9) -> None:
         super().__init__(momentum=momentum)
@@ -33,10 +48,10 @@ class Nesterov(CheckedStage):
     def apply(self, groups: Sequence[DeltaGroup]) -> None:
         for group in groups:
             if momentum := group.options["momentum"]:
-                group.add(_accelerate(group, 1.0), momentum)
+                group.add(_update_velocity(group, 1.0), momentum)
 
 
-def _accelerate(group: DeltaGroup, share: float) -> list[Tensor]:
+def _update_velocity(group: DeltaGroup, share: float) -> list[Tensor]:
     velocities = group.state("velocity")
     torch._foreach_mul_(velocities, group.options["momentum"])
     torch._foreach_add_(velocities, group.deltas, alpha=share)

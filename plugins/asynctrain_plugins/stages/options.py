@@ -30,7 +30,7 @@ _NUMBERS: dict[str, _Rule] = {
 
 
 class CheckedStage(Stage):
-    """Keeps numbers as floats, which any checkpoint can hold."""
+    """A base that validates options, and stores numbers as floats so that checkpoints load them."""
 
     def check(self, option: str, value: Any) -> Any:
         if option in ("amsgrad", "centered"):

@@ -10,7 +10,14 @@ from .options import CheckedStage
 
 
 class L1(CheckedStage):
-    """Adds `l1_decay * sign(weight)`."""
+    """Adds `l1_decay * sign(weight)` to each delta.
+
+    Args:
+        l1_decay: The strength of the penalty, at least 0.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, l1_decay: float = 0.01) -> None:
         super().__init__(l1_decay=l1_decay)
@@ -22,7 +29,17 @@ class L1(CheckedStage):
 
 
 class L2(CheckedStage):
-    """Adds `weight_decay * weight`. Before `Adam` that is Adam's decay, and after it AdamW's."""
+    """Adds `weight_decay * weight` to each delta.
+
+    Before an `Adam` stage, this is the weight decay of `torch.optim.Adam`. After one, it is the
+    decoupled decay of `torch.optim.AdamW`.
+
+    Args:
+        weight_decay: The strength of the penalty, at least 0.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, weight_decay: float = 0.01) -> None:
         super().__init__(weight_decay=weight_decay)

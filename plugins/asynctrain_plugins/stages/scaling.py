@@ -11,7 +11,16 @@ from .options import CheckedStage
 
 
 class LearningRate(CheckedStage):
-    """Multiplies by `lr`. A chain's first is the one that schedulers and a run's controls set."""
+    """Multiplies each delta by `lr`.
+
+    Schedulers and `set_learning_rate` act on the first `LearningRate` in a chain.
+
+    Args:
+        lr: The learning rate, at least 0.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, lr: float = 1e-3) -> None:
         super().__init__(lr=lr)
@@ -22,11 +31,21 @@ class LearningRate(CheckedStage):
 
 
 class ClipNorm(CheckedStage):
-    """Shrinks the deltas if the norm of all of them together, in every group, passes `max_norm`."""
+    """Scales the deltas down when their total norm exceeds `max_norm`.
+
+    The norm is taken over all parameter groups together.
+
+    Args:
+        max_norm: The largest norm to allow, above 0.
+        norm_type: The order of the norm, above 0 or `math.inf`. A group cannot override it.
+
+    Raises:
+        ValueError: An option has the wrong type or is out of range.
+    """
 
     def __init__(self, max_norm: float, *, norm_type: float = 2.0) -> None:
         super().__init__(max_norm=max_norm)
-        # There is one norm, so a group has no say in its kind.
+        # This is not a per-group option, because one norm is taken over all groups.
         self._norm_type = self.check("norm_type", norm_type)
 
     def apply(self, groups: Sequence[DeltaGroup]) -> None:

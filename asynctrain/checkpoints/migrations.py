@@ -1,0 +1,41 @@
+"""Bringing a checkpoint that has been read into the form that this run's parts expect."""
+
+from typing import Any
+
+from torch import nn
+
+from ..models.members import match_names
+from .files import Contents
+from .weights import fitted
+
+
+def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its state with every key of the newest version, and its weights by `model`'s own names."""
+    assert contents.state is not None
+    state: dict[str, Any] = {"loss": {}, "order_seed": None} | contents.state
+    state["data"] = dict.fromkeys(["rows", "random_after", "last_batch"]) | state["data"]
+    state["data"]["epoch"] = contents.epoch
+    state["replicas"] = [_missing_in_version_1(each) | each for each in state["replicas"]]
+
+    # The names differ if only one of the saved model and this one is under torch.compile.
+    names = match_names(contents.weights["model"], model.state_dict())
+    if names := {old: new for old, new in names.items() if old != new}:
+        for owner in (state, *state["replicas"]):  # Plugins keep tensors by these names too.
+            owner["plugins"] = _rename(owner["plugins"], names)
+    versions = state["module_versions"]
+    return state, {name: fitted(model, each, versions) for name, each in contents.weights.items()}
+
+
+def _missing_in_version_1(replica: dict[str, Any]) -> dict[str, Any]:
+    empty: dict[str, Any] = {
+        key: {} for key in ("groups", "settings", "switches", "totals", "held")
+    }
+    return empty | {"schedule": [replica["step"], 0]}
+
+
+def _rename(state: Any, names: dict[str, str]) -> Any:
+    if type(state) is dict:
+        return {_rename(key, names): _rename(value, names) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(_rename(each, names) for each in state)
+    return names.get(state, state) if isinstance(state, str) else state

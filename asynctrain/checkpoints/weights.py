@@ -1,0 +1,87 @@
+"""Between a model and the weights in a checkpoint."""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from ..errors import CheckpointError
+from ..models.copying import copy_model
+from ..models.members import check_fits, match_names, plain_name
+from ..runtime.claims import refuse_if_claimed
+from ..runtime.logs import get_logger
+from .files import read, read_newest
+from .manifest import PathName, is_checkpoint, read_manifest
+
+
+def load_checkpoint(path: PathName, model: nn.Module) -> None:
+    """Load the weights of a checkpoint, or of the newest resumable one in a folder, into `model`.
+
+    Modules' extra state comes too, and either side may have been under torch.compile. This reads
+    files, so keep it off the loop.
+
+    Args:
+        path: A checkpoint, such as one from `list_checkpoints`, or a folder of them.
+        model: The module to load them into.
+
+    Raises:
+        CheckpointError: If it is absent, damaged or another model's. No weight has changed then.
+        StateError: If the model is in a live run.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"load_checkpoint takes a path and then a module; got {type(model)}")
+    refuse_if_claimed(model)
+    path = Path(path)
+    if path.is_dir() and not is_checkpoint(path):
+        if (found := read_newest(path, get_logger().warning)) is None:
+            raise CheckpointError(f"{path} holds no step-... checkpoint; give the path of one")
+        path, contents = found
+    else:
+        contents = read(read_manifest(path))
+    weights = fitted(
+        model, contents.weights["model"], (contents.state or {}).get("module_versions")
+    )
+    if faults := misfits(model, weights, dtypes=False):
+        raise CheckpointError(f"the checkpoint {path} is for another model: {'; '.join(faults)}")
+    model.load_state_dict(weights)
+
+
+def weights_of(model: nn.Module) -> dict[str, Any]:
+    """Its state dict, less the parameters of lazy modules that have not been called yet."""
+    weights = model.state_dict()
+    for name in [name for name, value in weights.items() if is_lazy(value)]:
+        del weights[name]
+    return weights
+
+
+def fitted(
+    model: nn.Module, weights: dict[str, Any], versions: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Saved `weights` and module `versions`, as this model's load_state_dict takes them."""
+    own = model.state_dict()
+    names = match_names(weights, own)
+    result = OrderedDict((name, value) for name, value in own.items() if is_lazy(value))
+    result.update((names[name], value) for name, value in weights.items())
+    metadata = getattr(own, "_metadata", {})
+    if versions is not None and versions.keys() != metadata.keys():
+        # A compiled module and its wrapper have one plain name, and the module comes last.
+        plain = {plain_name(name): version for name, version in versions.items()}
+        versions = {name: plain[plain_name(name)] for name in metadata if plain_name(name) in plain}
+    vars(result)["_metadata"] = metadata if versions is None else versions
+    return result
+
+
+def misfits(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[str]:
+    """Why `weights` cannot be loaded, found without changing the model."""
+    own = model.state_dict()
+    faults = check_fits(own, weights, dtypes)
+    if not faults or not check_fits(own, weights):
+        return faults
+    try:  # A module may resize its buffers as it loads, as quantization observers do.
+        trial = copy_model(model).model
+        trial.load_state_dict(weights)
+    except Exception:
+        return faults
+    return check_fits(trial.state_dict(), weights, dtypes) and faults

@@ -1,0 +1,79 @@
+"""The checkpoint writer: state is copied at the step, and written on a thread of its own."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ..distributed.coordinator import Coordinator
+from ..errors import blame
+from ..events.bus import Bus
+from ..events.types import CheckpointSaved
+from ..runtime.clock import SAVING
+from ..runtime.executor import Executor
+from ..signals import Election
+from . import files
+from .encoding import Freezer
+from .files import Contents
+from .folders import Folders
+from .ranks import add_other_ranks
+
+
+class Writer:
+    """Holds at most one copy of each kind, "step" and "best": a save waits for the one before.
+
+    In a job, only rank 0's touches the disk.
+    """
+
+    def __init__(self, bus: Bus, coordinator: Coordinator, folders: Folders) -> None:
+        self.new_path = folders.new_path
+        self._bus, self._coordinator = bus, coordinator
+        self._thread = Executor(f"asynctrain-{bus.supervisor.name}-checkpoints")
+        self._freezers = {"step": Freezer(), "best": Freezer()}
+        self._writing: dict[str, Election[Exception | None]] = {}
+        bus.supervisor.defer(self._close)
+
+    async def make_room(self, kind: str) -> None:
+        if kind in self._writing:
+            await self._writing[kind].wait()
+
+    async def save(
+        self, path: Path, thread: Executor, collect: Callable[[], Contents], *, fatal: bool
+    ) -> Election[Exception | None]:
+        """Copy on `thread` what `collect` returns, and return the signal of the write's end.
+
+        That holds the write's error, if any, which also fails the run if it is `fatal`.
+        """
+        kind = path.name.partition("-")[0]
+        await self.make_room(kind)
+        contents = await thread.run(self._copy, self._freezers[kind], collect)
+        self._writing[kind] = self._thread.submit(self._write, path, contents, fatal)
+        return self._writing[kind]
+
+    async def drain(self) -> None:
+        for kind in self._freezers:
+            await self.make_room(kind)
+
+    async def _close(self) -> None:
+        await self._thread.close()
+        self._freezers = {kind: Freezer() for kind in self._freezers}
+
+    def _copy(self, freezer: Freezer, collect: Callable[[], Contents]) -> Contents:
+        contents = collect()
+        contents = contents._replace(
+            **freezer.freeze({"weights": contents.weights, "state": contents.state})
+        )
+        return add_other_ranks(self._coordinator, contents)
+
+    def _write(self, path: Path, contents: Contents, fatal: bool) -> Exception | None:
+        if self._coordinator.rank:
+            return None
+        try:
+            with self._bus.supervisor.clock["checkpoints"].doing(SAVING):
+                files.write(path, contents)
+        except Exception as error:
+            blame(error, f"the checkpoint writer (step {contents.step}, to {path})")
+            if fatal:
+                self._bus.supervisor.fail(error)
+            return error
+        self._bus.supervisor.tell("saved", step=contents.step, path=str(path))
+        self._bus.announce(CheckpointSaved(step=contents.step, path=path))
+        return None

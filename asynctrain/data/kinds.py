@@ -1,0 +1,132 @@
+"""The kinds of source, and telling which of them the user has given."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from ..batch import Batch, describe
+from .arrays import Arrays, share_of
+from .partitions.partitions import Partitions
+from .partitions.source import PartitionSource
+from .passes import AsyncPass, IteratorPass
+from .reuse import ReuseCheck
+from .source import Batches, Bookmark, Pass, Reading, Role, Source
+
+
+def make_source(batches: Batches, role: Role, share: slice = slice(None)) -> Source:
+    """Check what the user gave. Of Arrays and Partitions, a job's process reads only a `share`."""
+    check_batches(batches, role)
+    if isinstance(batches, Partitions):
+        return PartitionSource(batches, role, share)
+    if isinstance(batches, Arrays) and share != slice(None):
+        batches = share_of(batches, share, may_shuffle=role == "training")
+    if isinstance(batches, AsyncIterable):
+        return AsyncStream(batches, role)
+    if type(batches) in (list, tuple, Arrays):
+        return InMemory(batches, role)
+    if isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset):
+        return IndexedLoader(batches, role)
+    return Stream(batches, role)
+
+
+class InMemory(Source):
+    """A list or tuple of batches, or Arrays."""
+
+    read_by = "replica"
+
+    def open(self, reading: Reading) -> Pass:
+        shuffles = isinstance(self.batches, Arrays) and self.batches.shuffle
+        return IteratorPass(self, reading, draws="to open" if shuffles else "never")
+
+    def length(self) -> int:
+        return len(self.batches)
+
+
+class IndexedLoader(Source):
+    """A DataLoader over a map-style dataset."""
+
+    def open(self, reading: Reading) -> Pass:
+        return IteratorPass(self, reading, draws="to read", copies=not _stacks(self.batches))
+
+    def length(self) -> int | None:
+        try:
+            return len(self.batches)
+        except TypeError:  # A sampler need not have a length.
+            return None
+
+    def why_inexact(self) -> str | None:
+        if self.batches.persistent_workers:
+            fix = "set persistent_workers=False"
+            return f"its persistent workers keep random states of their own; {fix}"
+        if not getattr(self.batches, "in_order", True):
+            return "its batches come in no fixed order; set in_order=True"
+        return None
+
+
+class Stream(Source):
+    """Any other iterable, such as a generator, or a DataLoader over an iterable dataset."""
+
+    is_stream = True
+    _without_a_state = "the epoch's batches are skipped"
+
+    def __init__(self, batches: Any, role: Role) -> None:
+        super().__init__(batches, role)
+        self.is_one_shot = isinstance(batches, Iterator | AsyncIterator)
+        self.has_state = all(hasattr(batches, name) for name in ("state_dict", "load_state_dict"))
+
+    def open(self, reading: Reading) -> Pass:
+        return IteratorPass(self, reading, draws="to read", copies=not _stacks(self.batches))
+
+    def why_inexact(self) -> str | None:
+        if self.has_state or self.is_one_shot:
+            return None
+        return f"it has no state_dict() and load_state_dict(), so {self._without_a_state}"
+
+
+class AsyncStream(Stream):
+    read_by = "task"
+    _without_a_state = "it goes on from where it is"
+
+    def __init__(self, batches: Any, role: Role) -> None:
+        super().__init__(batches, role)
+        self._reuse = ReuseCheck()
+
+    def open(self, reading: Reading) -> Pass:
+        return AsyncPass(self, reading, self._reuse)
+
+    def mark(self) -> Bookmark:
+        return Bookmark(state=self.saved_state())
+
+
+def _stacks(loader: object) -> bool:
+    """Whether each of its batches is sure to be in new memory."""
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        return False
+    collates = loader.batch_sampler is not None and loader.collate_fn is default_collate
+    return collates or loader.num_workers > 0
+
+
+def check_batches(batches: object, role: str) -> None:
+    if isinstance(batches, Dataset) and not isinstance(batches, IterableDataset):
+        fix = "wrap it: DataLoader(dataset, batch_size=32)"
+    elif isinstance(batches, Tensor | np.ndarray | Mapping | Batch) or (
+        isinstance(batches, tuple)
+        and batches
+        and all(isinstance(b, Tensor | np.ndarray) for b in batches)
+    ):
+        fix = (
+            "to cut arrays into batches use Arrays(x, y, batch_size=32), and for one batch, [batch]"
+        )
+    elif isinstance(batches, Iterable | AsyncIterable) and not isinstance(batches, str | bytes):
+        return
+    elif callable(batches):
+        fix = "call it, and pass what it returns"
+    else:
+        fix = "for example Arrays(x, y, batch_size=32)"
+    raise TypeError(
+        f"the {role} source must be a DataLoader, Arrays, Partitions, or an iterable or async "
+        f"iterable of batches; got {describe(batches)}: {fix}"
+    )

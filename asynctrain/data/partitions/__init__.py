@@ -1,0 +1,1 @@
+"""Data that comes in parts, which workers load concurrently into one dataset."""

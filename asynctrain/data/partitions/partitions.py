@@ -1,0 +1,66 @@
+"""Batches from data that comes in parts, such as files or shards."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...runtime.supervisor import GRACE, Supervisor
+from ...signals import Election
+from ..arrays import draw_seed
+from .loading import LoaderPool, Preparation, Site
+from .options import Options
+from .rows import Rows
+from .shared import Forms
+from .windows import cut_windows
+
+
+@dataclass(frozen=True, eq=False)
+class Partitions(Options):
+    """Loads `parts`, `workers` at a time, into one dataset, and cuts that into batches.
+
+    It holds no rows itself, so one instance can serve many runs.
+
+    Args:
+        parts: What `load` is to be called with, such as file names, in a fixed order.
+        load: Returns `(features, labels)` or `(features, labels, groups)` for one part, and the
+            batches have the same form. It is async, or plain and called on worker threads.
+        batch_size: The number of rows in a batch. A batch holds whole groups.
+        shuffle: Whether each epoch has a new order.
+        workers: How many parts are loaded at a time.
+        window: Train on only this many parts at a time, while the next are loaded.
+        timeout: How many seconds each part may take to load.
+        processes: Call a plain `load` in child processes, for code that holds the GIL.
+
+    Raises:
+        TypeError: If `parts` has no fixed order, or `load` cannot be called in that way.
+        ValueError: If a number is out of range.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        """Outside a run: block while each window is loaded, with none loaded ahead."""
+        windows = partial(_load_in_turn, self, (Election(), Election()))
+        return (batch for batch, _ in cut_windows(self, draw_seed(self.shuffle), windows))
+
+
+def _load_in_turn(
+    options: Options, forms: Forms, windows: list[list[int]], first: int
+) -> Iterator[Rows | None]:
+    """Nothing runs between two windows, so the pass may be dropped at any point."""
+
+    async def load(numbers: list[int], index: int) -> Rows | None:
+        supervisor = Supervisor(GRACE)
+        pool = LoaderPool(options, "training", forms, Site(supervisor, asyncio.get_running_loop()))
+        supervisor.defer(pool.close)
+        preparation = Preparation({pool: numbers}, options.window and index)
+        work = partial(supervisor.changed.until, lambda: preparation.is_ready or preparation.error)
+        async with supervisor.owning(work):
+            await supervisor.until(lambda: supervisor.ended and supervisor.failure is None)
+        return preparation.rows(pool)
+
+    for index, numbers in enumerate(windows, 1):
+        with ThreadPoolExecutor(1) as thread:  # The caller's own thread may have a loop.
+            loading = thread.submit(asyncio.run, load(numbers, index))
+        yield loading.result()

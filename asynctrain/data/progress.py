@@ -1,0 +1,120 @@
+"""How far a run has come in its training source, and getting back there on a resume."""
+
+from dataclasses import fields
+from functools import cached_property
+from typing import Any
+
+from ..checkpoints.encoding import check_savable
+from ..distributed.coordinator import Coordinator
+from ..errors import CheckpointError
+from ..runtime.executor import Executor
+from ..runtime.randomness import RandomStream, derive_seed
+from ..runtime.supervisor import Supervisor
+from .digests import digest_source
+from .dispatcher import Dispatcher
+from .source import Bookmark, Source
+
+
+class DataProgress:
+    """Methods that may run the source's code are for a worker thread, while replicas are parked."""
+
+    def __init__(self, source: Source, seed: int | None, supervisor: Supervisor) -> None:
+        self.epoch = 0
+        self.in_epoch = False
+        self.length: int | None = None
+        """The number of batches in this process's share of an epoch, where that is known."""
+        self.dispatcher: Dispatcher | None = None
+        """That of the epoch, once it has been opened."""
+        self.unconsumed: list[Any] = []
+        """The batches that the last pass took from a stream, and did not dispatch."""
+        self._start: Bookmark | None = None
+        self._source, self._seed, self._supervisor = source, seed, supervisor
+
+    @property
+    def epochs_done(self) -> int:
+        return self.epoch - self.in_epoch
+
+    def wake(self) -> None:
+        """Have the replicas look again at whether they may take batches. From any thread."""
+        if (dispatcher := self.dispatcher) is not None:
+            dispatcher.wake()
+
+    def halt(self) -> None:
+        """Begin no further update. From any thread."""
+        if (dispatcher := self.dispatcher) is not None:
+            dispatcher.halt()
+
+    def begin_an_epoch(self) -> None:
+        self.epoch, self.in_epoch, self.dispatcher, self._start = self.epoch + 1, True, None, None
+        self._source.set_epoch(self.epoch - 1)
+
+    def end_the_epoch(self) -> None:
+        self.in_epoch, self._start, self._source.was_rewound = False, None, False
+
+    def find_the_start(self) -> Bookmark:
+        """Where the epoch is to be opened: at its top, or where it was broken off."""
+        self._start = self._start or self._mark()
+        return self._start
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.in_epoch and self.dispatcher is not None:
+            place = self.dispatcher.bookmark()
+        else:
+            place = self._start or self._mark()
+        samplers = {
+            name: value for name, value in place.samplers.items() if self._fits(name, value)
+        }
+        own = {"epoch": self.epoch, "in_epoch": self.in_epoch, "length": self.length}
+        return own | {"rows": self._rows} | vars(place) | {"samplers": samplers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        source, place = self._source, Bookmark(**{f.name: state[f.name] for f in fields(Bookmark)})
+        self.epoch, self.in_epoch = state["epoch"], state["in_epoch"]
+        if self.in_epoch:
+            self._start = place
+            source.set_epoch(self.epoch - 1)
+        source.rewind(place, self.in_epoch)
+        why = source.why_inexact()
+        if self.in_epoch and source.has_a_fixed_length and self.length != state["length"]:
+            why = f"it had {state['length']} batches, and has {self.length} now"
+        elif self.in_epoch and self._rows and state["rows"] not in (None, self._rows):
+            why = "its rows, or the way that they are cut into batches, have changed"
+        if why is not None:
+            place.last_batch = None  # One warning is enough.
+            self._supervisor.log().warning(f"{source.name} may not resume exactly: {why}")
+
+    @cached_property
+    def _rows(self) -> str | None:
+        return digest_source(self._source.batches)
+
+    def _mark(self) -> Bookmark:
+        """A loader may draw random numbers when it is asked for its state."""
+        source, supervisor = self._source, self._supervisor
+        if source.read_by == "replica":
+            return source.mark()
+        seed = derive_seed(self._seed, "data's state", self.epoch)
+        with RandomStream(seed, supervisor.name, source.name, supervisor.out_of_patience).aside():
+            return source.mark()
+
+    def _fits(self, name: str, value: object) -> bool:
+        try:
+            check_savable(value, f"its {name}")
+        except CheckpointError as error:
+            warning = f"{self._source.name} may not resume exactly: {error}"
+            self._supervisor.warn_once(warning, topic="samplers")
+            return False
+        return True
+
+
+async def measure(
+    source: Source, coordinator: Coordinator, thread: Executor
+) -> tuple[int | None, int | None]:
+    """The batches of this process's share and of the longest, where known. One must have some."""
+    own = await thread.run(source.length)
+    lengths = await coordinator.all_gather(own)
+    known = [length for length in lengths if length is not None]
+    if len(known) < len(lengths):
+        return own, None
+    if not max(known):
+        raise source.emptiness()
+    return own, max(known)

@@ -1,0 +1,138 @@
+"""The one protocol by which a run reads batches, whatever kind of thing the user has given."""
+
+import copy
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from ..runtime.randomness import RandomStream
+from .samplers import EpochSetter, restore_parts, save_parts
+
+Batches: TypeAlias = Iterable[Any] | AsyncIterable[Any]
+Role: TypeAlias = Literal["training", "validation"]
+
+END: Any = object()
+"""What a pass gives in place of a batch when it has no more."""
+
+
+@dataclass
+class Bookmark:
+    """A place in an epoch. It is replayed up to `batches`, unless the source has a state."""
+
+    batches: int = 0
+    random: Tensor | None = None
+    """The generator's state just before the source was opened."""
+    samplers: dict[str, Any] = field(default_factory=dict)
+    """What its samplers and datasets kept for themselves, just before it was opened."""
+    state: Any = None
+    """The source's own state, after the last batch that was dispatched."""
+    random_after: Tensor | None = None
+    """The state of a seeded run's generator that goes with `state`."""
+    last_batch: str | None = None
+    """A digest of the last batch that was dispatched, which a replay has to arrive at."""
+
+
+class Position(NamedTuple):
+    """Where a source that has a state was, after one of its batches."""
+
+    state: Any
+    random: Tensor | None = None
+
+
+class Reading(NamedTuple):
+    """What a run gives a source for one pass."""
+
+    start: Bookmark
+    make_stream: Callable[[], RandomStream]
+    warn: Callable[[str], object]
+    most_held: int
+    """How many batches the run may hold at a time."""
+
+
+class Pass:
+    """One reading of a source, from a bookmark on. One thread or task uses it, but for `cancel`."""
+
+    opening: Tensor | None = None
+    """The generator's state just before the source was opened, once it has been."""
+    replays = False
+    """Whether it gets back to a bookmark by reading the batches before it again."""
+
+    def read(self) -> Any:
+        """The next batch or END. For a source that is read in a task, an awaitable of that."""
+        raise NotImplementedError
+
+    def needs_a_thread(self) -> bool:
+        """Whether `keep` would do tensor work, which the loop must not."""
+        return False
+
+    def keep(self, batch: Any) -> Any:
+        """The batch that was just read, in a form that reading on will not change."""
+        return batch
+
+    def position(self) -> Position | None:
+        """Where it is now, or None if it would get back here by a replay."""
+        return None
+
+    def cancel(self) -> None:
+        """Have a `read` that is under way return soon, if that can be done."""
+
+    def close(self) -> Awaitable[None] | None:
+        """Let go of whatever was opened for this pass."""
+        return None
+
+
+class Source:
+    """The base of the kinds of source in `kinds.py`. Its methods may run the user's code."""
+
+    read_by: Literal["replica", "thread", "task"] = "thread"
+    """Who reads it: a replica that needs a batch, a thread that reads ahead, or a task."""
+    is_stream = False
+    """Whether a batch that was read and not trained on would be lost."""
+    is_one_shot = False
+    """Whether it is used up after one pass."""
+    has_state = False
+    """Whether the user's object has a `state_dict()` that says where it is."""
+
+    has_a_fixed_length = True
+    """Whether `length` gives the same before a run has started as afterwards."""
+
+    def __init__(self, batches: Any, role: Role) -> None:
+        self.batches = batches
+        self.role, self.name = role, f"the {role} source"
+        self.set_epoch = EpochSetter(batches)
+        self.was_rewound = False
+        """Whether it has been given a saved state, and has not finished a pass since."""
+
+    def open(self, reading: Reading) -> Pass:
+        """Called on the loop, so it leaves the user's code to the first `read`."""
+        raise NotImplementedError
+
+    def length(self) -> int | None:
+        """The number of batches in an epoch, where that is certain."""
+        return None
+
+    def why_inexact(self) -> str | None:
+        """What may keep a resumed run from seeing the batches of an unbroken one."""
+        return None
+
+    def saved_state(self) -> Any:
+        return copy.deepcopy(self.batches.state_dict()) if self.has_state else None
+
+    def mark(self) -> Bookmark:
+        """Its place while it is not being read."""
+        return Bookmark(samplers=save_parts(self.batches), state=self.saved_state())
+
+    def rewind(self, bookmark: Bookmark, in_epoch: bool) -> None:
+        restore_parts(self.batches, bookmark.samplers, in_epoch)
+        self.was_rewound = True
+        if self.has_state and bookmark.state is not None:
+            self.batches.load_state_dict(copy.deepcopy(bookmark.state))
+
+    def emptiness(self) -> ValueError:
+        """The error for when it gives no batch."""
+        return ValueError(
+            f"{self.name} is empty: it gave no batches. Check that it has data, that an earlier "
+            "pass has not used it up, and that drop_last does not drop its only batch"
+        )

@@ -1,0 +1,182 @@
+"""Building the parts of a run, and handing each what it needs."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ..checkpoints.collector import Collector
+from ..checkpoints.folders import Folders
+from ..checkpoints.ranks import read_own
+from ..checkpoints.writer import Writer
+from ..data.dispatcher import Dispatcher, Rounds
+from ..data.prefetch import Order
+from ..data.progress import DataProgress, measure
+from ..data.voting import VotingDispatcher
+from ..distributed.coordinator import Coordinator, make_coordinator
+from ..events.bus import Bus
+from ..events.plugin_set import PluginSet
+from ..events.scope import Services
+from ..runtime.randomness import derive_seed
+from ..serving.server import Server
+from ..training.building import build_replicas
+from ..training.rate import Rate
+from ..training.replica_set import ReplicaSet
+from ..training.setup import Setup
+from ..validation.scorer import Scorer
+from ..validation.validator import Policy, Validator
+from .agreement import DataSeed, agree_on_the_plan
+from .controls import on_the_prediction_thread, with_the_parked_model
+from .epochs import Epochs
+from .lifecycle import Lifecycle
+from .parking import Parking
+from .plan import Plan
+from .run_events import RunEvents
+from .saving import CollectiveSaver, Saver
+
+PluginStates = Callable[[], Awaitable[dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Parts:
+    replicas: ReplicaSet
+    progress: DataProgress
+    validator: Validator
+    writer: Writer
+    saver: Saver
+    parking: Parking
+    server: Server
+    events: RunEvents
+    epochs: Epochs
+
+
+class Assembly:
+    """What a run has before any of the user's code is called. `build` makes the rest."""
+
+    def __init__(self, setup: Setup, plan: Plan, life: Lifecycle) -> None:
+        self._setup, self._plan, self._life = setup, plan, life
+        supervisor = self._supervisor = life.supervisor
+        self.coordinator: Coordinator = make_coordinator(setup.rank, supervisor)
+        self.rate = Rate(len(setup.devices), needs_a_vote=self.coordinator.needs_consensus)
+        self.plugins = PluginSet(supervisor.claims, setup.replicas, setup.rank.number)
+        self._folders = Folders(supervisor, writes=not setup.rank.number)
+        services = Services(
+            replicas=setup.replicas,
+            rank=setup.rank,
+            rate=self.rate,
+            lock_folder=self._folders.reserve,
+        )
+        self.bus = Bus(supervisor, services)
+        self._predicting = supervisor.executor("predict")  # It is closed after the plugins.
+
+    async def build(self, plugins_elsewhere: PluginStates | None) -> Parts:
+        setup, plan, supervisor = self._setup, self._plan, self._supervisor
+        bus, coordinator, plugins = self.bus, self.coordinator, self.plugins
+        await coordinator.join("fit")
+        await plugins.resolve(setup.plugins)
+        await bus.start(plugins.members)
+        await agree_on_the_plan(coordinator, plan, plugins, len(setup.devices))
+        # It is closed before the observers are drained, so that they hear of its last checkpoint.
+        writer = Writer(bus, coordinator, self._folders)
+
+        progress = DataProgress(plan.source, setup.seed, supervisor)
+        pace = None if plugins.in_lockstep else plan.pace
+        built = await build_replicas(
+            setup, bus, coordinator, self.rate, wake=progress.wake, pace=pace
+        )
+        thread = built[0].worker.thread
+        replicas = await thread.run(ReplicaSet, built, setup.recipe.loss, supervisor)
+        progress.length, _ = await measure(plan.source, coordinator, thread)
+        seed = await thread.run(DataSeed, coordinator, supervisor, plan, setup.seed)
+        validator = await self._make_validator(replicas, writer)
+
+        collector = Collector(
+            {
+                "plugins": plugins,
+                "order_seed": seed,
+                "data": progress,
+                "replicas": replicas,
+                "loss": replicas.loss_state,
+                "rate": self.rate,
+                "validation": validator,
+            },
+            [replicas, validator],
+            lambda: (replicas.step, progress.epoch, validator.metrics),
+        )
+        await thread.run(self._resume, collector, replicas, progress)
+
+        make_saver = CollectiveSaver if coordinator.needs_consensus else Saver
+        saver = make_saver(
+            collector, writer, replicas, bus, coordinator, validator.reporting, plugins_elsewhere
+        )
+        parking = Parking(self._life, progress, saver, bus, coordinator, replicas.track)
+        server = Server(
+            setup,
+            supervisor,
+            partial(with_the_parked_model, parking.requests, replicas),
+            partial(on_the_prediction_thread, self._predicting),
+        )
+        events = RunEvents(bus, replicas, saver, server)
+        open_the_source = partial(self._open_the_source, replicas, progress, seed, collector)
+        epochs = Epochs(
+            plan, replicas, progress, open_the_source, parking, validator, events, bus, coordinator
+        )
+        return Parts(replicas, progress, validator, writer, saver, parking, server, events, epochs)
+
+    async def _make_validator(self, replicas: ReplicaSet, writer: Writer) -> Validator:
+        plan, coordinator, scorer = self._plan, self.coordinator, None
+        if (validation := plan.validation) is not None:
+            scorer = Scorer(
+                self._supervisor,
+                coordinator,
+                self._setup,
+                validation,
+                plan.sources[1],
+                plan.prefetch,
+            )
+            await scorer.open()
+        is_inline = coordinator.needs_consensus
+        policy = Policy(
+            every=None if validation is None else validation.every,
+            in_background=validation is not None and validation.background and not is_inline,
+            is_inline=is_inline,
+            with_a_stand_in=plan.is_steered and not is_inline,
+        )
+        return Validator(scorer, policy, replicas, self.bus, coordinator, writer)
+
+    def _resume(self, collector: Collector, replicas: ReplicaSet, progress: DataProgress) -> None:
+        plan, supervisor = self._plan, self._supervisor
+        found = plan.resume_from and read_own(
+            self.coordinator, plan.resume_from, supervisor.log().warning
+        )
+        if found:
+            collector.restore(
+                *found,
+                replicas.model,
+                lambda state, files: replicas.misfits(state["replicas"], files),
+            )
+            if plan.goes_on:  # A stream is given as many epochs again.
+                plan.epochs += progress.epochs_done
+            supervisor.tell("resumed", step=replicas.step, path=str(found[0]))
+
+    async def _open_the_source(
+        self, replicas: ReplicaSet, progress: DataProgress, seed: DataSeed, collector: Collector
+    ) -> Dispatcher:
+        plan, epoch, steps = self._plan, progress.epoch, replicas.first.steps
+        start = await replicas.thread.run(progress.find_the_start)
+        if self._folders.expects_saves:
+            self._folders.expects_saves = False
+            await replicas.thread.run(collector.check_savable)
+        order = Order(
+            plan.source,
+            [replica.worker.device for replica in replicas.all],
+            derive_seed(seed.value, "data", epoch),
+            start,
+            lambda: f"epoch {epoch}, with replica 0 at step {steps[0]}",
+        )
+        most = plan.max_steps - replicas.step
+        rounds = Rounds(plan.prefetch, plan.accumulate, most, self.plugins.in_lockstep)
+        arguments = (self._supervisor, order, rounds, replicas.track)
+        if self.coordinator.needs_consensus:
+            return VotingDispatcher(partial(self.rate.vote, self.coordinator.control), *arguments)
+        return Dispatcher(*arguments)

@@ -1,0 +1,71 @@
+"""What a run was asked to do, checked before anything starts."""
+
+import math
+from pathlib import Path
+
+from ..checkpoints.manifest import PathName
+from ..data.kinds import make_source
+from ..data.source import Batches
+from ..distributed.rendezvous import Rank
+from ..errors import check_count
+from ..validation.options import Validation, source_of
+
+
+class Plan:
+    """What `fit` was given. A limit that was not set is infinite."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        train: Batches,
+        validation: Batches | Validation | None,
+        epochs: int | None,
+        max_steps: int | None,
+        accumulate: int,
+        prefetch: int,
+        resume_from: PathName | None,
+        is_steered: bool = True,
+    ) -> None:
+        self.is_steered = is_steered
+        """Whether anyone has a handle on the run, and so may ask it for something."""
+        self.counts = (epochs, max_steps, accumulate, prefetch)
+        self.resume_from = None if resume_from is None else Path(resume_from).absolute()
+        source = self.source = make_source(train, "training", rank.share())
+        self.accumulate = check_count("accumulate", accumulate)
+        self.prefetch = check_count("prefetch", prefetch, least=0)
+        self.max_steps = math.inf if max_steps is None else check_count("max_steps", max_steps)
+        self.epochs: float = 1 if max_steps is None or source.is_one_shot else math.inf
+        if epochs is not None:
+            self.epochs = check_count("epochs", epochs)
+        if source.is_one_shot and self.epochs > 1:
+            raise ValueError(
+                f"epochs={epochs} needs a source that can be read again, and a "
+                f"{type(train).__name__} is used up after one pass. Pass a list, a DataLoader or "
+                "an object with __iter__ or __aiter__, or leave out epochs="
+            )
+        endless = source.read_by == "task" and epochs is None and not source.has_state
+        self.goes_on = source.is_one_shot or endless
+        """Whether this is a stream that a resumed run takes up, even if it had ended before."""
+        if validation is not None and not isinstance(validation, Validation):
+            validation = Validation(validation)
+        self.validation = validation
+        self.sources = [source, *([source_of(validation, rank)] if validation else [])]
+        self.given = [train, *([validation.source] if validation else [])]
+        """What the user gave for each of the `sources`, before it was divided among processes."""
+        for each, given in zip(self.sources, self.given, strict=True):
+            # A job's process may rightly have an empty share.
+            if rank == Rank() and each.read_by == "replica" and each.length() == 0:
+                raise each.emptiness()
+            is_read_again = validation and (self.epochs > 1 or validation.every)
+            if each is not source and each.is_one_shot and is_read_again:
+                raise ValueError(
+                    f"the validation source is read again for each score, and a "
+                    f"{type(given).__name__} is used up after one pass. Pass a list, a "
+                    "DataLoader or an object with __iter__ or __aiter__"
+                )
+
+    def pace(self, steps: list[int]) -> int:
+        """Where independent replicas are in the schedule: it follows whatever ends the run."""
+        if self.epochs == math.inf or (self.goes_on and self.max_steps < math.inf):
+            return steps[0]
+        return int(min(sum(steps) // len(steps), self.max_steps))

@@ -1,0 +1,103 @@
+"""Taking a run's checkpoints at a moment when all of its state agrees."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import anyio
+
+from ..checkpoints.collector import Collector
+from ..checkpoints.manifest import PathName
+from ..checkpoints.writer import Writer
+from ..distributed.coordinator import Coordinator
+from ..errors import CheckpointError
+from ..events.bus import Bus
+from ..runtime.clock import SAVING
+from ..signals import Election
+from ..training.replica_set import ReplicaSet
+
+Outcome: TypeAlias = Election[tuple[Path, Election[Exception | None]]]
+"""Where a checkpoint will be, and the signal of its write's end."""
+
+
+class Saver:
+    """For use while every replica is parked.
+
+    No save is made while a score is being announced, for which the validator holds `reporting`.
+    `plugins_elsewhere` fetches the states of the plugins that are in another process.
+    """
+
+    def __init__(
+        self,
+        collector: Collector,
+        writer: Writer,
+        replicas: ReplicaSet,
+        bus: Bus,
+        coordinator: Coordinator,
+        reporting: anyio.Lock,
+        plugins_elsewhere: Callable[[], Awaitable[dict[str, Any]]] | None,
+    ) -> None:
+        self.put_off: list[tuple[Path, Outcome | None]] = []
+        self._collector, self._writer, self._replicas = collector, writer, replicas
+        self._bus, self._coordinator = bus, coordinator
+        self._reporting, self._plugins_elsewhere = reporting, plugins_elsewhere
+
+    async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
+        path = await self._new_path(folder)
+        if after_hooks:
+            self.put_off.append((path, None))
+        else:
+            await self._save(path, fatal=True)
+        return path
+
+    async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
+        path = await self._new_path(folder)
+        outcome.nominate((path, await self._save(path, fatal=False)))
+
+    async def catch_up(self) -> None:
+        while self.put_off:
+            await self._save(self.put_off.pop(0)[0], fatal=True)
+
+    async def _new_path(self, folder: PathName) -> Path:
+        return await self._writer.new_path(folder, "step", self._replicas.step)
+
+    async def _save(self, path: Path, *, fatal: bool) -> Election[Exception | None]:
+        with self._replicas.track.doing(SAVING):
+            await self._writer.make_room("step")
+            # A score is either still owed, or has been seen by every plugin: never half of each.
+            async with self._reporting:
+                await self._bus.settle()
+                plugins = await self._plugins_elsewhere() if self._plugins_elsewhere else {}
+                collect = partial(self._collector.collect, {"plugins": plugins})
+                return await self._writer.save(path, self._replicas.thread, collect, fatal=fatal)
+
+
+class CollectiveSaver(Saver):
+    """Every process takes part in a save that any has asked for, so each waits for `catch_up`."""
+
+    async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
+        return await super().from_a_hook(folder, after_hooks=True)
+
+    async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
+        self.put_off.append((await self._new_path(folder), outcome))
+
+    async def catch_up(self) -> None:
+        coordinator, asked, self.put_off = self._coordinator, self.put_off, []
+        if not (await coordinator.any_of(asked))[0]:
+            return
+        everyone = await coordinator.all_gather(
+            [(str(path.parent), bool(caller)) for path, caller in asked]
+        )
+        wishes = [wish for theirs in everyone for wish in theirs]
+        for folder in dict.fromkeys(folder for folder, _ in wishes):
+            own = [(path, caller) for path, caller in asked if str(path.parent) == folder]
+            path = own[0][0] if own else await self._new_path(folder)
+            written = await self._save(path, fatal=(folder, False) in wishes)
+            if (folder, True) in wishes:
+                error = await written.wait()
+                name, why = (await coordinator.all_gather((str(path), error and repr(error))))[0]
+                ended: Election[Exception | None] = Election()
+                ended.nominate(error or (CheckpointError(f"on rank 0, {why}") if why else None))
+                for outcome in filter(None, (caller for _, caller in own)):
+                    outcome.nominate((Path(name), ended))

@@ -1,0 +1,77 @@
+"""The plugins of one run, and their state."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..errors import blame
+from ..runtime.claims import Claims
+from ..runtime.executor import run_once
+from .plugin import Plugin
+from .registry import PluginEntry, Registered, load_plugin, register
+
+
+class PluginSet:
+    def __init__(self, claims: Claims, replicas: int, rank: int) -> None:
+        self.members: list[Registered] = []
+        self.loaded: dict[str, Any] = {}
+        """The states that it was resumed with, which may name plugins in another process."""
+        self._claims = claims
+        self._replicas = replicas
+        self._rank = rank
+
+    async def resolve(self, entries: Sequence[PluginEntry]) -> None:
+        """Load the names, call the factories, and claim the instances for this run."""
+        loaded = [await run_once(load_plugin, e) if isinstance(e, str) else e for e in entries]
+        registered = register(loaded, self._replicas)
+        names: Counter[str] = Counter()
+        for owner in registered:
+            names[owner.name] += 1
+            owner.key = owner.name + f"#{names[owner.name]}" * (names[owner.name] > 1)
+            if isinstance(owner.entry, Plugin):
+                self._claims.take(
+                    [owner.entry],
+                    f"this {owner.name} is in a live run; give each run an instance of its own, "
+                    "or a factory, as in plugins=[lambda: MyPlugin(...)]",
+                )
+        self.members = [
+            owner
+            for owner in registered
+            if not (self._rank and getattr(owner.entry, "first_rank_only", False))
+        ]
+
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether every replica takes every step."""
+        syncs = {owner.entry.sync for owner in self.members if isinstance(owner.entry, Plugin)}
+        return self._replicas == 1 or "independent" not in syncs
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {}
+        for key, plugin in stateful(self.members):
+            try:
+                states[key] = plugin.state_dict()
+            except Exception as error:
+                raise blame(error, f"{plugin.name}.state_dict")  # noqa: B904
+        return states
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        self.loaded = states
+        load_state_dicts(self.members, states)
+
+
+def stateful(members: list[Registered]) -> Iterator[tuple[str, Plugin]]:
+    for owner in members:
+        plugin = owner.entry
+        if isinstance(plugin, Plugin) and type(plugin).state_dict is not Plugin.state_dict:
+            yield owner.key, plugin
+
+
+def load_state_dicts(members: list[Registered], states: dict[str, Any]) -> None:
+    """A plugin that the states do not name starts afresh."""
+    for key, plugin in stateful(members):
+        try:
+            if key in states:
+                plugin.load_state_dict(states[key])
+        except Exception as error:
+            raise blame(error, f"{plugin.name}.load_state_dict")  # noqa: B904

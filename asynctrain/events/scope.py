@@ -1,0 +1,143 @@
+"""The `Context` that plugins get where no replica is theirs, and the base of the others."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar
+
+from torch import nn
+
+from ..distributed.rendezvous import Rank
+from ..errors import StateError
+from ..runtime.clock import Track
+from ..runtime.executor import Executor
+from ..runtime.supervisor import Supervisor
+from .context import Context
+from .registry import Handler, Registered
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+T = TypeVar("T")
+
+
+Folder: TypeAlias = str | PathLike[str]
+Save: TypeAlias = Callable[[Folder, bool], Awaitable[Path]]
+
+
+class RateControl(Protocol):
+    def current(self) -> float: ...
+
+    def set(self, lr: float) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    """What a run does for its plugins, by way of their contexts."""
+
+    replicas: int
+    rank: Rank
+    rate: RateControl
+    lock_folder: Callable[[Folder], Awaitable[None]] | None = None
+    forward: Callable[[object], None] = lambda event: None
+    """Takes a published event to the hooks that are in another process."""
+
+
+class Publisher(Protocol):
+    supervisor: Supervisor
+    services: Services
+
+    def publish(self, event: object) -> None: ...
+
+
+class PluginContext:
+    def __init__(
+        self,
+        bus: Publisher,
+        owner: Registered,
+        thread: Executor,
+        model: nn.Module | None = None,
+        save: Save | None = None,
+    ) -> None:
+        self._bus = bus
+        self._owner = owner
+        self.thread = thread
+        self._model = model
+        self._save = save
+        self.replicas = bus.services.replicas
+        self.rank, self.world_size, _ = bus.services.rank
+        self.event: object = None
+        self.handler: Handler | None = None
+
+    @property
+    def log(self) -> "FilteringBoundLogger":
+        where = {k: getattr(self.event, k) for k in ("replica", "step") if hasattr(self.event, k)}
+        return self._bus.supervisor.log(plugin=self._owner.name, **where)
+
+    @property
+    def model(self) -> nn.Module:
+        if self._model is None:
+            raise StateError(
+                "ctx.model is for hooks on asynctrain's events, which training waits for; here "
+                "the weights may be in mid-update. Use @hook in place of @observer"
+            )
+        return self._model
+
+    @property
+    def interrupted(self) -> bool:
+        return self._bus.supervisor.stopping or self._bus.supervisor.pausing
+
+    @property
+    def learning_rate(self) -> float:
+        return self._bus.services.rate.current()
+
+    def set_learning_rate(self, lr: float) -> None:
+        self._bus.services.rate.set(lr)
+
+    async def lock_folder(self, folder: Folder) -> None:
+        if self._bus.services.lock_folder is None:
+            raise StateError(
+                f"{self._owner.name} cannot save here: checkpoints are made by an Orchestrator, "
+                "and when it is isolated, only for plugins that have hooks"
+            )
+        await self._bus.services.lock_folder(folder)
+
+    async def save(self, folder: Folder, *, after_hooks: bool = False) -> Path:
+        if self._save is None:
+            raise StateError(
+                "ctx.save needs every replica parked: use it in a @hook on RunStarted, "
+                "EpochStarted, StepEnded, EpochEnded or RunEnding, or on ValidationEnded"
+            )
+        return await self._save(folder, after_hooks)
+
+    def stop(self, message: str = "") -> None:
+        self._bus.supervisor.stop(message or f"stopped by {self._owner.name}")
+
+    def publish(self, event: object) -> None:
+        self._bus.publish(event)
+
+    async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
+        return await self.thread.run(function, *args)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in vars(Context) and not name.startswith("_"):
+            raise StateError(
+                f"ctx.{name} is only for a @hook on a replica's event: PreUpdate, GradientsReady, "
+                "PostUpdate, TrainerStarted or TrainerEnded"
+            )
+        raise AttributeError(f"Context has no attribute {name!r}")
+
+
+class Scope(dict[Registered, PluginContext]):
+    """The thread that an event's hooks run on, and each plugin's context for them."""
+
+    def __init__(
+        self, thread: Executor, track: Track, make: Callable[[Registered], PluginContext]
+    ) -> None:
+        self.thread = thread
+        self.track = track
+        self._make = make
+
+    def __missing__(self, owner: Registered) -> PluginContext:
+        return self.setdefault(owner, self._make(owner))

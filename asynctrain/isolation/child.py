@@ -1,0 +1,158 @@
+"""The child process: an ordinary run, steered by its host."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import structlog
+
+from ..engine.lifecycle import Controls, Over, Phase
+from ..engine.local import LocalRun
+from ..errors import StateError
+from ..events.queues import EventQueue
+from ..events.types import FREQUENT, PostUpdate, Span
+from ..runtime.children.connection import Connection
+from ..runtime.children.packing import pack_error
+from ..runtime.children.process import die, watch_the_host
+from ..runtime.executor import run_once
+from ..signals import Election
+from .messages import Outcome, Request, pack_result, refusal, unpack_request
+from .streams import Inlet
+
+
+def main(descriptor: int, host: int) -> None:
+    watch_the_host(host)
+    sock = socket.socket(fileno=descriptor)
+    sock.set_inheritable(False)
+    asyncio.run(Child(sock).live())
+
+
+class Child:
+    _local: LocalRun
+    _connection: Connection
+    _tap: EventQueue
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._request: Election[Request] = Election()
+        self._controls: Controls | None = None
+        self._told = False
+        self._forwarding = False
+
+    async def live(self) -> None:
+        self._connection = Connection(self._sock, self, self._lose_the_host, self._fail, refusal)
+        structlog.configure(processors=[structlog.processors.format_exc_info, self._forward_log])
+        try:
+            outcome = await self._run(await self._request.wait())
+        except Exception as error:
+            outcome = Outcome(pack_error(error), None, {}, 0)
+        try:
+            await self._connection.ask("outcome", outcome)
+        except TypeError as error:
+            await self._connection.ask(
+                "outcome", Outcome(outcome.error or pack_error(error), None, {}, 0)
+            )
+        self._told = True
+        await self._connection.close()
+
+    async def _run(self, request: Request) -> Outcome:
+        setup, plan = unpack_request(request, self._connection)
+        host_states = self._host_states if request.host_has_state else None
+        run = self._local = LocalRun(setup, plan, request.paused, host_states)
+        supervisor = run.life.supervisor
+        self._tap = EventQueue(supervisor, "the host", (object, Span))
+        self._tap.lossless, self._tap.ignored = True, {Span}
+        run.bus.delivery.listen(self._tap)
+        forwarder = asyncio.create_task(self._forward_events())
+        supervisor.start(run.run)
+        controls = self._controls = await run.life.take_over()
+        if controls is not None:
+            self._connection.tell("ready", self._status(), run.plugins.loaded)
+        await supervisor.changed.until(lambda: supervisor.ended)
+        await forwarder
+        source = plan.source.batches
+        return Outcome(
+            None if supervisor.failure is None else pack_error(supervisor.failure),
+            await run_once(pack_result, controls.result(), setup.recipe) if controls else None,
+            await run_once(run.plugins.state_dict) if controls else {},
+            source.received if isinstance(source, Inlet) else 0,
+        )
+
+    def _status(self) -> tuple[int, float, str | None]:
+        supervisor = self._local.life.supervisor
+        stop = supervisor.stop_message if supervisor.stopping and not supervisor.aborted else None
+        if self._controls is None:
+            return 0, 0.0, stop
+        return self._controls.step, self._local.rate.current(), stop
+
+    async def _forward_events(self) -> None:
+        tap, bus = self._tap, self._local.bus
+        while await tap.wait():
+            events = [tap.entries.popleft()[0] for _ in range(len(tap.entries))]
+            self._forwarding = True
+            try:
+                # The answer comes when the host has room, so nothing piles up on the way.
+                await self._connection.ask("events", self._status(), events)
+            except TypeError as error:
+                self._fail(error)
+            self._forwarding = False
+            bus.progress.ring_on_loop()
+
+    async def _host_states(self) -> dict[str, Any]:
+        await self._local.bus.progress.until(lambda: not (self._tap.entries or self._forwarding))
+        states: dict[str, Any] = await self._connection.ask("plugin_states")
+        return states
+
+    def _forward_log(self, logger: object, level: str, entry: Any) -> NoReturn:
+        plain = (str, int, float, type(None))
+        self._connection.tell(
+            "log", level, {k: v if type(v) in plain else str(v) for k, v in entry.items()}
+        )
+        raise structlog.DropEvent
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._request.fail(error):
+            self._local.life.supervisor.fail(error)
+
+    def _lose_the_host(self) -> None:
+        if not self._told:
+            die()
+
+    # What the host calls. All but the first come only once it has been told that all is ready.
+
+    def on_request(self, request: Request) -> None:
+        self._request.nominate(request)
+
+    def on_start(self) -> None:
+        self._local.life.enter(Phase.STARTING)
+
+    def on_listen(self, kinds: frozenset[type]) -> None:
+        # The host learns the step from PostUpdate, whoever else listens.
+        self._tap.ignored = {*FREQUENT, Span} - kinds - {PostUpdate}
+        self._local.bus.delivery.listen()
+
+    def on_stop(self, message: str, hurried: bool, aborted: bool) -> None:
+        supervisor = self._local.life.supervisor
+        supervisor.stop(message)
+        if aborted:
+            supervisor.abort()
+        elif hurried and not supervisor.hurried:
+            supervisor.hurry()
+
+    def on_publish(self, event: object) -> None:
+        self._local.bus.queue_for_hooks(event)
+
+    def on_rate(self, lr: float) -> None:
+        with suppress(StateError):  # The host checked it a moment ago, and cannot be told now.
+            self._local.rate.set(lr)
+
+    def on_resume(self) -> None:
+        assert self._controls is not None
+        self._controls.resume()
+
+    async def on_control(self, name: str, *args: Any) -> tuple[Any, object]:
+        answer = await getattr(self._controls, name)(*args)
+        if self._local.life.supervisor.ended and name == "pause":
+            raise Over
+        return answer, self._status()

@@ -1,0 +1,143 @@
+"""What the host sends to start a run, and what the child sends when it has ended."""
+
+import dataclasses
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..checkpoints.weights import fitted, weights_of
+from ..data.source import Source
+from ..engine.plan import Plan
+from ..engine.result import Result
+from ..events.registry import Registered
+from ..models.switches import read_switches, set_switches
+from ..runtime.children.connection import Connection
+from ..runtime.children.packing import pack, unpack
+from ..runtime.randomness import RandomStream
+from ..training.recipe import Recipe, make_model
+from ..training.setup import Setup
+from ..validation.options import Validation
+from .streams import Handle, Inlet, OneShotInlet, Outlet
+
+
+class Request(NamedTuple):
+    parts: tuple[str, bytes]
+    counts: tuple[int | None, int | None, int, int]
+    resume_from: Path | None
+    paused: bool
+    host_has_state: bool
+    torch_settings: tuple[torch.dtype, int, bool, bool, str]
+
+
+class Outcome(NamedTuple):
+    error: tuple[str, bytes | None] | None
+    result: dict[str, Any] | None
+    """What `pack_result` made, or None if the model was never built."""
+    plugins: dict[str, Any]
+    received: int
+
+
+def pack_request(
+    setup: Setup,
+    plan: Plan,
+    plugins: list[Registered],
+    outlets: dict[str, Outlet],
+    paused: bool,
+    host_has_state: bool,
+) -> Request:
+    def what_to_send(source: Source, given: object) -> object:
+        if source.role in outlets:
+            return outlets[source.role].handle()
+        if source.is_one_shot:
+            raise TypeError(
+                f'{source.name} is a {type(source.batches).__name__}, which isolation="process" '
+                "cannot copy. Pass an iterable that can be read again, or an async stream"
+            )
+        return given
+
+    validation = plan.validation
+    train, held_out, *_ = *map(what_to_send, plan.sources, plan.given), None
+    options = validation and {k: v for k, v in vars(validation).items() if k != "source"}
+    copied = dataclasses.replace(setup, plugins=tuple(owner.entry for owner in plugins))
+    try:
+        # In one piece, so that what they share, such as a model, is still shared there.
+        parts = ("the recipe, a source or a plugin", pack((copied, train, held_out, options)))
+    except Exception:
+        named = {f"the recipe's {name}": part for name, part in vars(setup.recipe).items()}
+        named |= {f"the plugin {owner.name}": owner.entry for owner in plugins}
+        named |= {"the training source": train, "the validation source": held_out}
+        for name, part in (named | {"the validation's score": options}).items():
+            pack_named(name, part)
+        raise
+    settings = (
+        torch.get_default_dtype(),
+        torch.get_num_threads(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        torch.get_float32_matmul_precision(),
+    )
+    return Request(parts, plan.counts, plan.resume_from, paused, host_has_state, settings)
+
+
+def unpack_request(request: Request, connection: Connection) -> tuple[Setup, Plan]:
+    dtype, threads, deterministic, warn_only, precision = request.torch_settings
+    torch.set_default_dtype(dtype)
+    torch.set_num_threads(threads)
+    torch.set_float32_matmul_precision(precision)
+    if deterministic:
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+
+    def source(sent: Any) -> Any:
+        if not isinstance(sent, Handle):
+            return sent
+        return (OneShotInlet if sent.is_one_shot else Inlet)(connection, sent)
+
+    setup, train, held_out, options = unpack_named(*request.parts)
+    validation = None if options is None else Validation(source(held_out), **options)
+    return setup, Plan(setup.rank, source(train), validation, *request.counts, request.resume_from)
+
+
+def pack_result(result: Result, recipe: Recipe) -> dict[str, Any]:
+    """With the model whole, or just its weights if the host has one or it cannot be pickled."""
+    if not isinstance(recipe.model, nn.Module):
+        with suppress(Exception):
+            return vars(result) | {"model": pack(result.model)}
+    return vars(result) | {"model": (weights_of(result.model), read_switches(result.model))}
+
+
+def unpack_result(fields: dict[str, Any], recipe: Recipe, run: str) -> Result:
+    if isinstance(fields["model"], bytes):
+        model = unpack(fields["model"])
+    else:
+        # Any seed will do: building a model must only leave the host's generator alone.
+        with RandomStream(0, run, "the result's model").aside():
+            model = make_model(recipe)
+        weights, switches = fields["model"]
+        set_switches(model, switches)
+        model.load_state_dict(fitted(model, weights, getattr(weights, "_metadata", None)))
+    return Result(**fields | {"model": model})
+
+
+def pack_named(name: str, value: object) -> tuple[str, bytes]:
+    try:
+        return name, pack(value)
+    except Exception as error:
+        raise refusal(name, error) from error
+
+
+def unpack_named(name: str, packed: bytes) -> Any:
+    try:
+        return unpack(packed)
+    except Exception as error:
+        raise refusal(name, error) from error
+
+
+def refusal(name: str, error: Exception) -> TypeError:
+    return TypeError(
+        f'{name} cannot be copied between processes, as isolation="process" needs: {error}. Make '
+        "locks, files and connections where they are used, such as in a plugin's lifespan, or "
+        'use isolation="thread"'
+    )

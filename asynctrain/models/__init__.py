@@ -1,0 +1,1 @@
+"""What a run does with a model besides training it: listing, copying and borrowing it."""

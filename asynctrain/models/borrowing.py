@@ -1,0 +1,164 @@
+"""Using the model itself, and leaving it exactly as it was."""
+
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from inspect import ismemberdescriptor
+from itertools import zip_longest
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..batch import leaves_of
+from ..runtime.generators import get_state, is_generator, set_state
+from ..runtime.torch_compat import count_writes, is_unwritten_copy
+from .graph import LINKS, Graph, contents, is_opaque
+from .losses import own_state
+from .memory import find_blocks, is_dense, keep
+
+_REGISTRIES = list(vars(nn.Module()))  # Where a module keeps its parameters, hooks and the like.
+
+
+@contextmanager
+def borrowed(model: nn.Module, loss: Callable[..., Any] | None = None) -> Iterator[None]:
+    """Use a parked model for a while, in any mode, and then undo all that has happened to it.
+
+    Going back to training mode is not enough. An adapter that is merged and taken out again
+    leaves other bits behind, and a forward pass may write to buffers and attributes. The state
+    of the `loss` that trains the model is put back too.
+    """
+    modes = {module: module.training for module in model.modules()}
+    with ExitStack() as undo:
+        for part in [] if loss is None else own_state(loss, model):
+            undo.callback(_reload, part, keep(part.state_dict()))
+        _back_up([model], undo)
+        undo.callback(set_modes, modes)
+        yield
+
+
+def set_modes(modes: dict[nn.Module, bool]) -> None:
+    """Give modules their modes by calling `train`, which may do work. Parents must come first."""
+    for module, training in modes.items():
+        if module.training != training:
+            module.train(training)
+
+
+def _back_up(roots: list[Any], undo: ExitStack) -> None:
+    nodes = _belongings(roots)
+    tensors = [node for node in nodes if issubclass(type(node), Tensor)]
+    for block in find_blocks(tensors):
+        undo.callback(block.put_back, block.copy(lazily=True))
+    for node in nodes:
+        if (restore := _remember(node)) is not None:
+            undo.callback(restore)
+
+
+def _reload(part: Any, state: Any) -> None:
+    """Only if it has changed, since a large teacher may be part of it."""
+    pairs = zip_longest(leaves_of(part.state_dict()), leaves_of(state))
+    if not all(_is_same(now, then) for now, then in pairs):
+        part.load_state_dict(state)
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    if isinstance(now, Tensor) and isinstance(then, Tensor):
+        return is_unwritten_copy(now) or (is_dense(now) and torch.equal(now, then))
+    return isinstance(now, str | int | float) and now == then
+
+
+def _belongings(roots: list[Any]) -> list[Any]:
+    """Not what the model shares with the program, such as settings or a list that it reports to."""
+    graph = Graph(roots)
+    theirs = graph.held_from_outside()
+    own = Graph(roots, lambda node: not isinstance(node, LINKS)) if graph.of_type(LINKS) else graph
+    for key, node in own.nodes.items():
+        if isinstance(node, nn.Module):
+            theirs -= {key, id(vars(node)), *(id(vars(node).get(name)) for name in _REGISTRIES)}
+        elif isinstance(node, Tensor) or is_generator(node):
+            theirs.discard(key)
+    if theirs:
+        graph = Graph(roots, lambda node: id(node) not in theirs or isinstance(node, LINKS))
+    return [node for key, node in graph.nodes.items() if key not in theirs]
+
+
+def _remember(node: Any) -> Callable[[], object] | None:
+    """Return what puts this one object back as it is now."""
+    if isinstance(node, Tensor):
+        return _remember_tensor(node)
+    if isinstance(node, nn.Module):  # A lazy module changes its class in its first call.
+        return partial(_set_class, node, type(node))
+    if isinstance(node, dict):
+        return partial(_refill_dict, node, dict(node))
+    if isinstance(node, list | set | deque):
+        return partial(_refill, node, list(node))
+    if isinstance(node, types.CellType) and (held := contents(node)):
+        return partial(setattr, node, "cell_contents", held[0])
+    if isinstance(node, np.ndarray) and node.flags.writeable and not isinstance(node, np.memmap):
+        return partial(np.copyto, node, node.copy())
+    if is_generator(node):
+        return partial(set_state, node, get_state(node))
+    if hasattr(type(node), "__slots__") and not (isinstance(node, tuple) or is_opaque(node)):
+        slots = [each for kind in type(node).__mro__ for each in vars(kind).values()]
+        return partial(_refill_slots, node, _read_slots(node, slots))
+    return None
+
+
+def _read_slots(node: object, slots: list[Any]) -> dict[Any, Any]:
+    values = {}
+    for slot in filter(ismemberdescriptor, slots):
+        with suppress(AttributeError):  # It is not set.
+            values[slot] = slot.__get__(node)
+    return values
+
+
+def _refill_slots(node: object, values: dict[Any, Any]) -> None:
+    now = _read_slots(node, list(values))
+    for slot, value in values.items():
+        if now.get(slot, now) is not value:
+            with suppress(AttributeError):  # It is computed, and cannot be set.
+                slot.__set__(node, value)
+
+
+def _remember_tensor(tensor: Tensor) -> Callable[[], None] | None:
+    """All but the contents of its memory."""
+    if not tensor.is_leaf:
+        return None
+    kind, data, gradient, flag = type(tensor), tensor.data, tensor.grad, tensor.requires_grad
+    values = None if is_lazy(tensor) or is_dense(tensor) else data.clone()
+    writes, tensor.grad = None if values is None else count_writes(tensor), None
+
+    def restore() -> None:
+        if values is not None:
+            if count_writes(tensor) != writes:
+                tensor.detach().copy_(values)
+        else:
+            tensor.grad, tensor.data = None, data
+        _set_class(tensor, kind)
+        tensor.requires_grad, tensor.grad = flag, gradient
+
+    return restore
+
+
+def _set_class(node: object, kind: type) -> None:
+    if type(node) is not kind:
+        node.__class__ = kind
+
+
+def _refill_dict(node: dict[Any, Any], items: dict[Any, Any]) -> None:
+    now, then = [*node, *node.values()], [*items, *items.values()]
+    if len(now) != len(then) or not all(map(is_, now, then)):
+        node.clear()
+        for key, value in items.items():
+            node[key] = value
+
+
+def _refill(node: Any, items: list[Any]) -> None:
+    if len(node) != len(items) or not all(map(is_, node, items)):
+        node.clear()
+        node.update(items) if isinstance(node, set) else node.extend(items)

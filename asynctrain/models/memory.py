@@ -1,0 +1,162 @@
+"""Copying the memory of a model's tensors: overlapping ones together, and large ones lazily."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..batch import tensors_in
+from ..runtime.claims import live_models
+from ..runtime.torch_compat import (
+    base_of,
+    can_copy_on_write,
+    copy_on_write,
+    count_tensors_on,
+    is_unwritten_copy,
+)
+
+_LARGE = 2**18  # Bytes. Less than this is simply copied.
+_ALIGNMENT = 16  # The size of the widest element.
+
+_mutex = threading.Lock()  # Two runs may have one frozen base.
+_former_memory: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]
+_former_memory = weakref.WeakKeyDictionary()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values are plainly what its memory holds."""
+    if is_lazy(tensor) or tensor.layout is not torch.strided or type(tensor.detach()) is not Tensor:
+        return False
+    is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return not (is_odd or tensor.is_conj() or tensor.is_neg()) and tensor.numel() > 0
+
+
+class Block:
+    """A stretch of memory, and the tensors that lie in it."""
+
+    def __init__(self, tensor: Tensor, neighbours: list[Tensor]) -> None:
+        self.tensors = [tensor]
+        self.start, self.end = _extent(tensor)
+        self._storage = tensor.untyped_storage()
+        self._neighbours = neighbours
+        """All of the model's tensors that have this storage, in this block or not."""
+
+    def copy(self, lazily: bool) -> Tensor:
+        """Its bytes. If `lazily`, a large block is copied only once either side is written to."""
+        if lazily and self.is_large and self.is_torchs_own:
+            with _mutex:
+                if (shared := copy_on_write(self._bytes())) is not None:
+                    return shared
+        return self._bytes().clone()
+
+    def place(self, tensor: Tensor, copy: Tensor) -> Tensor:
+        """A tensor that lies in `copy` as `tensor` lies in this block."""
+        start = int(copy.storage_offset()) + _extent(tensor)[0] - self._aligned_start
+        offset, room = start // tensor.element_size(), copy.untyped_storage()
+        return tensor.detach().new_empty(0).set_(room, offset, tensor.shape, tensor.stride())
+
+    def put_back(self, copy: Tensor) -> None:
+        """Undo whatever was written since `copy` was made."""
+        now = self._bytes()
+        if not is_unwritten_copy(now) and not torch.equal(now, copy):
+            now.copy_(copy)
+
+    @property
+    def is_frozen(self) -> bool:
+        return not any(tensor.requires_grad for tensor in self.tensors)
+
+    @property
+    def is_large(self) -> bool:
+        return self.end - self.start >= _LARGE
+
+    @property
+    def _aligned_start(self) -> int:
+        return self.start - self.start % _ALIGNMENT
+
+    def _bytes(self) -> Tensor:
+        whole = torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(self._storage)
+        return whole[self._aligned_start : self.end]
+
+    @property
+    def is_torchs_own(self) -> bool:
+        """Whether torch sees every write to it. NumPy, a file or another process may not tell."""
+        storage = self._storage
+        return storage.resizable() and not (storage.device.type == "cpu" and storage.is_shared())
+
+    def move_to_own_memory(self) -> None:
+        """Do so unless anything but the model's own tensors could be using the old memory."""
+        storage, known = self._storage, self._neighbours
+        here = [tensor for tensor in known if tensor.untyped_storage() is storage]
+        bases = {id(base) for tensor in here if (base := base_of(tensor)) is not None}
+        has_no_other_user = count_tensors_on(storage) == len(bases | set(map(id, here)))
+        if storage.is_shared() or not has_no_other_user:
+            return
+        copy = self._bytes().clone()
+        if sum(_has(model, self.tensors[0]) for model in live_models()) > 1:
+            _former_memory[copy.untyped_storage()] = storage  # The other run may be reading it.
+        for tensor in self.tensors:
+            tensor.data = self.place(tensor, copy)
+        moved = self._aligned_start
+        self._storage, self.start, self.end = copy.untyped_storage(), self.start - moved, len(copy)
+
+
+def find_blocks(tensors: Iterable[Tensor]) -> list[Block]:
+    """Tensors that overlap, such as weights that are tied through `.data`, share a block.
+
+    This also readies the frozen ones to be copied lazily.
+    """
+    by_storage: defaultdict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
+    for tensor in filter(is_dense, tensors):
+        by_storage[tensor.untyped_storage()].append(tensor)
+    blocks: list[Block] = []
+    for neighbours in by_storage.values():
+        block = None
+        for tensor in sorted(neighbours, key=_extent) if neighbours[1:] else neighbours:
+            start, end = _extent(tensor)
+            if block is not None and start < block.end:
+                block.tensors.append(tensor)
+                block.end = max(block.end, end)
+            else:
+                blocks.append(block := Block(tensor, neighbours))
+    _adopt([block for block in blocks if block.is_frozen and not block.is_torchs_own])
+    return blocks
+
+
+def keep(state: Any) -> Any:
+    """A state dict as it is now. Its tensors are copied only if they come to be written to."""
+    own = [
+        each for each in tensors_in(state) if is_dense(each) and each.untyped_storage().resizable()
+    ]
+    shared = {id(tensor): copy_on_write(tensor) for tensor in own}
+    return deepcopy(state, {key: each for key, each in shared.items() if each is not None})
+
+
+def _adopt(foreign: list[Block]) -> None:
+    """Move a frozen base that is mapped from a file, as by `from_pretrained`, into torch's memory.
+
+    That costs one copy, where each snapshot would otherwise cost one. The small tensors go along,
+    since any one of them would keep the whole file mapped.
+    """
+    if can_copy_on_write() and any(block.is_large for block in foreign):
+        with _mutex:
+            for block in foreign:
+                block.move_to_own_memory()
+
+
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    """Its first byte in its storage, and the one after its last."""
+    first, size = int(tensor.storage_offset()), tensor.element_size()
+    if tensor.is_contiguous():
+        return first * size, first * size + tensor.nbytes
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * size, (first + reach + 1) * size
+
+
+def _has(model: nn.Module, tensor: Tensor) -> bool:
+    return any(each is tensor for each in (*model.parameters(), *model.buffers()))

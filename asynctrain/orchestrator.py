@@ -1,0 +1,175 @@
+"""The way in to whole runs."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Literal
+from weakref import WeakValueDictionary
+
+from torch import nn
+
+from .checkpoints.manifest import PathName
+from .data.source import Batches
+from .distributed.rendezvous import Rank, find_rank
+from .engine.lifecycle import Phase
+from .engine.local import LocalRun
+from .engine.plan import Plan
+from .engine.result import Result
+from .errors import StateError
+from .events.registry import PluginEntry
+from .isolation.host import IsolatedRun
+from .run import Run
+from .runtime.devices import DeviceName
+from .runtime.logs import get_logger
+from .runtime.supervisor import GRACE
+from .training.recipe import Recipe
+from .training.setup import Setup
+from .validation.evaluation import evaluate
+from .validation.options import Validation
+
+_trained: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
+
+
+class Orchestrator:
+    """Says how a recipe is to be run. It holds no state between runs.
+
+    Args:
+        recipe: The model, its optimizer and its loss.
+        replicas: How many copies of the model this process trains, each on a thread of its own.
+            More than one needs a sync plugin.
+        device: One device, or a list with one for each replica. "auto" takes GPUs if there are any.
+        threads: torch threads for each replica. By default the host's are divided among them.
+        plugins: Plugins, decorated functions, factories and entry-point names, in their order.
+        seed: Makes a run repeat, bit for bit on a CPU.
+        isolation: "process" trains in a child process, so that a busy loop cannot slow it down.
+        distributed: Whether the processes that torchrun started are to share one run.
+        grace: How many seconds a run that is ending waits for a source, an observer or a
+            cancelled run's async hook.
+
+    Raises:
+        TypeError: If an argument is of the wrong kind.
+        ValueError: If an argument is out of range, or two of them do not go together.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        replicas: int = 1,
+        device: DeviceName | Sequence[DeviceName] = "auto",
+        threads: int | None = None,
+        plugins: Sequence[PluginEntry] = (),
+        seed: int | None = None,
+        isolation: Literal["thread", "process"] = "thread",
+        distributed: bool = False,
+        grace: float = GRACE,
+    ) -> None:
+        if isolation not in ("thread", "process"):
+            raise ValueError(f'isolation must be "thread" or "process"; got {isolation!r}')
+        if distributed and isolation == "process":
+            raise ValueError(
+                "distributed=True trains in the processes of torchrun; leave out isolation="
+            )
+        self._is_isolated = isolation == "process"
+        rank = find_rank() if distributed else Rank()
+        self._setup = Setup.checked(recipe, replicas, device, threads, plugins, seed, grace, rank)
+
+    async def fit(
+        self,
+        train: Batches,
+        validation: Batches | Validation | None = None,
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        accumulate: int = 1,
+        prefetch: int = 16,
+        resume_from: PathName | None = None,
+    ) -> Result:
+        """Train to the end. Cancelling this stops the run, and waits until it has stopped.
+
+        Args:
+            train: A DataLoader, `Arrays`, `Partitions`, or any plain or async iterable of batches.
+            validation: Such a source to score at each epoch's end, or a `Validation`.
+            epochs: How many passes to make. None is one or, with `max_steps`, as many as it takes.
+            max_steps: The update after which to finish.
+            accumulate: How many batches each replica uses for one update.
+            prefetch: How many more batches may be read ahead.
+            resume_from: A checkpoint, or a folder of them. `epochs` and `max_steps` then include
+                what it has done. An empty or absent folder starts afresh.
+
+        Returns:
+            The trained model, with the scores and the reason why the run ended.
+
+        Raises:
+            CheckpointError: If `resume_from` is damaged or another model's, or a save fails.
+            NonFiniteError: If fifty updates in a row are not finite.
+            WorkerError: If another process of the run is gone.
+            Exception: Whatever the source, the loss or a hook raised, with a note that names it.
+        """
+        counts = (epochs, max_steps, accumulate, prefetch)
+        plan = Plan(self._setup.rank, train, validation, *counts, resume_from, is_steered=False)
+        async with self._open(plan, paused=False) as run:
+            return await run.wait()
+
+    def open_run(
+        self,
+        train: Batches,
+        validation: Batches | Validation | None = None,
+        *,
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        accumulate: int = 1,
+        prefetch: int = 16,
+        resume_from: PathName | None = None,
+        paused: bool = False,
+    ) -> AbstractAsyncContextManager[Run]:
+        """Train for the length of an `async with` block. Leaving it stops the run, and waits.
+
+        It takes the arguments of `fit`, and one more.
+
+        Args:
+            paused: Whether to wait for `run.resume()` before the first update.
+
+        Returns:
+            A context manager that gives the `Run`. On leaving, it raises the run's failure unless
+            `run.wait()` already has.
+        """
+        counts = (epochs, max_steps, accumulate, prefetch)
+        return self._open(Plan(self._setup.rank, train, validation, *counts, resume_from), paused)
+
+    async def evaluate(
+        self, source: Batches | Validation, *, model: nn.Module | None = None
+    ) -> dict[str, float]:
+        """Score a copy of `model`, or of the recipe's, on a thread. No plugin takes part.
+
+        Args:
+            source: The batches to score, or a `Validation` that has a `score` function.
+            model: The model, such as `result.model`. It is not changed.
+
+        Returns:
+            The "loss" and the other metrics, by name.
+
+        Raises:
+            StateError: If the model is in a live run.
+        """
+        validation = source if isinstance(source, Validation) else Validation(source)
+        if model is not None and not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a module, such as result.model; got {type(model)}")
+        recipe = self._setup.recipe
+        if model is None and not isinstance(recipe.model, nn.Module) and id(recipe) in _trained:
+            get_logger().warning(
+                "evaluate is scoring a new model from the recipe's function, not the one that was "
+                "trained. To score that, pass model=result.model"
+            )
+        return await evaluate(self._setup, validation, model)
+
+    @asynccontextmanager
+    async def _open(self, plan: Plan, paused: bool) -> AsyncIterator[Run]:
+        setup = self._setup
+        engine = (IsolatedRun if self._is_isolated else LocalRun)(setup, plan, paused)
+        life = engine.life
+        async with life.supervisor.owning(engine.run):
+            if (controls := await life.take_over()) is None:
+                raise life.supervisor.failure or StateError("the run ended before it was ready")
+            _trained[id(setup.recipe)] = setup.recipe
+            life.enter(Phase.STARTING)
+            yield Run(setup, life, controls, engine.bus)

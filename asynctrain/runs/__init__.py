@@ -1,1 +1,0 @@
-"""Whole runs: replicas, data and validation, under one owner."""

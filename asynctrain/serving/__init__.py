@@ -1,0 +1,1 @@
+"""Snapshots of a run's model, and predictions from them."""

@@ -1,0 +1,98 @@
+"""The replicas of one process, as the rest of a run sees them while they are parked."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ..checkpoints.weights import misfits, weights_of
+from ..events.types import ReplicaEvent
+from ..loss import LossFunction
+from ..models.copying import copy_model
+from ..models.independence import CannotCopy
+from ..models.losses import metric_objects
+from ..models.memory import keep
+from ..runtime.supervisor import Supervisor
+from .loss_state import LossState
+from .replica import Replica
+
+
+class ReplicaSet:
+    """Make it on `thread`, which is replica 0's, and do there whatever touches a model."""
+
+    def __init__(self, replicas: list[Replica], loss: LossFunction, supervisor: Supervisor) -> None:
+        self.all, self.first = replicas, replicas[0]
+        self.thread, self.track = self.first.worker.thread, self.first.worker.track
+        self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
+        self._loss = loss
+        self._supervisor = supervisor
+        self._is_lent = False
+        self._stand_in: nn.Module | None = None
+
+    @property
+    def step(self) -> int:
+        return self.first.step
+
+    @property
+    def samples(self) -> int:
+        return sum(replica.passes.samples for replica in self.all)
+
+    @property
+    def model(self) -> nn.Module:
+        """Replica 0's model as training left it. Ask `is_model_at_hand` first."""
+        return self.first.model if self._stand_in is None else self._stand_in
+
+    def is_model_at_hand(self) -> bool:
+        return not self._is_lent or self._stand_in is not None
+
+    def lend_the_model(self, with_a_stand_in: bool) -> None:
+        """Replica 0's model is about to be scored. A stand-in serves snapshots and saves then."""
+        self._is_lent = True
+        if with_a_stand_in:
+            with suppress(CannotCopy):
+                self._stand_in = copy_model(self.first.model, "stand-in", self._loss).model
+                self.loss_state.kept = keep(self.loss_state.state_dict())
+
+    def take_the_model_back(self) -> None:
+        self._is_lent, self._stand_in, self.loss_state.kept = False, None, None
+        self._supervisor.changed.ring()
+
+    async def emit(self, kind: type[ReplicaEvent]) -> None:
+        await self._supervisor.together(*(partial(each.emit, kind) for each in self.all))
+
+    def metric_objects(self) -> dict[str, Any]:
+        """The loss's, by name, as patterns for scoring an epoch."""
+        found = metric_objects(self._loss, self.first.model)
+        for scores in filter(None, (replica.reports.epoch for replica in self.all)):
+            found |= scores.totals.metrics
+        return found
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [
+            each.state_dict(self._stand_in if each is self.first else None) for each in self.all
+        ]
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        for replica, state in zip(self.all, states, strict=True):
+            replica.load_state_dict(state)
+
+    def weights(self) -> dict[str, dict[str, Any]]:
+        models = [self.model, *(replica.model for replica in self.all[1:])]
+        return {_file_name(index): weights_of(model) for index, model in enumerate(models)}
+
+    def load_weights(self, files: dict[str, dict[str, Any]]) -> None:
+        for index, replica in enumerate(self.all):
+            replica.model.load_state_dict(files[_file_name(index)])
+
+    def misfits(self, states: list[dict[str, Any]], files: dict[str, Any]) -> list[str]:
+        """Why a checkpoint is not for these replicas."""
+        if len(states) != len(self.all):
+            return [f"it has {len(states)} replica(s), not {len(self.all)}"]
+        return misfits(
+            self.model, files[_file_name(0)], dtypes=True
+        ) or self.first.optimization.misfits(states[0])
+
+
+def _file_name(index: int) -> str:
+    return f"replica-{index}" if index else "model"

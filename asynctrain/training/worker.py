@@ -1,0 +1,78 @@
+"""Where a replica runs: its threads and device, and what a hook can make it wait for."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..runtime.devices import Device, open_device, set_thread_count
+from ..runtime.supervisor import Supervisor
+
+T = TypeVar("T")
+
+
+class Worker:
+    """`index` is its place in this process, and `number` its place in the whole job.
+
+    `wake` is called when something that it was parked for is done.
+    """
+
+    device: Device
+
+    def __init__(
+        self, supervisor: Supervisor, index: int, number: int, wake: Callable[[], None]
+    ) -> None:
+        self.index, self.number = index, number
+        self.thread = supervisor.executor(f"replica-{number}")
+        self.track = supervisor.clock[f"replica {number}"]
+        self._second_thread = supervisor.executor(f"replica-{number}-offload", last=True)
+        self._second_track = supervisor.clock[f"replica {number} offload"]
+        self._torch_threads = 1
+        self._awaited: set[Future[Any]] = set()
+        self._wake = wake
+
+    async def start(self, device: str, place: int, threads: int | None, sharers: int) -> None:
+        """`place` is among this machine's replicas, of which `sharers` share this process."""
+        await self.thread.run(set_thread_count, threads, sharers)
+        self._torch_threads = await self.thread.run(torch.get_num_threads)
+        self.device = await self.thread.run(open_device, device, place)
+        self.thread.around, self.thread.keeps_openmp_threads = self.device.working, True
+
+    def park_until(self, future: Future[Any]) -> None:
+        """Whoever gives this replica its batches is to give it none until that is done."""
+        self._awaited.add(future)
+        future.add_done_callback(self._awaited.discard)
+        future.add_done_callback(lambda future: self._wake())
+
+    def is_parked(self) -> bool:
+        return bool(self._awaited)
+
+    def offload(self, name: str, function: Callable[[], T]) -> Future[T]:
+        """Call `function` on the second thread, and count its time under `name`."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def job() -> None:
+            set_thread_count(self._torch_threads, 1)
+            try:
+                with self._second_track.doing(name):
+                    result = function()
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._second_thread.submit(job)
+        return future
+
+
+@dataclass
+class UpdateInProgress:
+    """What a replica and the hooks on its events both know of the current update."""
+
+    batches: tuple[Any, ...] = ()
+    is_skipped: bool = False
+    skips_together: bool = False
+    is_committed: bool = False
+    """Whether it has gone too far to be undone."""

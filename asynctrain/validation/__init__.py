@@ -1,0 +1,1 @@
+"""Scoring a model: in the background, in the foreground, and outside any run."""

@@ -1,0 +1,51 @@
+"""What a run is asked to validate on, and how."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from ..callables import is_plain
+from ..data.kinds import check_batches, make_source
+from ..data.source import Batches, Source
+from ..distributed.rendezvous import Rank
+from ..errors import check_count
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Score `source` every `every` updates, or by default at each epoch's end.
+
+    The final weights of a finished run are always scored as well.
+
+    Args:
+        source: The held-out batches, in any form that a training source may have.
+        every: How many updates lie between two scores. None means once for each epoch.
+        background: Whether a snapshot is scored while training goes on. If not, training waits
+            while the model itself is scored.
+        score: A function `(model, batches) -> dict` of numbers that takes the loss's place, for
+            scores that are not means over the batches.
+
+    Raises:
+        TypeError: If `source` is no source of batches, or `score` is not such a function.
+        ValueError: If `every` is below 1.
+    """
+
+    source: Batches
+    _: KW_ONLY
+    every: int | None = None
+    background: bool = True
+    score: Callable[[Any, Iterator[Any]], Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        check_batches(self.source, "validation")
+        if self.every is not None:
+            check_count("every", self.every)
+        if self.score is not None and not is_plain(self.score, 2):
+            raise TypeError(
+                f"score must be a plain function (model, batches) -> dict; got {self.score!r}"
+            )
+
+
+def source_of(validation: Validation, rank: Rank) -> Source:
+    """What `score` computes is no mean, so it cannot be put together from processes' shares."""
+    return make_source(validation.source, "validation", rank.share(validation.score is None))

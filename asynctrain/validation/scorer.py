@@ -1,0 +1,214 @@
+"""One pass of a model over a source, without training it."""
+
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..batch import describe
+from ..checkpoints.weights import weights_of
+from ..data.dispatcher import Dispatcher, Rounds
+from ..data.prefetch import Order
+from ..data.progress import measure
+from ..data.source import Source
+from ..distributed.coordinator import Coordinator
+from ..errors import blame
+from ..loss import Means, unpack
+from ..metrics import Totals, score_together
+from ..models.borrowing import borrowed
+from ..models.copying import copy_model
+from ..models.independence import CannotCopy
+from ..models.losses import bypass_warning, metric_objects
+from ..runtime.devices import Device, open_device, set_thread_count
+from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
+from ..runtime.supervisor import Supervisor
+from ..serving.server import warn_of_no_copy
+from ..training.recipe import autocast
+from ..training.setup import Setup
+from .options import Validation
+
+
+class Subject(NamedTuple):
+    """A model to be scored, and the loss or `score` function that goes with it."""
+
+    model: nn.Module
+    function: Callable[..., Any]
+    is_copy: bool
+    """If not, whatever scoring does to the model is undone afterwards."""
+
+
+class _Stopped(BaseException):
+    """Passes through a user's `score`, which must not take part of the data for all of it."""
+
+
+class Scorer:
+    """Has a thread, a device stream and a random stream of its own, so training is untouched."""
+
+    device: Device
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        coordinator: Coordinator,
+        setup: Setup,
+        validation: Validation,
+        source: Source,
+        prefetch: int,
+    ) -> None:
+        self.thread = supervisor.executor("validation")
+        self._supervisor = supervisor
+        self._coordinator = coordinator
+        self._setup = setup
+        self._source = source
+        self._custom = validation.score is not None
+        self._function = validation.score or setup.recipe.validation_loss or setup.recipe.loss
+        self._prefetch = prefetch
+        self._dispatcher: Dispatcher | None = None
+        supervisor.watch(lambda: None if self._dispatcher is None else self._dispatcher.halt())
+
+    async def open(self) -> None:
+        await self.thread.run(set_thread_count, self._setup.threads, len(self._setup.devices))
+        first = self._coordinator.local_rank * len(self._setup.devices)
+        self.device = await self.thread.run(open_device, self._setup.devices[0], first)
+        self.thread.around = self.device.working
+        await measure(self._source, self._coordinator, self.thread)
+
+    def subject(self, model: nn.Module, on_a_copy: bool) -> Subject:
+        """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not."""
+        if on_a_copy:
+            try:
+                copy, function = copy_model(
+                    model, "snapshot", self._setup.recipe.loss, self._function
+                )
+            except CannotCopy as error:
+                warn_of_no_copy(self._supervisor, error)
+            else:
+                if warning := bypass_warning(self._function, model):
+                    self._supervisor.warn_once(warning)
+                return Subject(copy, function, is_copy=True)
+        return Subject(model, self._function, is_copy=False)
+
+    async def score(self, subject: Subject, step: int) -> dict[str, float] | None:
+        """The whole source's loss and metrics, or None if the run was stopped meanwhile."""
+        coordinator, means, totals = self._coordinator, Means(), Totals()
+        own = partial(weights_of, subject.model)
+        weights = await self.thread.run(coordinator.weights_of_rank_0, own)
+        is_whole = bool(coordinator.rank and self._custom) or await self._score_share(
+            partial(self._score, subject, weights, means, totals), step
+        )
+        shares = await coordinator.all_gather(
+            (means.entries, totals.state_dict()) if is_whole else None
+        )
+        whole, states = Means(), []
+        for share in shares:
+            if share is None:
+                return None
+            whole.merge(share[0])
+            states.append(share[1])
+        has_data = self._custom or (self._dispatcher is not None and self._dispatcher.batches)
+        if not (await coordinator.any_of(has_data))[0]:
+            raise self._source.emptiness()
+        scores = whole.result() or ({} if self._custom else {"loss": math.nan})
+        if any(states):
+            scores |= await self.thread.run(self._score_totals, subject, totals, states)
+        return scores
+
+    def _score_totals(
+        self, subject: Subject, totals: Totals, states: list[Any]
+    ) -> dict[str, float]:
+        try:
+            patterns = metric_objects(subject.function, subject.model) | totals.metrics
+            return score_together(patterns, states)
+        except Exception as error:
+            raise blame(error, "a metric of the validation")  # noqa: B904
+
+    async def _score_share(self, score: Callable[[Dispatcher, int], None], step: int) -> bool:
+        """Return whether it came to the end of this process's share."""
+        where = f"replica 0's weights of step {step}"
+        seed = derive_seed(self._setup.seed, "validation data", step)
+        order = Order(self._source, [self.device], seed, None, lambda: f"scoring {where}")
+        track = self._supervisor.clock["validation"]
+        dispatcher = Dispatcher(self._supervisor, order, Rounds(self._prefetch), track)
+        self._dispatcher = dispatcher
+        try:
+            dispatcher.allow(math.inf)
+            await self.thread.run(score, dispatcher, step)
+            return True
+        except _Stopped:
+            if dispatcher.failure is None:
+                return False
+        except Exception as error:
+            raise blame(error, f"validation ({where})")  # noqa: B904
+        finally:
+            await dispatcher.close()
+        raise dispatcher.failure
+
+    def _score(
+        self,
+        subject: Subject,
+        weights: dict[str, Any] | None,
+        means: Means,
+        totals: Totals,
+        dispatcher: Dispatcher,
+        step: int,
+    ) -> None:
+        (model, function, is_copy), supervisor = subject, self._supervisor
+        seed, device = derive_seed(self._setup.seed, "validation", step), self.device.where
+        random = RandomStream(
+            seed, supervisor.name, "validation", supervisor.out_of_patience, device
+        )
+        with (
+            nullcontext() if is_copy else borrowed(model, self._setup.recipe.loss),
+            sparing_the_autocast_cache(),
+            torch.no_grad(),
+            closing(self._batches(dispatcher)) as batches,
+            random.aside(),
+        ):
+            if weights is not None:
+                model.load_state_dict(weights, strict=False)
+            model.eval()
+            if self._custom:
+                means.add(_as_numbers(function(model, batches)), 1)
+            else:
+                self._add_losses(subject, batches, means, totals, step)
+
+    def _add_losses(
+        self, subject: Subject, batches: Iterator[Any], means: Means, totals: Totals, step: int
+    ) -> None:
+        for batch in batches:
+            try:
+                returned = subject.function(subject.model, batch)
+                _, scored = unpack(returned, batch, self._supervisor.warn_once, read=False)
+                if scored.weight:
+                    with torch.autocast(self.device.where.type, enabled=False):
+                        totals.add(scored.observations)
+            except Exception as error:
+                where = f"validation (replica 0's weights of step {step}) on {describe(batch)}"
+                raise blame(error, where)  # noqa: B904
+            if scored.weight:
+                numbers = self.device.read(list(scored.scalars.values()))
+                means.add(dict(zip(scored.scalars, numbers, strict=True)), scored.weight)
+
+    def _batches(self, dispatcher: Dispatcher) -> Generator[Any]:
+        """Whoever takes a batch is under autocast until they take the next."""
+        while (batches := dispatcher.take(0, lambda: None)) is not None:
+            with autocast(self._setup.recipe, self.device.where):
+                yield self.device.receive(batches[0])
+            dispatcher.finish(0)
+        if dispatcher.failure is not None or not dispatcher.exhausted:
+            raise _Stopped
+        if not dispatcher.batches and self._custom:  # Before it computes anything from no batches.
+            raise self._source.emptiness()
+
+
+def _as_numbers(scores: Any) -> dict[str, float]:
+    try:
+        return {str(name): float(value) for name, value in scores.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise TypeError(
+            f'score must return a dict of numbers, such as {{"auc": 0.9}}; got {describe(scores)}'
+        ) from None

@@ -1,0 +1,121 @@
+"""Weighted sums of named tensors over the replicas, in one flat all-reduce."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from asynctrain import Context
+
+from ..tensors import Layout, ModelTensors, as_real, can_average
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Reducer:
+    """One replica's side of a weighted all-reduce of named tensors.
+
+    The tensors share one flat buffer, which grows when a replica first contributes a new one.
+    Replicas may contribute different tensors, as when only some of them use a branch of the model.
+    The buffer ends in a header, so the same all-reduce also sums the flags and the weights.
+    """
+
+    def __init__(self, ctx: Context, model: ModelTensors) -> None:
+        self.weight = 0.0
+        """The total weight of all replicas in the last all-reduce."""
+        self.weights: dict[str, float] = {}
+        """For each tensor in the last all-reduce, the weight of the replicas that had it."""
+        self.is_anyone_idle = False
+        self._ctx, self.model = ctx, model
+        self._allocate(ctx.state.get("layout", {}))
+
+    def all_reduce(self, tensors: Mapping[str, Tensor], weight: float, flag: bool = False) -> bool:
+        """Sum `weight` times the dense `tensors` over the replicas, for `divide` to read.
+
+        A replica whose `weight` is 0 contributes nothing. Returns whether any replica set `flag`.
+        """
+        local = {name: as_real(tensor) for name, tensor in tensors.items()} if weight else {}
+        while True:
+            new = {n: list(t.shape) for n, t in local.items() if self._shapes.get(n) != t.shape}
+            shares = [0.0 if new or name not in local else weight for name in self._sums]
+            for (name, view), share in zip(self._sums.items(), shares, strict=True):
+                if share:
+                    torch.mul(local[name].to(view), weight, out=view)
+                else:
+                    view.zero_()
+            header = [bool(new), flag, not weight, weight, *shares]
+            self._header.copy_(torch.tensor(header, dtype=self._header.dtype))
+            self._ctx.all_reduce(self._flat)
+            is_new, flagged, idle, self.weight, *shares = self._header.tolist()
+            if not is_new:
+                break
+            self._extend_layout(local)
+        self.weights = {n: share for n, share in zip(self._sums, shares, strict=True) if share}
+        self.is_anyone_idle = bool(idle)
+        return bool(flagged)
+
+    def divide(self, name: str, by: float, into: Tensor) -> None:
+        """Write the sum of the tensor `name`, divided by `by`, to `into`."""
+        torch.div(self._sums[name], by, out=as_real(into))
+
+    def load_buffers(self) -> None:
+        """Set each of the model's buffers that was in the last all-reduce to its mean."""
+        for name, buffer in self.model.buffers().items():
+            if name in self.weights:
+                own, mean = as_real(buffer), self._sums[name].div_(self.weights[name])
+                if own.shape != mean.shape:
+                    self.model.load(name, mean.to(own.dtype))
+                    continue
+                # Keep the old value where the mean differs only by rounding or overflow, so that
+                # constants do not drift and masks do not become infinite.
+                wide, rounding = own.to(mean.dtype), 4 * torch.finfo(mean.dtype).eps
+                has_overflowed = mean.isinf() & (wide * self.weights[name] == mean)
+                own.copy_(own.where(wide.isclose(mean, rounding, 0) | has_overflowed, mean))
+
+    def _extend_layout(self, local: dict[str, Tensor]) -> None:
+        """Agree with the other replicas on a layout that includes everyone's tensors."""
+        shapes: dict[str, list[int]] = {}
+        for theirs in self._ctx.all_gather({name: list(t.shape) for name, t in local.items()}):
+            for name, shape in theirs.items():
+                if shapes.setdefault(name, shape) != shape:
+                    raise ValueError(
+                        f"{name} cannot be averaged: it is {shapes[name]} in one replica and "
+                        f"{shape} in another. Register such a buffer with persistent=False"
+                    )
+        self._allocate(self._ctx.state["layout"] | shapes)
+
+    def _allocate(self, shapes: dict[str, list[int]]) -> None:
+        # The layout is checkpointed. Across processes, an element's position decides the order of
+        # its sum, so an exact resume needs the same positions.
+        layout, self._ctx.state["layout"] = Layout(shapes), shapes
+        size, model = layout.size + 4 + len(shapes), self.model
+        self._flat = torch.empty(size, dtype=model.dtype, device=model.device)
+        self._sums, self._header = (
+            layout.views(self._flat[: layout.size]),
+            self._flat[layout.size :],
+        )
+        self._shapes = {name: view.shape for name, view in self._sums.items()}
+
+
+def split_buffers(model: ModelTensors) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the buffers that can be averaged, and those that cannot, such as counters."""
+    buffers = model.buffers()
+    floats = {name: buffer for name, buffer in buffers.items() if can_average(buffer)}
+    return floats, {name: buffer for name, buffer in buffers.items() if name not in floats}
+
+
+def gather_first(ctx: Context, local: dict[K, V]) -> dict[K, V]:
+    """Return, for each key, the value from the first replica that has it.
+
+    The values may be shared between replicas, so they must not be modified afterwards.
+    """
+    return {key: value for each in reversed(ctx.all_gather(local)) for key, value in each.items()}
+
+
+def broadcast_counters(ctx: Context, model: ModelTensors, weight: float) -> None:
+    """Copy the buffers that cannot be averaged from the first replica that had data."""
+    counters = split_buffers(model)[1] if weight else {}
+    for name, value in gather_first(ctx, {n: c.clone() for n, c in counters.items()}).items():
+        model.load(name, value)

@@ -1,0 +1,118 @@
+"""Tracking the best value of one validation metric."""
+
+import math
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Literal, TypeAlias
+
+from asynctrain import Context, Plugin, RunStarted, hook
+
+Mode: TypeAlias = Literal["min", "max"] | None
+
+# These words override the others, so that "reward_loss" and "top1_error" are minimised.
+_FAULTS = "loss|error"
+_HIGHER_IS_BETTER = (
+    "acc|accuracy|ap|auc|auprc|auroc|bleu|chrf|corr|correlation|dice|em|exact match|f1|fbeta|hits|"
+    "hit rate|jaccard|kappa|m?iou|map|mcc|meteor|mrr|ndcg|pass|pearson|precision|psnr|r2|recall|"
+    "returns?|rewards?|rouge(l|lsum)?|sacrebleu|sensitivity|snr|spearman|specificity|ssim|success|"
+    "win rate"
+)
+_LOWER_IS_BETTER = (
+    "bpb|bpc|brier|cer|cost|cross entropy|ece|eer|err|fid|kl|lpips|mae|mape|mse|msle|nll|"
+    "perplexity|ppl|regret|rmse|smape|wer"
+)
+
+
+def infer_mode(metric: str) -> Mode:
+    """Return "min" or "max" if the metric's name shows which is better, and otherwise None."""
+    words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
+    words = re.sub("[_-]", " ", words)
+    if re.search(_FAULTS, words):
+        return "min"
+    higher, lower = (
+        bool(re.search(f"(?<![a-z])({names})(?![a-z])", words))
+        for names in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER)
+    )
+    return None if higher == lower else "max" if higher else "min"
+
+
+class BestScore:
+    """The best value of a metric so far. A value that is not finite never counts as the best."""
+
+    def __init__(self, metric: str, mode: Mode, min_delta: float = 0.0) -> None:
+        if not isinstance(metric, str):
+            raise TypeError(f'name a validation metric, such as "loss"; got {metric!r}')
+        if mode not in ("min", "max", None):
+            raise ValueError(f'mode must be "min" or "max"; got {mode!r}')
+        if not min_delta >= 0:
+            raise ValueError(f"min_delta must be at least 0, such as 0.001; got {min_delta!r}")
+        known = mode or infer_mode(metric)
+        self.metric = metric
+        self._is_mode_guessed = known is None
+        self.sign = 1 if known == "max" else -1
+        self.min_delta = min_delta
+        self.best: float | None = None
+
+    def update(self, metrics: Mapping[str, float]) -> bool:
+        """Record a validation's metrics, and return whether they set a new best."""
+        if self.metric not in metrics:
+            raise ValueError(f"validation gives no {self.metric!r}; choose from {list(metrics)}")
+        score = metrics[self.metric]
+        better = self.best is None or self.sign * (score - self.best) > self.min_delta
+        if better := better and math.isfinite(score):
+            self.best = score
+        return better
+
+    def check(self, event: RunStarted, ctx: Context, plugin: Plugin) -> None:
+        """Reject a run that has no validation, and warn if the mode had to be guessed."""
+        if not event.validates:
+            raise ValueError(
+                f"{plugin.name} follows the validation metric {self.metric!r}, and this run has "
+                "no validation; pass fit(train, validation=...)"
+            )
+        if self._is_mode_guessed and not ctx.rank:
+            ctx.log.warning(
+                f"{plugin.name} cannot tell from its name whether {self.metric!r} is better high "
+                'or low, and takes lower to be better. Say which, with mode="max" or mode="min"'
+            )
+
+
+class MetricMonitor(Plugin):
+    """A base for plugins that count, in `waited`, the validations since a metric's best value."""
+
+    def __init__(self, metric: str, mode: Mode, min_delta: float) -> None:
+        self._best_score = BestScore(metric, mode, min_delta)
+        self.waited = 0
+
+    @property
+    def best(self) -> float | None:
+        """The best score so far, or None before the first finite one."""
+        return self._best_score.best
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        self._best_score.best, self.waited = None, 0
+        yield
+
+    @hook(RunStarted)
+    def check(self, event: RunStarted, ctx: Context) -> None:
+        self._best_score.check(event, ctx, self)
+
+    def note(self, metrics: Mapping[str, float]) -> None:
+        """Record one validation: reset the count on a new best, and otherwise add one to it.
+
+        Args:
+            metrics: The validation's metrics, by name.
+
+        Raises:
+            ValueError: The watched metric is not among them.
+        """
+        self.waited = 0 if self._best_score.update(metrics) else self.waited + 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self._best_score.metric, "best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["metric"] == self._best_score.metric:
+            self._best_score.best, self.waited = state["best"], state["waited"]
