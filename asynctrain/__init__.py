@@ -41,6 +41,7 @@ from .serving.server import Prediction, Snapshot
 from .signals import Election, Latch
 from .trainer import Trainer
 from .training.recipe import Recipe
+from .training.update import Update
 from .validation.options import Validation
 
 __all__ = [
@@ -85,6 +86,7 @@ __all__ = [
     "Trainer",
     "TrainerEnded",
     "TrainerStarted",
+    "Update",
     "Validation",
     "ValidationEnded",
     "WorkerError",

@@ -24,7 +24,7 @@ from .runtime.supervisor import GRACE
 from .training.recipe import Recipe
 from .training.setup import Setup
 from .validation.evaluation import evaluate
-from .validation.options import Validation
+from .validation.options import Validation, scoring_function
 
 _trained: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
 
@@ -165,6 +165,8 @@ class Orchestrator:
     @asynccontextmanager
     async def _open(self, plan: Plan, paused: bool) -> AsyncIterator[Run]:
         setup = self._setup
+        if plan.validation is not None:
+            scoring_function(plan.validation, setup.recipe)  # Before anything is built.
         engine = (IsolatedRun if self._is_isolated else LocalRun)(setup, plan, paused)
         life = engine.life
         async with life.supervisor.owning(engine.run):

@@ -105,17 +105,21 @@ class Run:
         self._check("resume")
         self._controls.resume()
 
-    async def set_learning_rate(self, lr: float) -> None:
+    async def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
         """Scale the schedule so that the first group gets `lr` now. Groups keep their ratio.
 
         Args:
             lr: The new rate, which may be 0.
+            optimizer: The name of the one to change. By default all are, and keep their ratios.
 
         Raises:
             StateError: If training is over, or the scheduled rate is 0 at this step.
+            ValueError: If the recipe has no optimizer of that name.
         """
         rate = check_rate(lr)
-        await self._control("set_learning_rate", lambda: self._controls.set_learning_rate(rate))
+        await self._control(
+            "set_learning_rate", lambda: self._controls.set_learning_rate(rate, optimizer)
+        )
 
     async def save(self, folder: PathName) -> Path:
         """Put a checkpoint in `folder`, and return its path once it is on disk.
@@ -210,6 +214,7 @@ async def _with_the_final_model(
     life: Lifecycle, controls: Controls, function: Callable[[nn.Module, int], Any]
 ) -> Any:
     result = controls.result()
+    controls.check_whole()
     if life.supervisor.ended:
         refuse_if_claimed(result.model)
     return await run_once(function, result.model, result.steps)

@@ -12,7 +12,6 @@ from .distributed.coordinator import Coordinator
 from .distributed.rendezvous import Rank
 from .errors import StateError, blame
 from .events.bus import Bus
-from .events.hooks import Steps, drive
 from .events.plugin_set import PluginSet
 from .events.registry import PluginEntry
 from .events.scope import Services
@@ -27,8 +26,8 @@ from .runtime.requests import Requests
 from .runtime.supervisor import GRACE, Supervisor
 from .signals import Latch
 from .training.building import build_replicas
-from .training.rate import Rate
-from .training.recipe import Recipe
+from .training.rate import Rates
+from .training.recipe import Recipe, optimizer_names
 from .training.replica import Replica
 from .training.setup import Setup
 
@@ -103,9 +102,9 @@ class Trainer:
         supervisor = self._supervisor = Supervisor(self._setup.grace)
         self._requests = Requests(supervisor.changed.ring)
         supervisor.defer(self._refuse_callers)
-        rate = Rate(replicas=1)
-        self._bus = Bus(supervisor, Services(replicas=1, rank=Rank(), rate=rate))
-        supervisor.start(partial(self._serve, rate))
+        rates = Rates(optimizer_names(self._setup.recipe), replicas=1)
+        self._bus = Bus(supervisor, Services(replicas=1, rank=Rank(), rates=rates))
+        supervisor.start(partial(self._serve, rates))
         try:
             await self._running.wait()
         except BaseException as error:
@@ -146,12 +145,13 @@ class Trainer:
 
         Raises:
             TypeError: If the model cannot be copied. The message says why.
+            StateError: If the update function has failed half-way, and left no step's weights.
         """
         if self._running.is_open and not self.is_running and not self._bus.hooks.inside:
             await self._bus.supervisor.changed.until(lambda: self._bus.supervisor.ended)
             refuse_if_claimed(self._replica.model)
-            return await run_once(_copy, self._replica.model)
-        return await self._between_updates("get_model", _copy)
+            return await run_once(self._copy, self._replica.model)
+        return await self._between_updates("get_model", self._copy)
 
     async def update_model(self, weights: nn.Module | Mapping[str, Any]) -> None:
         """Load a module's weights, or a state dict, between updates. The optimizer is kept.
@@ -174,7 +174,7 @@ class Trainer:
     ) -> None:
         """Have `handler(trainer, error)`, plain or async, told of each failed update.
 
-        With one, the trainer outlives a failure that comes before the optimizer's step.
+        With one, the trainer outlives a failure that comes before any weight has changed.
 
         Args:
             handler: The function, or None to have every failure end the trainer again.
@@ -183,13 +183,23 @@ class Trainer:
             raise TypeError(f"write the handler as `def handler(trainer, error)`; got {handler!r}")
         self._handler = handler
 
-    async def _serve(self, rate: Rate) -> None:
+    def _copy(self, model: nn.Module) -> nn.Module:
+        self._replica.check_whole()
+        try:
+            return copy_model(model).model
+        except CannotCopy as error:
+            raise CannotCopy(
+                f"get_model makes a copy of the model, and {error}. Keep that out of the model, or "
+                "read ctx.model in a hook"
+            ) from error
+
+    async def _serve(self, rates: Rates) -> None:
         bus, supervisor, requests = self._bus, self._bus.supervisor, self._requests
         plugins = PluginSet(supervisor.claims, replicas=1, rank=0)
         await plugins.resolve(self._setup.plugins)
         await bus.start(plugins.members)
         alone, wake = Coordinator(Rank()), supervisor.changed.ring
-        (self._replica,) = await build_replicas(self._setup, bus, alone, rate, wake=wake)
+        (self._replica,) = await build_replicas(self._setup, bus, alone, plugins, rates, wake=wake)
         await self._replica.emit(TrainerStarted)
         self._running.count_down()
         while True:
@@ -205,22 +215,20 @@ class Trainer:
             await bus.catch_up()
 
     async def _update(self, batches: tuple[Any, ...]) -> PostUpdate:
-        replica = self._replica
+        replica, has_handler = self._replica, self._handler is not None
 
-        def steps() -> Steps:
-            yield from replica.update(
-                [replica.worker.device.stage(batch) for batch in batches], epoch=1
-            )
+        def update() -> None:
+            staged = [replica.worker.device.stage(batch) for batch in batches]
+            replica.look_again()
+            replica.update(staged, epoch=1, may_be_undone=has_handler)
             replica.reports.settle()
             replica.worker.track.switch(None)
 
         try:
-            await drive(replica.worker.thread, steps())
+            await replica.worker.thread.run(update)
         except Exception as error:
-            survivable = self._handler is not None and not replica.current.is_committed
             try:
-                if survivable:
-                    await replica.worker.thread.run(replica.undo)
+                survivable = has_handler and await replica.worker.thread.run(replica.undo)
                 await self._tell_handler(error)
             except Exception as second:
                 self._bus.supervisor.fail(blame(second, "the trainer's exception handler"))
@@ -291,16 +299,6 @@ class Trainer:
 def _refusal(supervisor: Supervisor) -> BaseException:
     why = supervisor.stop_message if supervisor.stopping else "shut down"
     return supervisor.failure or StateError(f"the trainer has ended ({why}); make a new one")
-
-
-def _copy(model: nn.Module) -> nn.Module:
-    try:
-        return copy_model(model).model
-    except CannotCopy as error:
-        raise CannotCopy(
-            f"get_model makes a copy of the model, and {error}. Keep that out of the model, or "
-            "read ctx.model in a hook"
-        ) from error
 
 
 def _load(weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:

@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "performance.md"
 START, END = "<!-- make bench writes from here -->\n", "<!-- to here -->\n"
 SCRIPTS = [
-    *("steps", "job", "overlap", "networks", "gpu", "importing", "memory", "snapshots"),
+    *("steps", "gan", "job", "overlap", "networks", "gpu", "importing", "memory", "snapshots"),
     *(
         "isolation",
         "responsiveness",

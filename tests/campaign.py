@@ -23,7 +23,7 @@ from helpers import Boom, assert_same, weights
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from scenarios import BATCHES, BLAMED, PREFETCH, SAVE_EVERY, STEPS, X, scenarios
+from scenarios import BATCHES, BLAMED, HALVES, PREFETCH, SAVE_EVERY, STEPS, X, decay, scenarios
 
 from asynctrain import (
     PostUpdate,
@@ -187,7 +187,8 @@ class Session:
 
         @hook(PreUpdate)
         def follow(event, ctx):
-            ctx.set_learning_rate(rates[event.step])
+            for name in ctx.optimizers:
+                ctx.set_learning_rate(rates[event.step], optimizer=name)
 
         @hook(StepEnded)
         def look(event, ctx):
@@ -199,7 +200,8 @@ class Session:
             assert_same(self.final, oracle)  # 4, and 8: looking has not changed what was trained.
         if (self.scenario.sync, self.scenario.source) == ("none", "list"):
             assert_same(oracle, self.by_hand(rates))  # 3
-        states[self.steps] += [weights(oracle), self.final]
+        is_whole = not self.scenario.is_custom or (not self.failed and self.cancelled < 2)
+        states[self.steps] += [weights(oracle), *[self.final] * is_whole]
         self.check_what_was_seen(states)
         saved = [each.path for each in list_checkpoints(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
@@ -231,14 +233,20 @@ class Session:
         size = self.scenario.accumulate
         groups = [BATCHES[start : start + size] for start in range(0, len(BATCHES), size)]
         model = self.scenario.first_model()
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizers = [torch.optim.Adam(model.parameters())]
+        if self.scenario.is_custom:
+            optimizers = [make(model) for make in HALVES.values()]
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
-            for step, optimizer.param_groups[0]["lr"] in rates.items():
-                optimizer.zero_grad()
-                for x, y in (group := groups[(step - 1) % len(groups)]):
-                    (F.cross_entropy(model(x), y) / len(group)).backward()
-                optimizer.step()
+            for step, rate in rates.items():
+                for optimizer in optimizers[: 1 + step % 2]:
+                    optimizer.param_groups[0]["lr"] = rate
+                    optimizer.zero_grad()
+                    for x, y in (group := groups[(step - 1) % len(groups)]):
+                        (F.cross_entropy(model(x), y) / len(group)).backward()
+                    optimizer.step()
+                if self.scenario.is_custom:
+                    decay(model)
         return model
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from asynctrain import Loss, PostUpdate, Recipe, TrainerEnded, hook
+from asynctrain import Loss, PostUpdate, Recipe, TrainerEnded, hook, list_checkpoints
 from asynctrain.testing import tiny_data
 from asynctrain_plugins import ParameterServer, ParameterServerHook
 
@@ -76,6 +76,10 @@ def join_feeders():
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+async def checkpoints_in(folder):
+    return await asyncio.to_thread(list_checkpoints, folder)
 
 
 def server(every=1, compression=None, **options):

@@ -15,6 +15,7 @@ from zoo import MergingLora
 
 from asynctrain import (
     Arrays,
+    GradientsReady,
     Orchestrator,
     Partitions,
     PostUpdate,
@@ -42,6 +43,7 @@ SYNCS = {
 BLAMED = {
     "source": "source",
     "loss": "the loss",
+    "function": "the update function",
     "plain hook": "the hook plain",
     "async hook": "the hook on_the_loop",
     "run-wide hook": "the hook run_wide",
@@ -104,6 +106,7 @@ class Scenario:
     source: str
     accumulate: int
     background: bool
+    is_custom: bool
     fault: str | None
     call: int
 
@@ -141,6 +144,13 @@ class Scenario:
             time.sleep(0.001 if folder else 0)
             return supervised(model, batch)
 
+        def update(update):
+            update.minimize(loss, "head")
+            trips["function"]()
+            if update.step % 2:
+                update.minimize(loss, "body")
+            decay(update.model)
+
         def plain(event, ctx):
             trips["plain hook"]()
 
@@ -160,12 +170,13 @@ class Scenario:
 
         hooks = {
             "plain hook": hook(PostUpdate)(plain),
-            "async hook": hook(PreUpdate)(on_the_loop),
+            "async hook": hook(GradientsReady if self.is_custom else PreUpdate)(on_the_loop),
             "run-wide hook": hook(StepEnded)(run_wide),
             "writer": hook(StepEnded, every=SAVE_EVERY)(block_the_writer),
         }
+        custom = {"update": update, "optimizer": HALVES} if self.is_custom else {}
         orchestrator = Orchestrator(
-            tiny_recipe(loss=loss, model=model or self.first_model()),
+            tiny_recipe(loss=loss, model=model or self.first_model(), **custom),
             replicas=self.replicas,
             device="cpu",
             threads=1,
@@ -180,6 +191,17 @@ class Scenario:
             "accumulate": self.accumulate,
             "prefetch": PREFETCH,
         }
+
+
+HALVES = {
+    "head": lambda model: torch.optim.Adam(model[-1].parameters(), 0.01),
+    "body": lambda model: torch.optim.Adam(model[:-1].parameters(), 0.01),
+}
+
+
+def decay(model):
+    """By hand, and for the awkward model on a frozen weight."""
+    next(model.parameters()).data.mul_(0.99)
 
 
 def awkward():
@@ -205,6 +227,7 @@ def scenarios(draw, isolation):
         source=draw(st.sampled_from(list(SOURCES)[2 if fault == "source" else 0 :])),
         accumulate=draw(st.integers(1, 2)),
         background=draw(st.booleans()),
+        is_custom=fault == "function" or draw(st.booleans()),
         fault=fault,
         call=draw(st.integers(1, 12)),
     )

@@ -52,7 +52,10 @@ def census():
 
 async def one_run(number, sync, source, fault):
     replicas = 1 if sync == "none" else 2
-    scenario = Scenario("thread", "plain", replicas, sync, source, 1, bool(number % 2), fault, 2)
+    choices = {"background": bool(number % 2), "is_custom": number % 3 == 0}
+    scenario = Scenario(
+        "thread", "plain", replicas, sync, source, 1, fault=fault, call=2, **choices
+    )
     with tempfile.TemporaryDirectory() as folder, suppress(Boom, OSError, StateError):
         saver = Checkpointer(Path(folder, "saved"), every=SAVE_EVERY)
         orchestrator, arguments = scenario.make(folder, plugins=[saver])

@@ -15,7 +15,7 @@ def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[
     state: dict[str, Any] = {"loss": {}, "order_seed": None} | contents.state
     state["data"] = dict.fromkeys(["rows", "random_after", "last_batch"]) | state["data"]
     state["data"]["epoch"] = contents.epoch
-    state["replicas"] = [_missing_in_version_1(each) | each for each in state["replicas"]]
+    state["replicas"] = [_defaults(each) | each for each in state["replicas"]]
 
     # The names differ if only one of the saved model and this one is under torch.compile.
     names = match_names(contents.weights["model"], model.state_dict())
@@ -26,11 +26,12 @@ def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[
     return state, {name: fitted(model, each, versions) for name, each in contents.weights.items()}
 
 
-def _missing_in_version_1(replica: dict[str, Any]) -> dict[str, Any]:
+def _defaults(replica: dict[str, Any]) -> dict[str, Any]:
+    """For what an older checkpoint does not hold."""
     empty: dict[str, Any] = {
-        key: {} for key in ("groups", "settings", "switches", "totals", "held")
+        key: {} for key in ("groups", "settings", "switches", "totals", "held", "update")
     }
-    return empty | {"schedule": [replica["step"], 0]}
+    return empty | {"schedule": [replica["step"], 0], "applies": replica["step"]}
 
 
 def _rename(state: Any, names: dict[str, str]) -> Any:

@@ -29,6 +29,10 @@ class ReplicaGroup:
         """How many hooked events each replica has left behind. All of them have the same ones."""
         supervisor.watch(self._wake_all)
 
+    @property
+    def spans_processes(self) -> bool:
+        return self._coordinator.size > 1
+
     def all_gather(self, replica: int, value: Any) -> list[Any]:
         values = self._barrier(replica, value)
         if self._coordinator.size == 1:

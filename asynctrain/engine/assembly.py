@@ -20,7 +20,8 @@ from ..events.scope import Services
 from ..runtime.randomness import derive_seed
 from ..serving.server import Server
 from ..training.building import build_replicas
-from ..training.rate import Rate
+from ..training.rate import Rates
+from ..training.recipe import optimizer_names, training_function
 from ..training.replica_set import ReplicaSet
 from ..training.setup import Setup
 from ..validation.scorer import Scorer
@@ -57,13 +58,15 @@ class Assembly:
         self._setup, self._plan, self._life = setup, plan, life
         supervisor = self._supervisor = life.supervisor
         self.coordinator: Coordinator = make_coordinator(setup.rank, supervisor)
-        self.rate = Rate(len(setup.devices), needs_a_vote=self.coordinator.needs_consensus)
+        self.rates = Rates(
+            optimizer_names(setup.recipe), len(setup.devices), self.coordinator.needs_consensus
+        )
         self.plugins = PluginSet(supervisor.claims, setup.replicas, setup.rank.number)
         self._folders = Folders(supervisor, writes=not setup.rank.number)
         services = Services(
             replicas=setup.replicas,
             rank=setup.rank,
-            rate=self.rate,
+            rates=self.rates,
             lock_folder=self._folders.reserve,
         )
         self.bus = Bus(supervisor, services)
@@ -82,10 +85,10 @@ class Assembly:
         progress = DataProgress(plan.source, setup.seed, supervisor)
         pace = None if plugins.in_lockstep else plan.pace
         built = await build_replicas(
-            setup, bus, coordinator, self.rate, wake=progress.wake, pace=pace
+            setup, bus, coordinator, plugins, self.rates, wake=progress.wake, pace=pace
         )
         thread = built[0].worker.thread
-        replicas = await thread.run(ReplicaSet, built, setup.recipe.loss, supervisor)
+        replicas = await thread.run(ReplicaSet, built, training_function(setup.recipe), supervisor)
         progress.length, _ = await measure(plan.source, coordinator, thread)
         seed = await thread.run(DataSeed, coordinator, supervisor, plan, setup.seed)
         validator = await self._make_validator(replicas, writer)
@@ -97,7 +100,7 @@ class Assembly:
                 "data": progress,
                 "replicas": replicas,
                 "loss": replicas.loss_state,
-                "rate": self.rate,
+                "rate": self.rates,
                 "validation": validator,
             },
             [replicas, validator],
@@ -178,5 +181,5 @@ class Assembly:
         rounds = Rounds(plan.prefetch, plan.accumulate, most, self.plugins.in_lockstep)
         arguments = (self._supervisor, order, rounds, replicas.track)
         if self.coordinator.needs_consensus:
-            return VotingDispatcher(partial(self.rate.vote, self.coordinator.control), *arguments)
+            return VotingDispatcher(partial(self.rates.vote, self.coordinator.control), *arguments)
         return Dispatcher(*arguments)

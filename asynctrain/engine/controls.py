@@ -11,7 +11,7 @@ from ..runtime.executor import Executor
 from ..runtime.requests import Requests
 from ..serving.server import Prediction, Server, Snapshot
 from ..signals import Election
-from ..training.rate import Rate
+from ..training.rate import Rates
 from ..training.replica_set import ReplicaSet
 from .lifecycle import Lifecycle, Over, Phase
 from .parking import Parking
@@ -25,13 +25,13 @@ class LocalControls:
         life: Lifecycle,
         parking: Parking,
         replicas: ReplicaSet,
-        rate: Rate,
+        rates: Rates,
         saver: Saver,
         server: Server,
         make_result: Callable[[], Result],
     ) -> None:
         self._life, self._supervisor, self._parking = life, life.supervisor, parking
-        self._replicas, self._rate, self._saver, self._server = replicas, rate, saver, server
+        self._replicas, self._rates, self._saver, self._server = replicas, rates, saver, server
         self._make_result = make_result
 
     @property
@@ -47,6 +47,9 @@ class LocalControls:
     def result(self) -> Result:
         return self._make_result()
 
+    def check_whole(self) -> None:
+        self._replicas.first.check_whole()
+
     async def pause(self) -> None:
         self._supervisor.pausing = True
         self._parking.interrupt()
@@ -56,10 +59,10 @@ class LocalControls:
         self._supervisor.pausing = False
         self._supervisor.changed.ring()
 
-    async def set_learning_rate(self, lr: float) -> None:
+    async def set_learning_rate(self, lr: float, optimizer: str | None) -> None:
         async def set_it() -> None:
             self._refuse_if_ending()
-            self._rate.set(lr)
+            self._rates.set(lr, optimizer)
 
         await self._parking.requests.ask(set_it)
 

@@ -11,7 +11,6 @@ from ..data.progress import DataProgress
 from ..distributed.coordinator import Coordinator
 from ..errors import blame
 from ..events.bus import Bus
-from ..events.hooks import Steps, drive
 from ..events.types import EpochEnded, EpochStarted, StepEnded
 from ..runtime.clock import DATA, SYNC
 from ..training.replica import Replica
@@ -94,8 +93,12 @@ class Epochs:
         dispatcher.allow(min([most - before, *(n - before % n for n in intervals if n)]))
         if self.parking.requests or supervisor.pausing:  # Since the processes last met.
             dispatcher.halt()
-        bursts = [(each.worker.thread, self._updates(each, dispatcher)) for each in replicas.all]
-        await supervisor.together(*(partial(drive, *burst) for burst in bursts))
+        await supervisor.together(
+            *(
+                partial(each.worker.thread.run, self._updates, each, dispatcher)
+                for each in replicas.all
+            )
+        )
         if replicas.step > before:
             self.validator.note_a_step()
             # The observers have been told of each step as it ended.
@@ -103,8 +106,8 @@ class Epochs:
             if replicas.step < most:
                 await self.validator.score_if_owed(epoch, self.parking.rest)
 
-    def _updates(self, replica: Replica, dispatcher: Dispatcher) -> Steps:
-        """What a replica's thread does, in one go unless an async hook falls due."""
+    def _updates(self, replica: Replica, dispatcher: Dispatcher) -> None:
+        """What a replica's thread does in one burst."""
         bus, epoch, worker = self.bus, self.progress.epoch, replica.worker
 
         def flush_the_events() -> None:
@@ -115,11 +118,12 @@ class Epochs:
             flush_the_events()
             worker.track.switch(SYNC if worker.is_parked() or dispatcher.is_uneven else DATA)
 
+        replica.look_again()
         worker.track.switch(DATA)
         while (
             batches := dispatcher.take(worker.index, before_idling, worker.is_parked)
         ) is not None:
-            yield from replica.update(batches, epoch)
+            replica.update(batches, epoch)
             worker.track.switch(DATA)
             del batches
             if dispatcher.finish(worker.index) and StepEnded in bus.delivery.observed:
@@ -132,7 +136,7 @@ class Epochs:
         replicas, epoch = self.replicas, self.progress.epoch
         own = [replica.reports.state_dict() for replica in replicas.all]
         shares = [share for process in await self.coordinator.all_gather(own) for share in process]
-        metrics = merge_means(shares) or {"loss": math.nan}
+        metrics = merge_means(shares, list(replicas.first.optimizers))
         if any(share["totals"] for share in shares):
             metrics |= await replicas.thread.run(self._score_totals, shares)
         for replica in replicas.all:

@@ -25,7 +25,7 @@ class LocalRun:
     ) -> None:
         self.life = Lifecycle(setup.grace, paused)
         self._assembly = assembly = Assembly(setup, plan, self.life)
-        self.bus, self.plugins, self.rate = assembly.bus, assembly.plugins, assembly.rate
+        self.bus, self.plugins, self.rates = assembly.bus, assembly.plugins, assembly.rates
         self._setup, self._plan, self._plugins_elsewhere = setup, plan, plugins_elsewhere
         self._samples_elsewhere = 0
         self._began, self._starting, self._seconds = time.perf_counter(), 0.0, 0.0
@@ -39,7 +39,7 @@ class LocalRun:
         result = partial(self._result, parts)
         try:
             await life.hand_over(
-                LocalControls(life, parking, replicas, self.rate, parts.saver, server, result)
+                LocalControls(life, parking, replicas, self.rates, parts.saver, server, result)
             )
             await self._start(parts)
             is_trained = await parts.epochs.train()

@@ -64,8 +64,11 @@ class Plan:
                     "DataLoader or an object with __iter__ or __aiter__"
                 )
 
-    def pace(self, steps: list[int]) -> int:
-        """Where independent replicas are in the schedule: it follows whatever ends the run."""
+    def pace(self, steps: list[int], applies: list[int]) -> int:
+        """Where independent replicas are in a schedule: it follows whatever ends the run.
+
+        Each replica has made so many `steps`, in which it has used the optimizer `applies` times.
+        """
         if self.epochs == math.inf or (self.goes_on and self.max_steps < math.inf):
-            return steps[0]
-        return int(min(sum(steps) // len(steps), self.max_steps))
+            return applies[0]
+        return int(min(sum(applies) // len(steps), self.max_steps * sum(applies) / sum(steps)))

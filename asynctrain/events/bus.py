@@ -14,7 +14,7 @@ from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell
 from .delivery import Delivery
-from .hooks import Hooks, Steps, drive
+from .hooks import Hooks
 from .lifespans import enter_lifespan
 from .observers import Observers
 from .plugin import Plugin
@@ -72,19 +72,17 @@ class Bus:
 
     # Any thread may use these.
 
-    def emit(self, event: object, scope: Scope | None, *, observed: bool = True) -> Steps:
+    def emit(self, event: object, scope: Scope | None, *, observed: bool = True) -> None:
         """Send one of the run's own events: first to the observers, then to the hooks that are due.
 
-        Without a `scope` no hook is called. An event that is not `observed` is for hooks alone,
-        because the observers are told of it at another moment.
+        With a `scope`, call it from a job on the scope's thread. Without one, no hook is called.
+        An event that is not `observed` is for hooks alone, because the observers are told of it at
+        another moment.
         """
         if observed:
             self.delivery.post(event)
-        return (
+        if scope is not None:
             self.hooks.dispatch(event, scope)
-            if scope is not None and self.hooks.on(type(event))
-            else iter(())
-        )
 
     def publish(self, event: object) -> None:
         """Send an event that is not part of training's own order. Its hooks run when they can."""
@@ -121,9 +119,9 @@ class Bus:
 
     async def emit_and_wait(self, event: object, scope: Scope, *, observed: bool = True) -> bool:
         """Emit an event from the loop, wait for its hooks, and return whether it has any."""
-        steps = self.emit(event, scope, observed=observed)
+        self.emit(event, None, observed=observed)
         if is_hooked := bool(self.hooks.on(type(event))):
-            await drive(scope.thread, steps)
+            await scope.thread.run(self.hooks.dispatch, event, scope)
         return is_hooked
 
     def observer_faults(self) -> list[str]:

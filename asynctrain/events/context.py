@@ -1,6 +1,6 @@
 """What a plugin's code is given to act on its run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
@@ -45,11 +45,20 @@ class Context(Protocol):
     def learning_rate(self) -> float:
         """The first group's rate in the next update."""
 
-    def set_learning_rate(self, lr: float) -> None:
+    @property
+    def learning_rates(self) -> Mapping[str | None, float]:
+        """The same for each optimizer, by its name. A recipe's one optimizer has the name None."""
+
+    def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
         """Scale the schedule of every replica, so that the first group gets `lr` now.
+
+        Args:
+            lr: The new rate, which may be 0.
+            optimizer: The name of the one to change. By default all are, and keep their ratios.
 
         Raises:
             StateError: If there is no optimizer yet, or the scheduled rate is 0 at this step.
+            ValueError: If the recipe has no optimizer of that name.
         """
 
     async def lock_folder(self, folder: str | PathLike[str]) -> None:
@@ -96,11 +105,24 @@ class Context(Protocol):
 
     @property
     def optimizer(self) -> Optimizer:
-        """The replica's live optimizer."""
+        """The replica's live optimizer. Of several, that of GradientsReady, or else the first."""
+
+    @property
+    def optimizers(self) -> Mapping[str | None, Optimizer]:
+        """All of the replica's live optimizers, by name."""
 
     @property
     def scheduler(self) -> LRScheduler | None:
-        """The replica's live scheduler."""
+        """The live scheduler of `optimizer`."""
+
+    @property
+    def moved_by_hand(self) -> frozenset[str] | None:
+        """The names of the parameters that the recipe's `update` function may have written to.
+
+        That is all of them, but for those that have been frozen and untouched since this was first
+        read. It is None if the recipe has no such function. A sync plugin has to exchange these,
+        or a target network would differ from one replica to the next.
+        """
 
     @property
     def schedule_step(self) -> int:
@@ -118,7 +140,10 @@ class Context(Protocol):
         """This plugin's own state for this replica."""
 
     def skip_update(self) -> None:
-        """On PreUpdate or GradientsReady: leave the model and the optimizer as they were."""
+        """Leave the model and the optimizer as they were.
+
+        On PreUpdate it skips the whole update, and on GradientsReady that one optimizer's step.
+        """
 
     def offload(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
         """Call `function` on the replica's second thread, while its updates go on.

@@ -1,31 +1,21 @@
 """Calling hooks: plain ones on the thread that is there already, async ones on the loop."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TypeAlias
 
 from ..errors import Aborted, StateError, blame
-from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from .registry import Handler, Registered
 from .scope import PluginContext, Scope
-
-Steps: TypeAlias = Iterator[Callable[[], Awaitable[object]]]
-"""Work for a thread, which yields whatever has to be awaited on the loop before it goes on."""
 
 _Call: TypeAlias = tuple[Handler, PluginContext]
 
 # Holds the hooks in progress. Tasks that a hook starts inherit the list, and see it emptied.
 _waiting_for: ContextVar[list["Hooks"] | None] = ContextVar("asynctrain_hook", default=None)
-
-
-async def drive(thread: Executor, steps: Steps) -> None:
-    """Offload `steps` in bursts. Between two, the thread is parked and the loop does its part."""
-    while (chore := await thread.run(next, steps, None)) is not None:
-        await chore()
 
 
 def locate(event: object) -> str:
@@ -49,8 +39,11 @@ class Hooks:
             self._by_kind[kind] = [h for h in self._all if issubclass(kind, h[1].interest.kinds)]
         return self._by_kind[kind]
 
-    def dispatch(self, event: object, scope: Scope) -> Steps:
-        """Call the hooks that are due, in order. Async ones that are neighbours share one hop."""
+    def dispatch(self, event: object, scope: Scope) -> None:
+        """Call the hooks that are due, in order, from a job on the scope's thread.
+
+        Async ones that are neighbours share one hop to the loop.
+        """
         waiting: list[_Call] = []
         for owner, handler in self.on(type(event)):
             if not handler.is_due(event):
@@ -60,7 +53,7 @@ class Hooks:
                 waiting.append((handler, ctx))
                 continue
             if waiting:
-                yield from self._hop(waiting, event, scope)
+                self._hop(waiting, event, scope)
                 waiting = []
             ctx.event, ctx.handler = event, handler
             before = scope.track.switch(handler.activity)
@@ -71,7 +64,7 @@ class Hooks:
             finally:
                 scope.track.switch(before)
         if waiting:
-            yield from self._hop(waiting, event, scope)
+            self._hop(waiting, event, scope)
 
     @contextmanager
     def holding_up(self) -> Generator[None]:
@@ -97,10 +90,12 @@ class Hooks:
                 "waits for the hook. Use the hook's ctx (ctx.stop(), ctx.model), or an @observer"
             )
 
-    def _hop(self, calls: list[_Call], event: object, scope: Scope) -> Steps:
+    def _hop(self, calls: list[_Call], event: object, scope: Scope) -> None:
         before = scope.track.switch(calls[0][0].activity)  # The way there and back is their cost.
-        yield partial(self._await_all, calls, event, scope)
-        scope.track.switch(before)
+        try:
+            scope.thread.await_on_loop(partial(self._await_all, calls, event, scope))
+        finally:
+            scope.track.switch(before)
 
     async def _await_all(self, calls: list[_Call], event: object, scope: Scope) -> None:
         for handler, ctx in calls:

@@ -9,6 +9,7 @@ from ..runtime.claims import Claims
 from ..runtime.executor import run_once
 from .plugin import Plugin
 from .registry import PluginEntry, Registered, load_plugin, register
+from .types import GradientsReady
 
 
 class PluginSet:
@@ -45,6 +46,18 @@ class PluginSet:
         """Whether every replica takes every step."""
         syncs = {owner.entry.sync for owner in self.members if isinstance(owner.entry, Plugin)}
         return self._replicas == 1 or "independent" not in syncs
+
+    @property
+    def averages_gradients(self) -> bool:
+        """Whether a lock-step sync plugin acts on gradients, so that all replicas step alike."""
+        return any(
+            getattr(owner.entry, "sync", None) == "lockstep"
+            and any(
+                issubclass(GradientsReady, each.interest.kinds) and each.interest.waits
+                for each in owner.handlers
+            )
+            for owner in self.members
+        )
 
     def state_dict(self) -> dict[str, Any]:
         states = {}

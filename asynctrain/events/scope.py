@@ -1,6 +1,6 @@
 """The `Context` that plugins get where no replica is theirs, and the base of the others."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -27,9 +27,9 @@ Save: TypeAlias = Callable[[Folder, bool], Awaitable[Path]]
 
 
 class RateControl(Protocol):
-    def current(self) -> float: ...
+    def current(self) -> Mapping[str | None, float]: ...
 
-    def set(self, lr: float) -> None: ...
+    def set(self, lr: float, optimizer: str | None) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class Services:
 
     replicas: int
     rank: Rank
-    rate: RateControl
+    rates: RateControl
     lock_folder: Callable[[Folder], Awaitable[None]] | None = None
     forward: Callable[[object], None] = lambda event: None
     """Takes a published event to the hooks that are in another process."""
@@ -90,10 +90,14 @@ class PluginContext:
 
     @property
     def learning_rate(self) -> float:
-        return self._bus.services.rate.current()
+        return next(iter(self.learning_rates.values()))
 
-    def set_learning_rate(self, lr: float) -> None:
-        self._bus.services.rate.set(lr)
+    @property
+    def learning_rates(self) -> Mapping[str | None, float]:
+        return self._bus.services.rates.current()
+
+    def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
+        self._bus.services.rates.set(lr, optimizer)
 
     async def lock_folder(self, folder: Folder) -> None:
         if self._bus.services.lock_folder is None:

@@ -29,14 +29,22 @@ class PreUpdate(UpdateEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class GradientsReady(UpdateEvent):
-    """The gradients are unscaled means over `weight`; the finite check and clipping are next."""
+    """The gradients are unscaled means over `weight`; the finite check and clipping are next.
+
+    `optimizer` names the one that is about to use them, if the recipe's optimizers have names.
+    """
 
     weight: float
+    optimizer: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class PostUpdate(UpdateEvent):
-    """An update is over. `loss` and `metrics` are means over `weight`; `lr` is what it used."""
+    """An update is over. `loss` and `metrics` are means over `weight`; `lr` is what it used.
+
+    With named optimizers, `metrics` has "critic/loss" and so on. `loss`, `weight` and `lr` are
+    then those of the first in the recipe that was used, and `skipped` is true if any step was.
+    """
 
     loss: float
     weight: float

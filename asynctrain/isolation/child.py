@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from ..runtime.children.packing import pack_error
 from ..runtime.children.process import die, watch_the_host
 from ..runtime.executor import run_once
 from ..signals import Election
+from ..training.recipe import Name
 from .messages import Outcome, Request, pack_result, refusal, unpack_request
 from .streams import Inlet
 
@@ -77,14 +79,15 @@ class Child:
             await run_once(pack_result, controls.result(), setup.recipe) if controls else None,
             await run_once(run.plugins.state_dict) if controls else {},
             source.received if isinstance(source, Inlet) else 0,
+            _why_torn(controls) if controls else None,
         )
 
-    def _status(self) -> tuple[int, float, str | None]:
+    def _status(self) -> tuple[int, Mapping[Name, float], str | None]:
         supervisor = self._local.life.supervisor
         stop = supervisor.stop_message if supervisor.stopping and not supervisor.aborted else None
         if self._controls is None:
-            return 0, 0.0, stop
-        return self._controls.step, self._local.rate.current(), stop
+            return 0, {}, stop
+        return self._controls.step, self._local.rates.current(), stop
 
     async def _forward_events(self) -> None:
         tap, bus = self._tap, self._local.bus
@@ -143,9 +146,9 @@ class Child:
     def on_publish(self, event: object) -> None:
         self._local.bus.queue_for_hooks(event)
 
-    def on_rate(self, lr: float) -> None:
+    def on_rate(self, lr: float, optimizer: Name) -> None:
         with suppress(StateError):  # The host checked it a moment ago, and cannot be told now.
-            self._local.rate.set(lr)
+            self._local.rates.set(lr, optimizer)
 
     def on_resume(self) -> None:
         assert self._controls is not None
@@ -156,3 +159,11 @@ class Child:
         if self._local.life.supervisor.ended and name == "pause":
             raise Over
         return answer, self._status()
+
+
+def _why_torn(controls: Controls) -> str | None:
+    try:
+        controls.check_whole()
+    except StateError as error:
+        return str(error)
+    return None

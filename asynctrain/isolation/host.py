@@ -1,6 +1,7 @@
 """The host's side of an isolated run: its own plugins and streams, and its child."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -26,18 +27,20 @@ from ..runtime.children.process import ChildProcess
 from ..serving.server import Prediction, Snapshot
 from ..signals import Election
 from ..training.rate import NO_OPTIMIZER
+from ..training.recipe import Name, check_name
 from ..training.setup import Setup
 from .messages import Outcome, pack_request, refusal, unpack_result
 from .streams import Outlet
 
-_Status = tuple[int, float, str | None]
+_Status = tuple[int, Mapping[Name, float], str | None]
 
 
 class _Child:
     """What the host knows of the run in the child, and what its plugins can ask of that."""
 
     def __init__(self, is_paused: bool) -> None:
-        self.step, self.rate, self.is_paused = 0, 0.0, is_paused
+        self.step, self.is_paused = 0, is_paused
+        self.rates: Mapping[Name, float] = {}
         self.resumed_plugins: dict[str, Any] | None = None
         """Set when it is ready."""
         self.connection: Connection | None = None
@@ -49,14 +52,14 @@ class _Child:
     def is_over(self) -> bool:
         return self.outcome is not None or self.is_gone
 
-    def current(self) -> float:
+    def current(self) -> Mapping[Name, float]:
         if self.connection is None:
             raise StateError(NO_OPTIMIZER)
-        return self.rate
+        return self.rates
 
-    def set(self, lr: float) -> None:
-        self.current()
-        self.tell("rate", check_rate(lr))
+    def set(self, lr: float, optimizer: Name) -> None:
+        check_name(optimizer, self.current())
+        self.tell("rate", check_rate(lr), optimizer)
 
     def tell(self, name: str, *args: object) -> None:
         if self.connection is not None:
@@ -74,7 +77,7 @@ class IsolatedRun:
         self._setup, self._plan, self._supervisor = setup, plan, self.life.supervisor
         child = self._child = _Child(paused)
         forward = partial(child.tell, "publish")
-        services = Services(replicas=setup.replicas, rank=setup.rank, rate=child, forward=forward)
+        services = Services(replicas=setup.replicas, rank=setup.rank, rates=child, forward=forward)
         self.bus = Bus(self._supervisor, services)
         self._plugins = PluginSet(self._supervisor.claims, setup.replicas, 0)
         self._thread = self._supervisor.executor("isolation")
@@ -119,6 +122,10 @@ class IsolatedRun:
             raise StateError("the run was cancelled before its model was built")
         return self._result
 
+    def check_whole(self) -> None:
+        if self._child.outcome is not None and self._child.outcome.torn is not None:
+            raise StateError(self._child.outcome.torn)
+
     async def pause(self) -> None:
         self._supervisor.pausing = True
         try:
@@ -132,8 +139,8 @@ class IsolatedRun:
         self._supervisor.pausing = self._child.is_paused = False
         self._child.tell("resume")
 
-    async def set_learning_rate(self, lr: float) -> None:
-        await self._control("set_learning_rate", lr)
+    async def set_learning_rate(self, lr: float, optimizer: Name) -> None:
+        await self._control("set_learning_rate", lr, optimizer)
 
     async def save(self, folder: Path) -> Path:
         return cast(Path, await self._control("save", folder))
@@ -240,7 +247,7 @@ class IsolatedRun:
             )
 
     def _note(self, status: _Status) -> None:
-        step, self._child.rate, stop = status
+        step, self._child.rates, stop = status
         self._child.step = max(self._child.step, step)
         if stop is not None and not self._supervisor.stopping:
             self._supervisor.stop(stop)

@@ -38,6 +38,8 @@ class Outcome(NamedTuple):
     """What `pack_result` made, or None if the model was never built."""
     plugins: dict[str, Any]
     received: int
+    torn: str | None = None
+    """Why the model has the weights of no step, if an update was broken off."""
 
 
 def pack_request(

@@ -65,7 +65,11 @@ def claim_model(claims: Claims, model: nn.Module) -> None:
 
 def fingerprint(model: nn.Module) -> str:
     """Differs if the weights have been written to since it was last taken. It makes no copy."""
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)]
+    return fingerprint_of([*model.parameters(), *model.buffers()])
+
+
+def fingerprint_of(tensors: Iterable[Tensor]) -> str:
+    tensors = [tensor for tensor in tensors if not is_lazy(tensor)]
     # The version misses writes through .data, which the sum does not. As text, NaN equals NaN.
     return repr([(count_writes(tensor), tensor.detach().sum().item()) for tensor in tensors])
 
@@ -120,4 +124,6 @@ class BufferBackup:
     @torch.no_grad()
     def restore(self) -> None:
         for (owner, name), live, saved in zip(self._owners, self._live, self._copies, strict=True):
-            setattr(owner, name, live.copy_(saved) if live.shape == saved.shape else saved.clone())
+            if live.shape == saved.shape:
+                live.data.copy_(saved)  # An update function may hold a graph that refers to it.
+            setattr(owner, name, live if live.shape == saved.shape else saved.clone())

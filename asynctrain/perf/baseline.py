@@ -10,6 +10,7 @@ import time
 import torch
 import torch.nn.functional as F
 
+from ..training.recipe import make_optimizer
 from .memory import peak
 from .settings import Settings
 from .workload import make_batch, make_recipe
@@ -20,7 +21,7 @@ def main(fields: str, device: str) -> None:
     settings, where = Settings(**json.loads(fields)), torch.device(device)
     recipe = make_recipe(settings)
     model = recipe.model().to(where)
-    optimizer = recipe.optimizer(model)
+    optimizer = make_optimizer(recipe, None, model)
     images, labels = (each.to(where) for each in make_batch(settings, settings.batch_size, where))
     for _ in range(settings.max_epoch * settings.iterations_per_epoch):
         began = time.perf_counter()

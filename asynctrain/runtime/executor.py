@@ -5,18 +5,50 @@ import contextvars
 import math
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 
-from ..errors import StateError, blame
+from ..errors import Aborted, StateError, blame
 from ..signals import Election, Latch
 from .openmp import release_openmp_threads
 
 T = TypeVar("T")
+
+
+class _Caller:
+    """A coroutine that is waiting for a job, and so can await something on the job's behalf."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        # A bare future, since with an async hook this is on every step's path.
+        self.message: asyncio.Future[Any] = self.loop.create_future()
+        self.is_gone = False
+
+    def send(self, value: object) -> None:
+        self._tell(lambda: self.message.set_result(value))
+
+    def fail(self, error: BaseException) -> None:
+        self._tell(lambda: self.message.set_exception(error))
+
+    def _tell(self, settle: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(lambda: self.message.done() or settle())
+
+
+class _Errand:
+    """What a job has asked its caller to await."""
+
+    def __init__(self, work: Callable[[], Awaitable[object]]) -> None:
+        self.work = work
+        self.errors: list[Exception] = []
+        self.is_done = False
+
+    def finish(self) -> None:
+        self.is_done = True
 
 
 class Executor:
@@ -27,6 +59,7 @@ class Executor:
         """Whether its OpenMP workers stay between jobs, as only a replica's should."""
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._callers: list[_Caller] = []
         self.closed = False
         self._finished = Latch()
         # A daemon, so that one that had to be abandoned cannot keep the process alive.
@@ -40,11 +73,41 @@ class Executor:
 
     async def run(self, function: Callable[..., T], /, *args: Any) -> T:
         """Do a job. Cancelling the caller leaves the job to finish: `close` waits for it."""
-        # A bare future, since with an async hook this is on every step's path.
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        succeed, fail = future.set_result, future.set_exception
-        self._queue(function, args, partial(_tell, future, succeed), partial(_tell, future, fail))
-        return await future
+        caller = _Caller()
+        self._queue(self._do_for, (caller, function, args), caller.send, caller.fail)
+        try:
+            while isinstance(message := await caller.message, _Errand):
+                caller.message = caller.loop.create_future()
+                try:
+                    await message.work()
+                except Exception as error:
+                    message.errors.append(error)
+                self._jobs.put(message.finish)
+        except BaseException:
+            caller.is_gone = True
+            caller.message.cancel()
+            self._jobs.put(_wake)
+            raise
+        result: T = message
+        return result
+
+    def await_on_loop(self, work: Callable[[], Awaitable[object]]) -> None:
+        """From inside a job of `run`: have its caller await `work()`, and raise what that raises.
+
+        The thread does other jobs meanwhile, since `work` may need it. If the caller is cancelled,
+        this raises Aborted.
+        """
+        caller, errand = self._callers[-1], _Errand(work)
+        with self.around():  # Leaving it lets other threads see what this one has computed.
+            pass
+        caller.send(errand)
+        while not errand.is_done:
+            if caller.is_gone or not self._do_the_next():
+                raise Aborted
+        with self.around():  # Entering it has this thread see what they have done.
+            pass
+        if errand.errors:
+            raise errand.errors.pop()
 
     async def close(self, patience: float = math.inf) -> bool:
         """Wait, whatever cancels the caller, for the thread to end. False if it was abandoned."""
@@ -68,12 +131,26 @@ class Executor:
             self._thread.start()
 
     def _serve(self) -> None:
-        while (job := self._jobs.get()) is not None:
-            job()
-            del job  # An idle thread must not keep a snapshot or a batch alive.
-            if not self.keeps_openmp_threads and self._jobs.empty():
-                release_openmp_threads()
+        while self._do_the_next():
+            pass
         self._finished.count_down()
+
+    def _do_the_next(self) -> bool:
+        """Wait for a job and do it, or return False if there will be no more."""
+        if not self.keeps_openmp_threads and self._jobs.empty():
+            release_openmp_threads()
+        if (job := self._jobs.get()) is None:
+            self._jobs.put(None)
+            return False
+        job()
+        return True
+
+    def _do_for(self, caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        self._callers.append(caller)
+        try:
+            return function(*args)
+        finally:
+            self._callers.pop()
 
     def _do(
         self,
@@ -93,9 +170,8 @@ class Executor:
             succeed(result)
 
 
-def _tell(future: asyncio.Future[Any], settle: Callable[[T], object], outcome: T) -> None:
-    with suppress(RuntimeError):  # The loop has closed.
-        future.get_loop().call_soon_threadsafe(lambda: future.done() or settle(outcome))
+def _wake() -> None:
+    """A job that only has the thread look at whether its caller is still there."""
 
 
 async def run_once(function: Callable[..., T], /, *args: Any) -> T:

@@ -18,7 +18,7 @@ from ..models.independence import CannotCopy
 from ..runtime.devices import set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
-from ..training.recipe import autocast
+from ..training.recipe import autocast, training_function
 from ..training.setup import Setup
 
 
@@ -117,7 +117,7 @@ class Server:
         return self.latest is None or self.latest.step < oldest
 
     def _take(self, model: nn.Module, step: int) -> Snapshot:
-        copy = copy_model(model, "snapshot", self._setup.recipe.loss).model
+        copy = copy_model(model, "snapshot", training_function(self._setup.recipe)).model
         with self._stream("snapshot", step, model=model).aside():  # Going into eval mode may draw.
             copy.eval()
         self.latest = snapshot = Snapshot(model=copy, step=step)

@@ -10,6 +10,7 @@ from ..distributed.coordinator import Coordinator
 from ..distributed.replica_group import ReplicaGroup
 from ..errors import blame
 from ..events.bus import Bus
+from ..events.plugin_set import PluginSet
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
 from ..models.losses import bypass_warning
@@ -18,26 +19,31 @@ from ..runtime.openmp import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
 from .context import Peers
-from .rate import Rate
-from .recipe import make_model
+from .optimization import Shared
+from .rate import Rates
+from .recipe import Name, make_model, training_function
 from .replica import Replica
 from .setup import Setup
 from .worker import Worker
+
+Pace = Callable[[list[int], list[int]], int]
 
 
 async def build_replicas(
     setup: Setup,
     bus: Bus,
     coordinator: Coordinator,
-    rate: Rate,
+    plugins: PluginSet,
+    rates: Rates,
     *,
     wake: Callable[[], None],
-    pace: Callable[[list[int]], int] | None = None,
+    pace: Pace | None = None,
 ) -> list[Replica]:
     """Replica 0 gets the recipe's model, and the others get copies of it.
 
     `wake` is called when a replica that a hook has parked may go on. Replicas that are not in
-    lock-step have a `pace`, which says from all of their steps where the schedule is.
+    lock-step have a `pace`, which says where a schedule is, from how many updates each has made and
+    how often it has used the schedule's optimizer.
     """
     supervisor, count = bus.supervisor, len(setup.devices)
     release_openmp_threads()  # The loop's own, which the host may have left in preparing its data.
@@ -46,19 +52,23 @@ async def build_replicas(
         place = coordinator.local_rank * count + worker.index
         await worker.start(device, place, setup.threads, count)
     group = ReplicaGroup(supervisor, coordinator, [worker.device for worker in workers])
-    peers = Peers(bus, rate, group, in_lockstep=pace is None, steps=[0] * count)
+    peers = Peers(bus, rates, group, pace is None, plugins.averages_gradients, [0] * count)
 
     # Every copy is made before any optimizer, whose function may add hooks to its own model.
     builders = [_Builder(setup, supervisor, worker) for worker in workers]
     first = await workers[0].thread.run(builders[0].make_model, coordinator)
     for worker, builder in zip(workers[1:], builders[1:], strict=True):
         await worker.thread.run(builder.copy_model, first)
-    replicas = []
+    replicas, applies = [], {name: [0] * count for name in rates}
     for worker, builder in zip(workers, builders, strict=True):
-        own_pace = pace and partial(_pace_of, pace, peers.steps, worker.index)
-        replicas.append(await worker.thread.run(builder.make_replica, peers, own_pace))
-        supervisor.defer(partial(worker.thread.submit, replicas[-1].optimization.gradients.drop))
-    rate.start([replica.optimization.optimizer for replica in replicas], peers.in_lockstep)
+        index, shared = worker.index, {}
+        for name, counts in applies.items():
+            own_pace = pace and partial(_pace_of, pace, peers.steps, counts, index)
+            shared[name] = Shared(index, rates[name], counts, own_pace)
+        replicas.append(await worker.thread.run(builder.make_replica, peers, shared))
+        supervisor.defer(partial(worker.thread.submit, replicas[-1].optimizers.gradients.drop))
+    for name, rate in rates.items():
+        rate.start([replica.optimizers.bare[name] for replica in replicas], peers.in_lockstep)
 
     if setup.seed is not None and count > 1:
         supervisor.log().warning(
@@ -68,8 +78,8 @@ async def build_replicas(
     return replicas
 
 
-def _pace_of(pace: Callable[[list[int]], int], steps: list[int], updating: int) -> int:
-    return pace([step + (index == updating) for index, step in enumerate(steps)])
+def _pace_of(pace: Pace, steps: list[int], applies: list[int], updating: int) -> int:
+    return pace([step + (index == updating) for index, step in enumerate(steps)], list(applies))
 
 
 class _Builder:
@@ -80,7 +90,8 @@ class _Builder:
     _building: RandomStream
 
     def __init__(self, setup: Setup, supervisor: Supervisor, worker: Worker) -> None:
-        self._recipe, self._seed, self._loss = setup.recipe, setup.seed, setup.recipe.loss
+        self._recipe, self._seed = setup.recipe, setup.seed
+        self._function = training_function(setup.recipe)
         self._supervisor, self._worker = supervisor, worker
 
     def make_model(self, coordinator: Coordinator) -> nn.Module:
@@ -93,11 +104,11 @@ class _Builder:
 
     def copy_model(self, first: nn.Module) -> None:
         self._open_streams()
-        if warning := bypass_warning(self._loss, first):
+        if warning := bypass_warning(self._function, first):
             self._supervisor.warn_once(warning)
         with self._users_code():
             try:
-                model, self._loss = copy_model(first, "replica", self._loss)
+                model, self._function = copy_model(first, "replica", self._function)
             except CannotCopy as error:
                 raise CannotCopy(
                     f"each replica needs a copy of the model, and {error}. Keep that out of the "
@@ -105,10 +116,10 @@ class _Builder:
                 ) from error
             self._adopt(model)
 
-    def make_replica(self, peers: Peers, pace: Callable[[], int] | None) -> Replica:
+    def make_replica(self, peers: Peers, shared: dict[Name, Shared]) -> Replica:
         with self._users_code():
             return Replica(
-                self._recipe, self._model, self._loss, self._worker, self._random, peers, pace
+                self._recipe, self._model, self._function, self._worker, self._random, peers, shared
             )
 
     def _open_streams(self) -> None:

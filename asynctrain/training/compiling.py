@@ -36,9 +36,9 @@ class Compiled:
                 gradients.refresh()
                 gradients.move_to_new_memory()
 
-    def must_be_alone(self, batches: tuple[Any, ...]) -> bool:
+    def must_be_alone(self, loss: object, batches: tuple[Any, ...]) -> bool:
         """Compiling rewinds the generator under other threads, and graphs share one step count."""
         known = len(self._shapes)
         if known < _MAX_SHAPES:
-            self._shapes.add(tuple(tensor.shape for tensor in tensors_in(batches)))
+            self._shapes.add((loss, *(tensor.shape for tensor in tensors_in(batches))))
         return self._replays or len(self._shapes) > known

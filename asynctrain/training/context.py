@@ -1,12 +1,14 @@
 """The `Context` of hooks on a replica's events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..distributed.replica_group import ReplicaGroup
 from ..errors import Aborted, StateError, check_count
@@ -14,8 +16,10 @@ from ..events.bus import Bus
 from ..events.registry import Registered
 from ..events.scope import PluginContext
 from ..events.types import GradientsReady, PreUpdate
+from ..models.writes import WriteWatch
 from .optimization import Optimization
-from .rate import Rate
+from .optimizers import Optimizers
+from .rate import Rates
 from .worker import UpdateInProgress, Worker
 
 T = TypeVar("T")
@@ -25,9 +29,10 @@ class Peers(NamedTuple):
     """What the replicas of one process have in common."""
 
     bus: Bus
-    rate: Rate
+    rates: Rates
     group: ReplicaGroup
     in_lockstep: bool
+    averages_gradients: bool
     steps: list[int]
     """How many updates each has made."""
 
@@ -38,39 +43,61 @@ class ReplicaContext(PluginContext):
         peers: Peers,
         worker: Worker,
         model: nn.Module,
-        optimization: Optimization,
+        optimizers: Optimizers,
         update: UpdateInProgress,
+        writes: WriteWatch | None,
         states: dict[str, dict[str, Any]],
         owner: Registered,
     ) -> None:
         super().__init__(peers.bus, owner, worker.thread, model)
         self.replica = worker.number
-        self.optimizer, self.scheduler = optimization.optimizer, optimization.schedule.scheduler
+        self.optimizers = optimizers.bare
         self._peers, self._worker, self._update, self._states = peers, worker, update, states
-        self._schedule = optimization.schedule
+        self._optimizers, self._writes = optimizers, writes
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._in_question().optimizer
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        return self._in_question().schedule.scheduler
+
+    @property
+    def moved_by_hand(self) -> frozenset[str] | None:
+        return None if self._writes is None else frozenset(self._writes.written())
 
     @property
     def state(self) -> dict[str, Any]:
         return self._states.setdefault(self._owner.key, {})
 
     @property
-    def learning_rate(self) -> float:
-        return self._peers.rate.current(self._worker.index)
+    def learning_rates(self) -> Mapping[str | None, float]:
+        return self._peers.rates.current(self._worker.index)
 
     @property
     def schedule_step(self) -> int:
-        return self._schedule.step
+        return self._in_question().schedule.step
 
     @schedule_step.setter
     def schedule_step(self, step: int) -> None:
-        self._schedule.jump_to(check_count("schedule_step", step, least=0))
+        chosen = self._in_question()
+        others = [
+            n for n, o in self._optimizers.items() if o is not chosen and o.schedule.scheduler
+        ]
+        if check_count("schedule_step", step, least=0) > chosen.schedule.step and others:
+            self._bus.supervisor.warn_once(
+                f"only the schedule of {chosen.name!r} catches up with the other workers. Those of "
+                f"{others} go on from where they are, since each counts its own optimizer's steps"
+            )
+        chosen.schedule.jump_to(step)
 
     @property
     def batches(self) -> tuple[Any, ...]:
         return self._update.batches
 
-    def set_learning_rate(self, lr: float) -> None:
-        self._peers.rate.set(lr, self._worker.index)
+    def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
+        self._peers.rates.set(lr, optimizer, self._worker.index)
 
     def skip_update(self) -> None:
         if not isinstance(self.event, PreUpdate | GradientsReady):
@@ -108,6 +135,11 @@ class ReplicaContext(PluginContext):
         if not isinstance(self.event, GradientsReady):
             raise StateError("call ctx.skip_together() in a hook on GradientsReady")
         self._update.skips_together = True
+
+    def _in_question(self) -> Optimization:
+        if isinstance(self.event, GradientsReady):
+            return self._optimizers[self.event.optimizer]
+        return self._optimizers.first
 
     def _check_plain(self, call: str) -> None:
         if self.handler is None or self.handler.is_async:

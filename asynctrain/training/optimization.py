@@ -1,21 +1,37 @@
-"""A replica's optimizer, with its scheduler and the loss scale that float16 needs."""
+"""One of a replica's optimizers, with its scheduler and the loss scale that float16 needs."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from ..models.members import Members
+from ..batch import copy_batch
+from ..callables import accepts
 from ..runtime.randomness import RandomStream
+from .draws import Draws
 from .gradients import Gradients
 from .groups import Groups
-from .recipe import Recipe, make_optimizer
+from .rate import Rate
+from .recipe import Name, Recipe, make_scheduler, setting_for
 from .schedule import Schedule
 from .settings import infer_settings, override_warning, read_settings
 from .stepping import Stepper
+
+
+class Shared(NamedTuple):
+    """What the replicas of a process share for one optimizer, and which `replica` this is."""
+
+    replica: int
+    rate: Rate
+    applies: list[int]
+    """How often each has applied gradients with it, skipped times included."""
+    pace: Callable[[], int] | None
+    """Where the schedule is, if the replicas are independent."""
 
 
 @dataclass
@@ -34,37 +50,73 @@ class LossScale:
 
 
 class Optimization:
-    """Turns gradients into new weights. `pace` is for the schedule of an independent replica."""
+    """Turns gradients into new weights."""
 
     def __init__(
         self,
         recipe: Recipe,
+        name: Name,
         model: nn.Module,
-        members: Members,
+        optimizer: Optimizer,
+        gradients: Gradients,
         random: RandomStream,
-        pace: Callable[[], int] | None,
+        shared: Shared,
     ) -> None:
-        self.optimizer, scheduler = make_optimizer(recipe, model)
-        self.schedule = Schedule(scheduler, pace)
-        self.gradients = Gradients(members, self.optimizer)
+        self.name, self.optimizer, self.gradients = name, optimizer, gradients
+        self.schedule = Schedule(make_scheduler(recipe, name, optimizer), shared.pace)
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
         self.nonfinite_series = 0
-        """How many updates in a row have not been finite."""
-        self._clip_norm = recipe.clip_norm
-        self._groups = Groups(model, self.optimizer)
+        """How many of its steps in a row have not been finite."""
+        self.needs_a_closure = not accepts(type(optimizer).step, optimizer)
+        self.shared = shared
+        self._clip_norm: float | None = setting_for(recipe.clip_norm, name)
+        self._groups = Groups(model, optimizer)
         scheduled = self.schedule.state_dict()["scheduler"]
-        self._settings = read_settings(self.optimizer.param_groups, scheduled)
-        self._step_optimizer = Stepper(self.optimizer)
+        self._settings = read_settings(optimizer.param_groups, scheduled)
+        self._step_optimizer = Stepper(optimizer)
         # torch's own optimizers draw no random numbers, so they need not wait for the generator.
-        is_torchs = type(self.optimizer).__module__.startswith("torch.optim.")
-        self._random = nullcontext() if is_torchs else random
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        self._random = None if is_torchs else random
 
-    def step(self, at_the_right_rate: Callable[[Callable[[], object]], None]) -> None:
-        """Clip the gradients, step the optimizer through `at_the_right_rate`, and then schedule."""
+    def step(self) -> None:
+        """Clip the gradients, step the optimizer at the rate that is in force, and schedule."""
         if self._clip_norm is not None:
             self.gradients.clip(self._clip_norm)
-        with self._random:
-            at_the_right_rate(self._step_optimizer)
+        if self._random is None:
+            self.shared.rate.step(self.shared.replica, self._step_optimizer)
+        else:
+            with self._random:
+                self.shared.rate.step(self.shared.replica, self._step_optimizer)
+        self.schedule.advance()
+
+    def step_with(self, evaluate: Callable[[], float]) -> None:
+        """The same for an optimizer that has the loss and gradients computed as often as it likes.
+
+        If `evaluate` raises, the parameters and the optimizer's state are put back as they were.
+        """
+        draws, optimizer = Draws(self._random), self.optimizer
+
+        def closure() -> Tensor:
+            draws.leave()
+            loss = evaluate()
+            if self._clip_norm is not None:
+                self.gradients.clip(self._clip_norm)
+            draws.enter()
+            return torch.tensor(loss, dtype=torch.float64, device="cpu")
+
+        held = [p for group in optimizer.param_groups for p in group["params"] if not is_lazy(p)]
+        weights = [parameter.detach().clone() for parameter in held]
+        state = copy_batch(optimizer.state_dict())
+        try:
+            draws.enter()
+            self.shared.rate.step(self.shared.replica, partial(optimizer.step, closure))
+        except BaseException:
+            for parameter, before in zip(held, weights, strict=True):
+                parameter.detach().copy_(before)
+            optimizer.load_state_dict(state)
+            raise
+        finally:
+            draws.leave()
         self.schedule.advance()
 
     def note_finite(self, is_finite: bool) -> None:
@@ -76,6 +128,7 @@ class Optimization:
         return {
             "form": self._form(),
             "nonfinite_series": self.nonfinite_series,
+            "applies": self.shared.applies[self.shared.replica],
             "optimizer": self.optimizer.state_dict(),
             "groups": self._groups.state_dict(),
             "settings": self._settings,
@@ -107,6 +160,7 @@ class Optimization:
         if self.loss_scale is not None and state["loss_scale"] is not None:
             self.loss_scale = LossScale(**state["loss_scale"])
         self.nonfinite_series = state["nonfinite_series"]
+        self.shared.applies[self.shared.replica] = state["applies"]
         return warning
 
     def _form(self) -> dict[str, str]:

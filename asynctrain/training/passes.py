@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batch import count_rows, describe, tensors_in
+from ..batch import describe, tensors_in
 from ..errors import blame
-from ..loss import LossFunction, Scored, unpack
+from ..loss import LossFunction, Means, Scored, unpack
 from ..metrics import Totals
 from ..models.members import BufferBackup, Members
 from ..runtime.devices import Device
@@ -18,8 +18,9 @@ from ..runtime.randomness import RandomStream
 from .compiling import Compiled
 from .gradients import Gradients
 from .recipe import Recipe, autocast
-from .reports import read_parts
+from .reports import means_of, read_parts
 from .stepping import Backward
+from .worker import UpdateInProgress
 
 
 class Passes:
@@ -29,68 +30,92 @@ class Passes:
         self,
         recipe: Recipe,
         model: nn.Module,
-        loss: LossFunction,
         members: Members,
-        gradients: Gradients,
         device: Device,
         random: RandomStream,
+        current: UpdateInProgress,
         warn: Callable[[str, str], object],
     ) -> None:
         self.random = random
         self.samples = 0
         self.buffers = BufferBackup(members)
-        """As they were before the update."""
+        """As they were before the update, or after its last step."""
         self._batch_buffers = BufferBackup(members)
         self._model = model
-        self._loss = autocast(recipe, device.where)(loss) if recipe.autocast else loss
-        self._gradients = gradients
+        self._autocast = autocast(recipe, device.where) if recipe.autocast else None
         self._device = device
+        self._current = current
         self._warn = warn
         self._compiled = Compiled(model, recipe.compile, device) if recipe.compile else None
         self._totals = Totals()
         self._run_backward = Backward()
-        self._is_probed = False
+        self._probed: set[object] = set()
+        self._known: object = None
 
-    def run(self, batches: tuple[Any, ...], scale: float, where: Callable[[], str]) -> list[Scored]:
+    def run(
+        self,
+        loss: LossFunction,
+        batches: tuple[Any, ...],
+        scale: float,
+        gradients: Gradients,
+        backward: Callable[[torch.Tensor], None] | None,
+        is_the_only_one: bool,
+    ) -> list[Scored]:
         """Return what each batch of a weight above 0 has scored.
 
-        The loss is multiplied by `scale`, and the gradients are divided by it again. `where` says
-        which replica and step this is, for an error.
+        The loss is multiplied by `scale`, and the `gradients` are divided by it again. `backward`
+        is for a pass that is not to reach every parameter. The default update's pass
+        `is_the_only_one`: nothing has run since the buffers were saved, and no other follows.
         """
         parts: list[Scored] = []
         # The total weight is known only at the end. Guessing that all batches weigh as much as
         # the first gives equal ones the very bits of (loss / n).backward().
         guess = total = 0.0
-        is_read = not self._device.is_async
-        with self._with_the_generator(batches):
+        is_read, backward = not self._device.is_async, backward or self._run_backward
+        with self._with_the_generator(loss, batches, is_the_only_one):
             model = self._model if self._compiled is None else self._compiled.for_an_update()
             for batch in batches:
-                backup = self._batch_buffers if parts else self.buffers
-                if parts:
+                backup = self.buffers if is_the_only_one and not parts else self._batch_buffers
+                if backup is self._batch_buffers:
                     backup.save()
                 try:
-                    value, scored = unpack(
-                        self._loss(model, batch), batch, self._warn, read=is_read
-                    )
-                    self.samples += count_rows(batch) or int(scored.weight)
+                    if self._autocast is None:
+                        returned = loss(model, batch)
+                    else:
+                        with self._autocast:
+                            returned = loss(model, batch)
+                    value, scored = unpack(returned, batch, self._warn, read=is_read)
                     if not (weight := scored.weight):
                         backup.restore()
                         continue
                     guess, total = guess or weight * len(batches), total + weight
                     factor = scale * (weight / guess)
-                    self._run_backward(value if factor == 1 else value * factor)
+                    backward(value if factor == 1 else value * factor)
                     if self._compiled is not None:
-                        self._compiled.keep(self._gradients, scored, not parts and len(batches) > 1)
+                        more_follow = len(batches) > 1 or not is_the_only_one
+                        self._compiled.keep(gradients, scored, not parts and more_follow)
                     parts.append(scored)
                 except Exception as error:
-                    part = f"the loss {where()} on {describe(batch)}{self._dtype_hint(batch)}"
-                    raise blame(error, part)  # noqa: B904
-        self._gradients.refresh()
+                    where = f"{self._current.where()} on {describe(batch)}{self._dtype_hint(batch)}"
+                    raise blame(error, f"the loss {where}")  # noqa: B904
+        gradients.refresh()
         if total:
-            self._gradients.scale(guess / total / scale)
+            if (factor := guess / total / scale) != 1:
+                gradients.scale(factor)
             if parts[0].observations or len(parts) > 1:
-                self._score_together(parts, where)
+                self._score_together(parts)
         return parts
+
+    def is_new(self, function: Callable[..., Any]) -> bool:
+        """Whether this is the first time that its code is asked about."""
+        known = len(self._probed)
+        self._probed.add(_code_of(function))
+        return len(self._probed) > known
+
+    def means_of(self, parts: list[Scored]) -> Means:
+        """On a GPU, this reads whatever has not been read yet."""
+        read_parts(self._device, parts)
+        return means_of(parts)
 
     def are_finite(self, gradients: list[torch.Tensor], parts: list[Scored]) -> bool:
         """Whether the gradients and losses are. On a GPU, this is the update's only host sync."""
@@ -107,22 +132,24 @@ class Passes:
         if self.random.states is not None and state["random"] is not None:
             self.random.restore(state["random"])
 
-    def _with_the_generator(self, batches: tuple[Any, ...]) -> AbstractContextManager[object]:
-        if self._compiled is not None and self._compiled.must_be_alone(batches):
+    def _with_the_generator(
+        self, loss: LossFunction, batches: tuple[Any, ...], is_the_only_one: bool
+    ) -> AbstractContextManager[object]:
+        if self._compiled is not None and self._compiled.must_be_alone(_code_of(loss), batches):
             return self.random.alone()
-        if batches and not self._is_probed:
-            self._is_probed = True
-            return self.random.probing()
-        return self.random
+        if loss is self._known or not batches or not self.is_new(loss):
+            return self.random
+        self._known = loss if is_the_only_one else None  # That spares later updates the question.
+        return self.random.probing()
 
-    def _score_together(self, parts: list[Scored], where: Callable[[], str]) -> None:
-        """A metric object scores all the batches of an update as one."""
+    def _score_together(self, parts: list[Scored]) -> None:
+        """A metric object scores all the batches of a pass as one."""
         try:
             for part in parts:
                 self._totals.add(part.observations)
             scores = self._totals.scores({name for part in parts for name in part.observations})
         except Exception as error:
-            raise blame(error, f"a metric of the loss {where()}")  # noqa: B904
+            raise blame(error, f"a metric of the loss {self._current.where()}")  # noqa: B904
         finally:
             self._totals.reset()
         for part in parts:
@@ -133,3 +160,9 @@ class Passes:
         if is_double and all(p.dtype != torch.float64 for p in self._model.parameters()):
             return '. The batch is float64 and the model is not: try x.astype("float32")'
         return ""
+
+
+def _code_of(function: Any) -> object:
+    """What stays the same when an update function makes its losses anew each time."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", None) or type(function)

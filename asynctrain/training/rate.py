@@ -1,14 +1,15 @@
-"""The multiplier that `set_learning_rate` lays over the schedule."""
+"""The multipliers that `set_learning_rate` lays over the schedules."""
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from ..distributed.channel import Channel
 from ..errors import StateError, check_rate
+from .recipe import Name, check_name
 
 NO_OPTIMIZER = "there is no optimizer yet; use a hook on RunStarted or TrainerStarted"
 
@@ -25,10 +26,10 @@ class Change(NamedTuple):
 
 
 class Rate:
-    """No scheduler ever sees a change.
+    """One optimizer's multiplier, in every replica of a process. No scheduler ever sees it.
 
     Replicas in lock-step take it up at the same update, and others each at their next. With
-    `needs_a_vote`, as among processes, a change waits for the next `vote`.
+    `needs_a_vote`, as among processes, a change waits for the next vote.
     """
 
     def __init__(self, replicas: int, needs_a_vote: bool = False) -> None:
@@ -61,9 +62,9 @@ class Rate:
         due = self._due[replica].get(self._next[replica])
         return self._asked.get(None) or due or self._in_force[replica]
 
-    def set(self, lr: float, replica: int | None = None) -> None:
-        """From the next update of `replica`, or else the first that no replica has reached."""
-        wanted, scheduled = check_rate(lr), self._scheduled(replica or 0)
+    def change_to(self, lr: float, replica: int) -> Change:
+        """The change that would give the first group `lr` now."""
+        scheduled = self._scheduled(replica)
         if math.isnan(scheduled):
             raise StateError(
                 "the optimizer has no learning rate to set. In a DeltaOptimizer, add a "
@@ -74,28 +75,30 @@ class Rate:
                 f"the rate is set as a multiple of the scheduled one, which is {scheduled} now, "
                 "as at the start of a warm-up. Set it after the next update"
             )
+        return Change(lr, scheduled)
+
+    def make(self, change: Change, replica: int | None) -> None:
+        """From the next update of `replica`, or else the first that no replica has reached."""
         if replica is None or self._needs_a_vote:
-            self.ask(Change(wanted, scheduled))
+            self.ask(change)
             return
         with self._mutex:
             self._asked.clear()
-            self._schedule(Change(wanted, scheduled, self._next[replica]))
+            self._schedule(change._replace(update=self._next[replica]))
 
     def ask(self, change: Change) -> None:
         self._asked[None] = change  # No lock, since the loop calls this.
 
-    def vote(self, channel: Channel, *flags: object) -> list[bool]:
-        """`channel.any_of(*flags)`, which also carries a change, so all make it at one step."""
-        proposal = self._asked.get(None)
-        is_proposed, *outcome = channel.any_of(proposal is not None, *flags)
-        if is_proposed:
-            proposals = channel.all_gather(proposal and (proposal.wanted, proposal.scheduled))
-            wanted, scheduled = next(each for each in proposals if each)
-            with self._mutex:  # What was proposed meanwhile is kept for the next vote.
-                if (latest := self._asked.pop(None, None)) is not proposal and latest is not None:
-                    self._asked.setdefault(None, latest)
-                self._schedule(Change(wanted, scheduled, self._next[0]))
-        return outcome
+    @property
+    def proposal(self) -> Change | None:
+        return self._asked.get(None)
+
+    def adopt(self, outcome: Change, proposal: Change | None) -> None:
+        """Make the change that a vote has settled on, where this process had made `proposal`."""
+        with self._mutex:  # What was proposed meanwhile is kept for the next vote.
+            if (latest := self._asked.pop(None, None)) is not proposal and latest is not None:
+                self._asked.setdefault(None, latest)
+            self._schedule(outcome._replace(update=self._next[0]))
 
     def advance(self, replica: int) -> float:
         """Call once in each update, before `step`. Returns the first group's rate in it."""
@@ -145,3 +148,50 @@ class Rate:
         lr, hidden = group.get("lr"), self._hidden[replica]
         lr = lr if hidden is None else hidden[0]
         return math.nan if lr is None else float(lr)
+
+
+class Rates(dict[Name, Rate]):
+    """A `Rate` for each of a recipe's optimizers, by name."""
+
+    def __init__(self, names: list[Name], replicas: int, needs_a_vote: bool = False) -> None:
+        super().__init__({name: Rate(replicas, needs_a_vote) for name in names})
+
+    def current(self, replica: int = 0) -> Mapping[Name, float]:
+        return {name: rate.current(replica) for name, rate in self.items()}
+
+    def set(self, lr: float, optimizer: Name, replica: int | None = None) -> None:
+        """Without a name, the first optimizer gets `lr`, and the others keep their ratio to it."""
+        chosen, *others = [self[name] for name in check_name(optimizer, self)]
+        where = replica or 0
+        change, before = chosen.change_to(check_rate(lr), where), chosen.current(where)
+        chosen.make(change, replica)
+        for other in others:
+            own, now = other.latest(where) or Change(1.0, 1.0), other.current(where)
+            if math.isnan(now):  # It has no rate.
+                continue
+            if not before:
+                in_ratio = change
+            elif now > 0:
+                in_ratio = other.change_to(lr * (now / before), where)
+            else:  # Its schedule is at 0 for now, as at the start of a warm-up.
+                in_ratio = Change(own.wanted * lr / before, own.scheduled)
+            other.make(in_ratio, replica)
+
+    def vote(self, channel: Channel, *flags: object) -> list[bool]:
+        """`channel.any_of(*flags)`, which also carries changes, so all make them at one step."""
+        own = [rate.proposal for rate in self.values()]
+        is_proposed, *outcome = channel.any_of(any(own), *flags)
+        if is_proposed:
+            everyone = channel.all_gather([each and tuple(each) for each in own])
+            for rate, proposal, *all_proposals in zip(self.values(), own, *everyone, strict=True):
+                if first := next(filter(None, all_proposals), None):
+                    rate.adopt(Change(*first), proposal)
+        return outcome
+
+    def state_dict(self) -> Any:
+        states = {name: rate.state_dict() for name, rate in self.items()}
+        return states.get(None, states)
+
+    def load_state_dict(self, state: Any) -> None:
+        for name, rate in self.items():
+            rate.load_state_dict(state if name is None else state[name])

@@ -1,19 +1,24 @@
 """What to train."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..callables import accepts, is_plain
+from ..callables import is_async, is_plain
 from ..errors import check_positive
 from ..loss import LossFunction
 
+Name: TypeAlias = str | None
+"""An optimizer's name. That of a recipe's one optimizer, given without a name, is None."""
+
+_NAMED = 'optimizer={"critic": lambda model: Adam(model.critic.parameters()), ...}'
+UPDATE = "def update(update): update.minimize(loss)"
 _OPTIMIZER = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
 _SCHEDULER = "scheduler=lambda optimizer: StepLR(optimizer, step_size=1000)"
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -29,13 +34,17 @@ class Recipe:
 
     Args:
         model: A module, which is trained in place, or a function that makes one.
-        optimizer: A function from the model to its optimizer. It is called once the model is on
-            its device.
-        loss: A function `(model, batch)` that returns a mean as a tensor, or a `Loss`.
-        validation_loss: The same for validation, if it is to differ from `loss`.
-        scheduler: A function from the optimizer to a scheduler, which is stepped once for each
-            update that is applied.
-        clip_norm: The largest norm that all the gradients together may have.
+        optimizer: A function from the model to its optimizer, or several such functions by name.
+            It is called once the model is on its device.
+        loss: A function `(model, batch)` that returns a mean as a tensor, or a `Loss`. With
+            `update`, only validation needs it.
+        update: A function that is given an `Update`, and makes one update with it. The default
+            calls `update.minimize(loss)`.
+        validation_loss: The loss for validation, if it is to differ from `loss`.
+        scheduler: A function from an optimizer to its scheduler, which is stepped after each step
+            of that optimizer. Give one for all the optimizers, or a mapping by their names.
+        clip_norm: The largest norm that one optimizer's gradients together may have. Give one for
+            all the optimizers, or a mapping by their names.
         autocast: `torch.bfloat16`, or `torch.float16`, which comes with loss scaling.
         compile: True, or a mode of torch.compile, such as "reduce-overhead" for CUDA graphs.
         skip_nonfinite: Whether to skip an update whose loss or gradients are not finite.
@@ -46,11 +55,14 @@ class Recipe:
     """
 
     model: nn.Module | Callable[[], nn.Module]
-    optimizer: Callable[[Any], Optimizer]
-    loss: LossFunction
+    optimizer: Callable[[Any], Optimizer] | Mapping[str, Callable[[Any], Optimizer]]
+    loss: LossFunction | None = None
+    update: Callable[[Any], object] | None = None
     validation_loss: LossFunction | None = None
-    scheduler: Callable[[Any], LRScheduler] | None = None
-    clip_norm: float | None = None
+    scheduler: Callable[[Any], LRScheduler] | Mapping[str, Callable[[Any], LRScheduler]] | None = (
+        None
+    )
+    clip_norm: float | Mapping[str, float] | None = None
     autocast: torch.dtype | None = None
     compile: bool | str = False
     skip_nonfinite: bool = True
@@ -61,25 +73,19 @@ class Recipe:
                 "model must be an nn.Module, or a function without arguments that returns one, "
                 f"as in model=lambda: Net(hidden=32); got {_show(self.model)}"
             )
-        made_by = getattr(self.optimizer, "func", self.optimizer)
-        if not is_plain(self.optimizer, 1) or _is_subclass(made_by, Optimizer):
-            raise TypeError(
-                "optimizer must be a function of the model, since it is made once the model is "
-                f"on its device: {_OPTIMIZER}; got {_show(self.optimizer)}"
-            )
-        _check_loss("loss", self.loss)
+        _check_the_names(self)
+        for name in optimizer_names(self):
+            _check_optimizer(setting_for(self.optimizer, name))
+            if (scheduler := setting_for(self.scheduler, name)) is not None:
+                _check_scheduler(scheduler)
+            if (clip_norm := setting_for(self.clip_norm, name)) is not None:
+                check_positive("clip_norm", clip_norm)
+        if self.update is not None:
+            _check_update(self.update)
+        if self.loss is not None or self.update is None:
+            _check_loss("loss", self.loss)
         if self.validation_loss is not None:
             _check_loss("validation_loss", self.validation_loss)
-        plateau = getattr(self.scheduler, "func", self.scheduler)
-        if isinstance(plateau, ReduceLROnPlateau) or _is_subclass(plateau, ReduceLROnPlateau):
-            raise TypeError(_PLATEAU)
-        if self.scheduler is not None and not is_plain(self.scheduler, 1):
-            raise TypeError(
-                f"scheduler must be a function of the optimizer: {_SCHEDULER}; "
-                f"got {_show(self.scheduler)}"
-            )
-        if self.clip_norm is not None:
-            check_positive("clip_norm", self.clip_norm)
         if self.autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(
                 f"autocast must be None, torch.bfloat16 or torch.float16; got {self.autocast!r}"
@@ -93,6 +99,35 @@ class Recipe:
                 "float16 finds its loss scale by skipping the updates that overflow; keep "
                 "skip_nonfinite=True, or use autocast=torch.bfloat16"
             )
+
+
+def optimizer_names(recipe: Recipe) -> list[Name]:
+    return list(recipe.optimizer) if isinstance(recipe.optimizer, Mapping) else [None]
+
+
+def setting_for(setting: Any, name: Name) -> Any:
+    """One optimizer's share of a setting that is either one value for all, or a mapping."""
+    return setting.get(name) if isinstance(setting, Mapping) else setting
+
+
+def check_name(name: object, names: Collection[Name]) -> list[Name]:
+    """The optimizers that an `optimizer=` argument means: the one that it names, or else all."""
+    if name is None:
+        return list(names)
+    if isinstance(name, str) and name in names:
+        return [name]
+    fix = " or ".join(f"optimizer={each!r}" for each in names)
+    if None in names:
+        fix = f"no optimizer=, or name the recipe's optimizers, as in {_NAMED}"
+    shown = repr(name) if isinstance(name, str) else _show(name)
+    raise ValueError(f"the recipe has no optimizer whose name is {shown}. Give {fix}")
+
+
+def training_function(recipe: Recipe) -> Callable[..., Any]:
+    """The user's code that trains the model, and through which its losses can be found."""
+    function = recipe.loss if recipe.update is None else recipe.update
+    assert function is not None
+    return function
 
 
 def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
@@ -117,24 +152,26 @@ def make_model(recipe: Recipe) -> nn.Module:
     return model
 
 
-def make_optimizer(recipe: Recipe, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:
-    optimizer = recipe.optimizer(model)
+def make_optimizer(recipe: Recipe, name: Name, model: nn.Module) -> Optimizer:
+    optimizer = setting_for(recipe.optimizer, name)(model)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"write {_OPTIMIZER}; yours returned {_show(optimizer)}")
-    if not accepts(type(optimizer).step, optimizer):
-        raise TypeError(
-            f"{type(optimizer).__name__} needs a closure that runs the model again, and an update "
-            f"runs it once. Use another, as in {_OPTIMIZER}"
-        )
+    return optimizer
+
+
+def check_trains_the_model(optimizers: Collection[Optimizer], model: nn.Module) -> None:
     own = set(model.parameters())
-    if not any(p in own for group in optimizer.param_groups for p in group["params"]):
+    if not any(p in own for each in optimizers for g in each.param_groups for p in g["params"]):
         raise ValueError(
             "the optimizer holds none of the model's parameters. Make it from the function's "
             f"argument: {_OPTIMIZER}"
         )
-    if recipe.scheduler is None:
-        return optimizer, None
-    scheduler = recipe.scheduler(optimizer)
+
+
+def make_scheduler(recipe: Recipe, name: Name, optimizer: Optimizer) -> LRScheduler | None:
+    if (make := setting_for(recipe.scheduler, name)) is None:
+        return None
+    scheduler = make(optimizer)
     if isinstance(scheduler, ReduceLROnPlateau):
         raise TypeError(_PLATEAU)
     if not isinstance(scheduler, LRScheduler) or scheduler.optimizer is not optimizer:
@@ -142,10 +179,58 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> tuple[Optimizer, LRSched
             f"scheduler must return an LRScheduler of the optimizer it is given: {_SCHEDULER}; "
             f"yours returned {_show(scheduler)}"
         )
-    return optimizer, scheduler
+    return scheduler
+
+
+def _check_the_names(recipe: Recipe) -> None:
+    names = optimizer_names(recipe)
+    if isinstance(recipe.optimizer, Mapping) and not (
+        names and all(isinstance(name, str) and name for name in names)
+    ):
+        raise ValueError(f"give each optimizer a name, as in {_NAMED}; got the names {names}")
+    for field in ("scheduler", "clip_norm"):
+        given = getattr(recipe, field)
+        for name in given if isinstance(given, Mapping) else ():
+            if name is None or name not in names:
+                known = f"they are {names}" if None not in names else f"write {_NAMED}"
+                raise ValueError(f"{field} names {name!r}, and no optimizer has that name: {known}")
+
+
+def _check_optimizer(make: Any) -> None:
+    if not is_plain(make, 1) or _is_subclass(getattr(make, "func", make), Optimizer):
+        several = f". For several, write {_NAMED}" if isinstance(make, list | tuple) else ""
+        raise TypeError(
+            "optimizer must be a function of the model, since it is made once the model is "
+            f"on its device: {_OPTIMIZER}; got {_show(make)}{several}"
+        )
+
+
+def _check_scheduler(make: Any) -> None:
+    plateau = getattr(make, "func", make)
+    if isinstance(plateau, ReduceLROnPlateau) or _is_subclass(plateau, ReduceLROnPlateau):
+        raise TypeError(_PLATEAU)
+    if not is_plain(make, 1):
+        raise TypeError(
+            f"scheduler must be a function of the optimizer: {_SCHEDULER}; got {_show(make)}"
+        )
+
+
+def _check_update(update: Any) -> None:
+    if callable(update) and is_async(update):
+        raise TypeError(
+            f"update runs on the replica's thread, so it cannot be `async def`. Write `{UPDATE}`, "
+            "and await what you need in the source or in an async hook"
+        )
+    if not is_plain(update, 1):
+        raise TypeError(f"write update as `{UPDATE}`, with one argument; got {_show(update)}")
 
 
 def _check_loss(name: str, loss: Any) -> None:
+    if loss is None:
+        raise TypeError(
+            "a Recipe needs loss=, a function (model, batch) -> loss such as "
+            "supervised(F.cross_entropy), or else update=, a function that makes the whole update"
+        )
     function = loss.forward if isinstance(loss, nn.Module) else loss
     if _wants_batch_idx(function):
         raise TypeError(

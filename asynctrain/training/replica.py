@@ -1,188 +1,224 @@
-"""One copy of the model in training, and the one function that updates it."""
+"""One copy of the model in training, and the order of what happens in one update of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..errors import NonFiniteError, blame
-from ..events.hooks import Steps, drive
+from ..batch import count_rows, map_leaves, tensors_in
+from ..errors import StateError
 from ..events.scope import Scope
-from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate, ReplicaEvent
-from ..loss import LossFunction
-from ..models.members import Members
+from ..events.types import PreUpdate, ReplicaEvent
+from ..models.members import Members, fingerprint_of
 from ..models.switches import Switches
-from ..runtime.clock import COMPUTING, SYNC
+from ..models.writes import WriteWatch
+from ..runtime.clock import COMPUTING
 from ..runtime.devices import Staged
 from ..runtime.randomness import RandomStream
+from .accumulator import Accumulator
+from .announcer import Announcer
+from .applier import Applier, Station
 from .context import Peers, ReplicaContext
-from .optimization import Optimization
+from .draws import Draws
+from .lockstep import Lockstep
+from .optimization import Shared
+from .optimizers import Optimizers
 from .passes import Passes
-from .recipe import Recipe
+from .recipe import Name, Recipe
 from .reports import Report, Reports
+from .update import Tools, Update, run_function
 from .worker import UpdateInProgress, Worker
-
-MAX_NONFINITE_SERIES = 50
 
 
 class Replica:
-    """Puts `Passes`, `Optimization` and the hooks in their order, on a `Worker`'s thread.
+    """Calls the update function between the hooks, on a `Worker`'s thread.
 
     It is made on that thread, and touched only there, or by a hook while that thread is parked.
+    `function` is the recipe's `update` or else its `loss`, as it is to be called with this model.
     """
 
     def __init__(
         self,
         recipe: Recipe,
         model: nn.Module,
-        loss: LossFunction,
+        function: Callable[..., Any],
         worker: Worker,
         random: RandomStream,
         peers: Peers,
-        pace: Callable[[], int] | None,
+        shared: Mapping[Name, Shared],
     ) -> None:
-        members, warn = Members(model), peers.bus.supervisor.warn_once
-        self.model, self.worker = model, worker
-        self.optimization = Optimization(recipe, model, members, random, pace)
-        gradients = self.optimization.gradients
-        self.passes = Passes(recipe, model, loss, members, gradients, worker.device, random, warn)
+        self.model, self.worker, self.steps, self._peers = model, worker, peers.steps, peers
+        members, is_custom = Members(model), recipe.update is not None
+        optimizers = self.optimizers = Optimizers(recipe, model, members, random, shared)
+        current, warn = UpdateInProgress(worker.number), peers.bus.supervisor.warn_once
+        passes = self.passes = Passes(recipe, model, members, worker.device, random, current, warn)
         self.reports = Reports(peers.bus, worker.device, worker.number)
-        self.current = UpdateInProgress()
-        self.steps = peers.steps
-        self._peers = peers
-        self._skips_nonfinite = recipe.skip_nonfinite
+        self._function = function if is_custom else partial(_minimize, function)
         self._switches = Switches(model)
+        self._writes = WriteWatch(model) if is_custom else None
         self._plugin_states: dict[str, dict[str, Any]] = {}
-        shared = (peers, worker, model, self.optimization, self.current, self._plugin_states)
-        self._scope = Scope(worker.thread, worker.track, partial(ReplicaContext, *shared))
-        self._at_the_right_rate = partial(peers.rate.step, worker.index)
+        in_context = (peers, worker, model, optimizers, current, self._writes, self._plugin_states)
+        scope = Scope(worker.thread, worker.track, partial(ReplicaContext, *in_context))
+        self._announcer = Announcer(peers, worker.index, scope, self.reports)
+        lockstep = Lockstep(peers.group, worker, _must_agree(peers, optimizers, is_custom))
+        averages = lockstep.is_active and peers.averages_gradients
+        self._tools = Tools(
+            model,
+            worker.number,
+            worker.device,
+            {},
+            current,
+            passes,
+            optimizers,
+            Accumulator(passes, optimizers, lockstep, averages=averages, is_custom=is_custom),
+            Applier(
+                recipe,
+                passes,
+                optimizers,
+                Station(peers, worker, current, self._announcer, lockstep),
+            ),
+            lockstep,
+            is_custom,
+        )
+        self._is_read = recipe.skip_nonfinite
 
     @property
     def step(self) -> int:
         return self.steps[self.worker.index]
 
-    def update(self, staged: Sequence[Staged], epoch: int) -> Steps:
+    def look_again(self) -> None:
+        """Call when others may have changed the model or its optimizers, as while it was parked."""
+        self.optimizers.gradients.refresh()
+
+    def update(self, staged: Sequence[Staged], epoch: int, may_be_undone: bool = False) -> None:
         """Make one update from `staged`, which is empty for a replica without data."""
-        peers, worker, current = self._peers, self.worker, self.current
-        passes, optimization, gradients = (
-            self.passes,
-            self.optimization,
-            self.optimization.gradients,
-        )
-        bus, number, step = peers.bus, worker.number, self.step + 1
+        worker, tools, bus = self.worker, self._tools, self._peers.bus
+        current, step = tools.current, self.steps[worker.index] + 1
         if bus.congested:
             worker.track.switch(None)
-            yield bus.catch_up
+            worker.thread.await_on_loop(bus.catch_up)
+            self.look_again()
         worker.track.switch(COMPUTING)
-        gradients.refresh()
-        gradients.clear()
-        passes.buffers.save()
-        current.batches = tuple([worker.device.receive(each) for each in staged])
-        current.is_skipped = current.skips_together = False
+        tools.accumulator.begin_an_update()
+        tools.passes.buffers.save()
+        current.step, current.epoch, current.is_skipped = step, epoch, False
+        current.batches = tuple(map(worker.device.receive, staged))
         if PreUpdate in bus.delivery.wanted:
-            yield from self._emit(PreUpdate(replica=number, step=step, epoch=epoch))
-            gradients.refresh()
-            passes.buffers.save()
+            self._announcer.emit(PreUpdate(replica=worker.number, step=step, epoch=epoch))
+            self.look_again()
+            tools.passes.buffers.save()
 
-        scale = 1.0 if optimization.loss_scale is None else optimization.loss_scale.value
-        parts = [] if current.is_skipped else passes.run(current.batches, scale, self._where)
-        if GradientsReady in bus.delivery.wanted:
-            weight = sum([part.weight for part in parts], 0.0)
-            yield from self._emit(
-                GradientsReady(replica=number, step=step, epoch=epoch, weight=weight)
-            )
-            gradients.refresh()
-
-        values = gradients.values()
-        # Beside others, a replica with nothing to learn from keeps its place in the schedule.
-        skipped = current.is_skipped or (bus.services.replicas == 1 and not parts and not values)
-        checked = self._skips_nonfinite and not skipped
-        nonfinite = checked and not passes.are_finite(values, parts)
-        if current.skips_together:
-            with worker.track.doing(SYNC):
-                skipped, nonfinite = peers.group.any_of(worker.index, skipped, nonfinite)
-        if self._skips_nonfinite and not skipped and (values or nonfinite):
-            optimization.note_finite(not nonfinite)
-            if nonfinite:
-                self._report_nonfinite()
-        skipped |= nonfinite
-
-        lr = peers.rate.advance(worker.index)
-        current.is_committed = True
-        if skipped:
-            passes.buffers.restore()
+        if tools.is_custom:
+            report = self._run_the_users_function(may_be_undone)
         else:
-            try:
-                optimization.step(self._at_the_right_rate)
-            except Exception as error:
-                raise blame(error, f"the optimizer or scheduler {self._where()}")  # noqa: B904
+            current.is_torn = len(self.optimizers) > 1
+            run_function(self._function, Update(tools, current.batches, None))
+            report = tools.applier.report(is_skipped=False)
+        if not current.is_skipped:
+            for index, batch in enumerate(current.batches):
+                self.passes.samples += count_rows(batch) or _weight_of(index, report)
+        current.is_torn, current.is_committed = False, True
 
-        peers.steps[worker.index] = step
-        is_read = checked or not worker.device.is_async
-        self.reports.add(Report(step, epoch, parts, lr, skipped), is_read=is_read)
-        hooks = bus.hooks.on(PostUpdate)
-        if hooks and any(handler.is_due_at(step) for _, handler in hooks):
-            self.reports.settle()  # That tells the observers.
-            yield from self._emit(self.reports.last, observed=False)
+        self.steps[worker.index] = step
+        is_read = not worker.device.is_async or (self._is_read and not report.skipped)
+        if self._announcer.end_the_update(report, is_read) or tools.is_custom:
+            self.look_again()
         current.batches, current.is_committed = (), False
 
-    def undo(self) -> None:
-        """Forget an update that failed before it reached the optimizer."""
-        self.optimization.gradients.refresh()
-        self.optimization.gradients.clear()
-        if self.current.batches:
+    def undo(self) -> bool:
+        """Forget an update that has failed, unless it has gone too far. Returns whether it has."""
+        current = self._tools.current
+        if current.is_committed or current.weights_before not in (None, self._fingerprint()):
+            return False
+        self.look_again()
+        self.optimizers.gradients.clear()
+        self._tools.applier.forget()
+        if current.batches:
             self.passes.buffers.restore()
-        self.current.batches = ()
+        current.batches, current.is_torn, current.weights_before = (), False, None
+        return True
+
+    def check_whole(self) -> None:
+        """Refuse to show the model if an update has been broken off in the middle."""
+        current = self._tools.current
+        if current.is_torn and (current.is_committed or self._tools.is_custom):
+            raise StateError(
+                f"update {current.step} was broken off half-way, so the model has the weights of "
+                "no step. Go on from a checkpoint, or from a copy that was made earlier"
+            )
 
     async def emit(self, kind: type[ReplicaEvent]) -> None:
-        await drive(
-            self.worker.thread, self._emit(kind(replica=self.worker.number, step=self.step))
-        )
+        event = kind(replica=self.worker.number, step=self.step)
+        await self.worker.thread.run(self._announcer.emit, event)
 
     def state_dict(self, stand_in: nn.Module | None = None) -> dict[str, Any]:
         """All but the weights. It holds live tensors. `stand_in` is for a model being scored."""
+        own = self._tools.state
         return {
             "step": self.step,
             "switches": self._switches.state_dict(stand_in),
             "plugins": self._plugin_states,
-            **self.optimization.state_dict(),
+            "update": own and {"state": own, "on_cpu": [each.is_cpu for each in tensors_in(own)]},
+            **self.optimizers.state_dict(),
             **self.passes.state_dict(),
             **self.reports.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call before the weights are loaded."""
-        if (warning := self.optimization.load_state_dict(state)) and not self.worker.number:
-            self._peers.bus.supervisor.log().warning(warning)
+        for warning in self.optimizers.load_state_dict(state):
+            if not self.worker.number:
+                self._peers.bus.supervisor.log().warning(warning)
         self._switches.load_state_dict(state["switches"])
         self.passes.load_state_dict(state)
         self.reports.load_state_dict(state)
         self._plugin_states.update(state["plugins"])
+        if own := state["update"]:
+            on_cpu, device = iter(own["on_cpu"]), self.worker.device.where
+
+            def place(leaf: Any) -> Any:
+                return leaf.to(device) if isinstance(leaf, Tensor) and not next(on_cpu) else leaf
+
+            self._tools.state.update(map_leaves(own["state"], place))
         self.steps[self.worker.index] = state["step"]
 
-    def _emit(self, event: object, observed: bool = True) -> Steps:
-        bus = self._peers.bus
-        observed &= type(event) in bus.delivery.observed or not isinstance(event, FREQUENT)
-        if observed:
-            self.reports.settle()  # Those of earlier updates come first.
-        yield from bus.emit(event, self._scope, observed=observed)
-        if bus.hooks.on(type(event)):
-            self._peers.group.events_passed[self.worker.index] += 1
+    def _run_the_users_function(self, may_be_undone: bool) -> Report:
+        tools, current = self._tools, self._tools.current
+        batches, is_skipped = tools.lockstep.begin(current.batches, current.is_skipped)
+        if not is_skipped:
+            current.weights_before = self._fingerprint() if may_be_undone else None
+            current.is_torn = True
+            draws = Draws(self.passes.random, probes=self.passes.is_new(self._function))
+            run_function(self._function, Update(tools, batches, draws))
+            current.weights_before = None
+            assert self._writes is not None
+            self._writes.look()
+        return tools.applier.report(is_skipped)
 
-    def _report_nonfinite(self) -> None:
-        series, number = self.optimization.nonfinite_series, self.worker.number
-        if series == 1 and not (self.current.skips_together and number):
-            log = self._peers.bus.supervisor.log(replica=number, step=self.step + 1)
-            # In float16, an overflow now and then is how the loss scale is found.
-            say = log.warning if self.optimization.loss_scale is None else log.info
-            say("skipped an update whose loss or gradients are not finite")
-        elif series >= MAX_NONFINITE_SERIES:
-            error = NonFiniteError(
-                f"the loss or gradients were not finite in {series} updates in a row; lower the "
-                "learning rate, set clip_norm, or look for NaN in the data"
+    def _fingerprint(self) -> str | None:
+        return None if self._writes is None else fingerprint_of(self._writes.written().values())
+
+
+def _minimize(loss: Callable[..., Any], update: Update) -> None:
+    """The default update function."""
+    update.minimize(loss)
+
+
+def _weight_of(index: int, report: Report) -> int:
+    """A batch that has no rows to count has as many samples as its loss gave it weight."""
+    parts = report.applied[0].parts if report.applied else []
+    return int(parts[index].weight) if index < len(parts) else 0
+
+
+def _must_agree(peers: Peers, optimizers: Optimizers, is_custom: bool) -> bool:
+    """Whether the replicas have to take the same branches within an update."""
+    if peers.bus.services.replicas == 1:
+        return False
+    for each in optimizers.values():
+        if each.needs_a_closure and not peers.averages_gradients:
+            raise ValueError(
+                f"{type(each.optimizer).__name__} decides from the loss how often to compute it, "
+                "so replicas need the same loss and gradients. Use plugins=[GradientAveraging()]"
             )
-            raise blame(error, f"the finite check {self._where()}")
-
-    def _where(self) -> str:
-        return f"(replica {self.worker.number}, step {self.step + 1})"
+    return peers.in_lockstep and (is_custom or any(o.needs_a_closure for o in optimizers.values()))

@@ -1,5 +1,6 @@
 """The replicas of one process, as the rest of a run sees them while they are parked."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -8,7 +9,6 @@ from torch import nn
 
 from ..checkpoints.weights import misfits, weights_of
 from ..events.types import ReplicaEvent
-from ..loss import LossFunction
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
 from ..models.losses import metric_objects
@@ -16,12 +16,18 @@ from ..models.memory import keep
 from ..runtime.supervisor import Supervisor
 from .loss_state import LossState
 from .replica import Replica
+from .reports import with_prefix
 
 
 class ReplicaSet:
-    """Make it on `thread`, which is replica 0's, and do there whatever touches a model."""
+    """Make it on `thread`, which is replica 0's, and do there whatever touches a model.
 
-    def __init__(self, replicas: list[Replica], loss: LossFunction, supervisor: Supervisor) -> None:
+    `loss` is the recipe's `update` function, if it has one.
+    """
+
+    def __init__(
+        self, replicas: list[Replica], loss: Callable[..., Any], supervisor: Supervisor
+    ) -> None:
         self.all, self.first = replicas, replicas[0]
         self.thread, self.track = self.first.worker.thread, self.first.worker.track
         self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
@@ -63,7 +69,9 @@ class ReplicaSet:
 
     def metric_objects(self) -> dict[str, Any]:
         """The loss's, by name, as patterns for scoring an epoch."""
-        found = metric_objects(self._loss, self.first.model)
+        own, found = metric_objects(self._loss, self.first.model), dict[str, Any]()
+        for name in self.first.optimizers:
+            found |= with_prefix(name, own)
         for scores in filter(None, (replica.reports.epoch for replica in self.all)):
             found |= scores.totals.metrics
         return found
@@ -91,7 +99,7 @@ class ReplicaSet:
             return [f"it has {len(states)} replica(s), not {len(self.all)}"]
         return misfits(
             self.model, files[_file_name(0)], dtypes=True
-        ) or self.first.optimization.misfits(states[0])
+        ) or self.first.optimizers.misfits(states[0])
 
 
 def _file_name(index: int) -> str:

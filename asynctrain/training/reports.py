@@ -1,9 +1,11 @@
 """From an update's tensors to its PostUpdate, with as few reads of the device as can be."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 
@@ -13,15 +15,28 @@ from ..events.types import PostUpdate
 from ..loss import Means, Scored
 from ..metrics import Observation, Totals, score_together
 from ..runtime.devices import Device
+from .recipe import Name
 
+T = TypeVar("T")
+
+_OBSERVATIONS = attrgetter("observations")
 _GROUP_SECONDS = 0.1
 _MAX_HELD = 2**26  # Bytes of outputs and labels, for one metric in one epoch.
+
+
+class Applied(NamedTuple):
+    """One step of one optimizer, and what the batches behind it scored."""
+
+    optimizer: Name
+    parts: list[Scored]
+    skipped: bool
 
 
 class Report(NamedTuple):
     step: int
     epoch: int
-    parts: list[Scored]
+    applied: list[Applied]
+    """In the order of the recipe's optimizers."""
     lr: float
     skipped: bool
 
@@ -35,11 +50,40 @@ def read_parts(device: Device, parts: list[Scored], *others: float | Tensor) -> 
     return list(numbers)
 
 
-def _mean_of(parts: list[Scored]) -> dict[str, float]:
+def means_of(parts: list[Scored]) -> Means:
+    """For parts that have been read."""
     means = Means()
     for part in parts:
         means.add(cast(dict[str, float], part.scalars), part.weight)
-    return means.result()
+    return means
+
+
+def with_prefix(optimizer: Name, scores: dict[str, T]) -> dict[str, T]:
+    """A named optimizer's scores go by such names as "critic/loss"."""
+    if optimizer is None:
+        return scores
+    return {f"{optimizer}/{name}": score for name, score in scores.items()}
+
+
+def _summarize(parts: list[Scored]) -> tuple[dict[str, float], float]:
+    if len(parts) == 1:
+        scalars: dict[str, Any] = parts[0].scalars
+        return scalars, parts[0].weight
+    return means_of(parts).result(), sum([part.weight for part in parts], 0.0)
+
+
+def _summarize_by_name(applied: list[Applied]) -> tuple[float, float, dict[str, float]]:
+    """The loss and weight of the first optimizer, and the metrics of all."""
+    by_name: dict[Name, list[Scored]] = {}
+    for name, parts, _ in applied:
+        by_name.setdefault(name, []).extend(parts)
+    summaries = {name: _summarize(parts) for name, parts in by_name.items()}
+    first, weight = next(iter(summaries.values()), (dict[str, float](), 0.0))
+    metrics: dict[str, float] = {}
+    for name, (own, _) in summaries.items():
+        metrics |= with_prefix(name, own)
+    metrics.pop("loss", None)
+    return first.get("loss", 0.0), weight, metrics
 
 
 class EpochScores:
@@ -52,9 +96,12 @@ class EpochScores:
         """How many bytes of batches each metric object keeps. Past a limit, it is dropped."""
         self._warn = warn
 
-    def add(self, metrics: dict[str, float], weight: float, parts: list[Scored]) -> None:
-        for part in parts:
-            for name, observation in part.observations.items():
+    def add(self, optimizer: Name, parts: list[Scored]) -> None:
+        metrics, weight = _summarize(parts)
+        if optimizer is not None:
+            metrics = with_prefix(optimizer, metrics)
+        for part in filter(_OBSERVATIONS, parts):
+            for name, observation in with_prefix(optimizer, part.observations).items():
                 self._observe(name, observation)
                 metrics = {key: value for key, value in metrics.items() if key != name}
         self.means.add(metrics, weight)
@@ -82,12 +129,17 @@ class EpochScores:
             )
 
 
-def merge_means(shares: list[dict[str, Any]]) -> dict[str, float]:
-    """An epoch's means, from the `state_dict()` of each replica's `EpochScores`."""
+def merge_means(shares: list[dict[str, Any]], optimizers: list[Name]) -> dict[str, float]:
+    """An epoch's means, from the `state_dict()` of each replica's `EpochScores`.
+
+    With named optimizers, its "loss" is that of the first one that was used.
+    """
     means = Means()
     for share in shares:
         means.merge(share["means"])
-    return means.result()
+    result = means.result()
+    losses = (result[key] for name in optimizers if (key := f"{name}/loss") in result)
+    return result if "loss" in result else {"loss": next(losses, math.nan)} | result
 
 
 def merge_totals(patterns: dict[str, Any], shares: list[dict[str, Any]]) -> dict[str, float]:
@@ -133,26 +185,32 @@ class Reports:
         """Read and send whatever is held."""
         if self._held:
             held, self._held = self._held, []
-            read_parts(self._device, [part for report in held for part in report.parts])
+            read_parts(
+                self._device,
+                [part for report in held for each in report.applied for part in each.parts],
+            )
             for report in held:
                 self._send(report)
             self._due = time.monotonic() + _GROUP_SECONDS
 
     def _send(self, report: Report) -> None:
-        step, epoch, parts, lr, skipped = report
-        if len(parts) == 1:
-            weight, metrics = parts[0].weight, cast("dict[str, float]", parts[0].scalars)
+        step, epoch, applied, lr, skipped = report
+        if len(applied) == 1 and applied[0].optimizer is None:  # As in every default update.
+            own, weight = _summarize(applied[0].parts)
+            metrics = own.copy()
+            loss = metrics.pop("loss", 0.0)
         else:
-            weight, metrics = sum([part.weight for part in parts], 0.0), _mean_of(parts)
-        if not skipped and self.epoch is not None:
-            self.epoch.add(metrics, weight, parts)
+            loss, weight, metrics = _summarize_by_name(applied)
+        for name, parts, is_skipped in applied:
+            if not is_skipped and self.epoch is not None:
+                self.epoch.add(name, parts)
         # A frozen dataclass's own __init__ takes three times as long.
         self.last = object.__new__(PostUpdate)
         self.last.__dict__.update(
             replica=self._replica,
             step=step,
             epoch=epoch,
-            loss=metrics.pop("loss", 0.0),
+            loss=loss,
             weight=weight,
             metrics=metrics,
             lr=lr,

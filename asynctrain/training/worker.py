@@ -71,8 +71,18 @@ class Worker:
 class UpdateInProgress:
     """What a replica and the hooks on its events both know of the current update."""
 
+    replica: int
+    step: int = 0
+    epoch: int = 0
     batches: tuple[Any, ...] = ()
     is_skipped: bool = False
     skips_together: bool = False
     is_committed: bool = False
     """Whether it has gone too far to be undone."""
+    is_torn: bool = False
+    """Whether a function is under way that may change the weights in several steps."""
+    weights_before: str | None = None
+    """A fingerprint from before that function, to tell whether it has moved any by hand."""
+
+    def where(self) -> str:
+        return f"(replica {self.replica}, step {self.step})"

@@ -9,6 +9,7 @@ from ..data.kinds import check_batches, make_source
 from ..data.source import Batches, Source
 from ..distributed.rendezvous import Rank
 from ..errors import check_count
+from ..training.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -49,3 +50,13 @@ class Validation:
 def source_of(validation: Validation, rank: Rank) -> Source:
     """What `score` computes is no mean, so it cannot be put together from processes' shares."""
     return make_source(validation.source, "validation", rank.share(validation.score is None))
+
+
+def scoring_function(validation: Validation, recipe: Recipe) -> Callable[..., Any]:
+    for function in (validation.score, recipe.validation_loss, recipe.loss):
+        if function is not None:
+            return function
+    raise ValueError(
+        "validation needs something to compute, and the recipe has only an update function. Give "
+        "Recipe(loss=...), or Validation(source, score=...)"
+    )

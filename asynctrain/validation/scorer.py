@@ -27,9 +27,9 @@ from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..serving.server import warn_of_no_copy
-from ..training.recipe import autocast
+from ..training.recipe import autocast, training_function
 from ..training.setup import Setup
-from .options import Validation
+from .options import Validation, scoring_function
 
 
 class Subject(NamedTuple):
@@ -65,7 +65,7 @@ class Scorer:
         self._setup = setup
         self._source = source
         self._custom = validation.score is not None
-        self._function = validation.score or setup.recipe.validation_loss or setup.recipe.loss
+        self._function = scoring_function(validation, setup.recipe)
         self._prefetch = prefetch
         self._dispatcher: Dispatcher | None = None
         supervisor.watch(lambda: None if self._dispatcher is None else self._dispatcher.halt())
@@ -82,7 +82,7 @@ class Scorer:
         if on_a_copy:
             try:
                 copy, function = copy_model(
-                    model, "snapshot", self._setup.recipe.loss, self._function
+                    model, "snapshot", training_function(self._setup.recipe), self._function
                 )
             except CannotCopy as error:
                 warn_of_no_copy(self._supervisor, error)
@@ -162,7 +162,7 @@ class Scorer:
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
         )
         with (
-            nullcontext() if is_copy else borrowed(model, self._setup.recipe.loss),
+            nullcontext() if is_copy else borrowed(model, training_function(self._setup.recipe)),
             sparing_the_autocast_cache(),
             torch.no_grad(),
             closing(self._batches(dispatcher)) as batches,

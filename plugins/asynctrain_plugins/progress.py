@@ -113,16 +113,21 @@ class _Meter:
         self._epoch = 1
         self._epochs = epochs
         # These sums decay exponentially, so that the loss and the speed are recent averages.
-        self._loss = self._weight = self._steps = self._seconds = 0.0
+        self._losses: dict[str, tuple[float, float]] = {}
+        self._steps = self._seconds = 0.0
         self._mark = (step, self.started)
 
     def add(self, event: PostUpdate) -> None:
         self.has_begun = True
         if event.replica == 0:
             self.step, self._epoch = event.step, event.epoch
-        if not event.skipped:
-            self._loss = 0.98 * self._loss + event.loss * event.weight
-            self._weight = 0.98 * self._weight + event.weight
+        if event.skipped or not event.weight:
+            return
+        # With named optimizers, the event's own loss is only a repeat of one of theirs.
+        named = {name: value for name, value in event.metrics.items() if name.endswith("/loss")}
+        for name, loss in (named if event.loss in named.values() else {"loss": event.loss}).items():
+            total, weight = self._losses.get(name, (0.0, 0.0))
+            self._losses[name] = (0.98 * total + loss * event.weight, 0.98 * weight + event.weight)
 
     def describe(self, metrics: Mapping[str, float] | None = None) -> str:
         (step, then), self._mark = self._mark, (self.step, time.monotonic())
@@ -133,7 +138,7 @@ class _Meter:
         fields = [
             f"epoch {self._epoch}" + (f"/{self._epochs}" if self._epochs else ""),
             f"step {self.step}" + (f"/{self.total}" if self.total else ""),
-            _format(metrics or ({"loss": self._loss / self._weight} if self._weight else {})),
+            _format(metrics or {name: total / n for name, (total, n) in self._losses.items()}),
             f"{rate:.{0 if rate >= 100 else 2}f} steps/s",
         ]
         if self.total and rate:

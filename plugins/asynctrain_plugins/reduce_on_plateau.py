@@ -1,6 +1,6 @@
 """Lowering the learning rate when a run no longer improves."""
 
-from asynctrain import Context, ValidationEnded, hook
+from asynctrain import Context, RunStarted, ValidationEnded, hook
 
 from .checks import check_count, check_fraction
 from .monitor import MetricMonitor, Mode
@@ -21,6 +21,7 @@ class ReduceOnPlateau(MetricMonitor):
             the rate, as in torch's ReduceLROnPlateau.
         min_delta: A score is a new best only if it beats the old one by more than this.
         min_lr: This plugin never lowers the first parameter group's rate below this.
+        optimizer: The name of the one whose rate to lower. By default all are, by the same factor.
 
     Raises:
         ValueError: `mode` is invalid, `factor` is not strictly between 0 and 1, `min_delta` is
@@ -37,18 +38,27 @@ class ReduceOnPlateau(MetricMonitor):
         patience: int = 2,
         min_delta: float = 0.0,
         min_lr: float = 0.0,
+        optimizer: str | None = None,
     ) -> None:
         super().__init__(metric, mode, min_delta)
         self.factor = check_fraction("factor", factor, 0.5)
         self.patience = check_count("patience", patience, 2, least=0)
         self.min_lr = min_lr
+        self.optimizer = optimizer
+
+    @hook(RunStarted)
+    def check_the_optimizer(self, event: RunStarted, ctx: Context) -> None:
+        if self.optimizer is not None and self.optimizer not in ctx.learning_rates:
+            names = [name for name in ctx.learning_rates if name is not None]
+            fix = f"Choose from {names}" if names else "Leave out optimizer="
+            raise ValueError(f"the recipe has no optimizer whose name is {self.optimizer!r}. {fix}")
 
     @hook(ValidationEnded)
     async def judge(self, event: ValidationEnded, ctx: Context) -> None:
         self.note(event.metrics)
         if self.waited > self.patience:
-            self.waited, lr = 0, ctx.learning_rate
+            self.waited, lr = 0, ctx.learning_rates.get(self.optimizer, ctx.learning_rate)
             if (lower := max(lr * self.factor, self.min_lr)) < lr:
-                ctx.set_learning_rate(lower)
+                ctx.set_learning_rate(lower, optimizer=self.optimizer)
                 if not ctx.rank:
                     ctx.log.info("lowered the learning rate", lr=lower)

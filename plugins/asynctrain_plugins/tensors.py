@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from asynctrain import Context
+from asynctrain import Context, PostUpdate
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -22,6 +23,16 @@ def is_trained(parameter: Tensor) -> bool:
     The gradient matters because a loss may freeze a parameter again after using it.
     """
     return parameter.requires_grad or parameter.grad is not None
+
+
+def weight_behind(event: PostUpdate, ctx: Context) -> float:
+    """Return how much an update's change to the weights is to count in an average.
+
+    An update function may have changed them although it skipped a step, or used no optimizer.
+    """
+    if ctx.moved_by_hand is None:
+        return 0.0 if event.skipped else event.weight
+    return event.weight or float(len(ctx.batches))
 
 
 def can_average(tensor: Tensor) -> bool:
@@ -66,6 +77,7 @@ class ModelTensors:
         self._ctx, self._plugin = ctx, plugin
         self._seen_parameters: set[Tensor] = set()
         self._scan()
+        _ = ctx.moved_by_hand  # The run watches for writes from the first time that it is asked.
         self.dtype = working_dtype(self.parameters.values())
         self.device = next(ctx.model.parameters()).device
 
@@ -77,14 +89,15 @@ class ModelTensors:
         before, structure = self.parameters, self._list_structure()
         if len(structure) != len(self._structure) or not all(map(is_, structure, self._structure)):
             self._scan()
-        for name in [name for name in self.frozen if is_trained(self.parameters[name])]:
+        moved = (self.frozen and self._ctx.moved_by_hand) or ()
+        for name in [n for n in self.frozen if n in moved or is_trained(self.parameters[n])]:
             self.frozen.remove(name)
         if self.parameters is before:
             return []
         return [name for name, p in self.parameters.items() if before.get(name) is not p]
 
     def trained(self) -> dict[str, Tensor]:
-        """Return the parameters that are trainable now or have been before."""
+        """Return the parameters that are trainable, have been before, or were moved by hand."""
         return {name: p for name, p in self.parameters.items() if name not in self.frozen}
 
     def buffers(self) -> dict[str, Tensor]:
@@ -100,7 +113,7 @@ class ModelTensors:
             else getattr(*self._buffer_owners[name])
         )
         if own is not None and own.shape == value.shape:
-            own.copy_(value)
+            own.data.copy_(value)  # An update function may hold a graph that refers to it.
         else:
             # Some buffers, such as a quantization observer's, get their size from the first batch.
             setattr(*self._buffer_owners[name], value.to(self.device, copy=True))
@@ -114,12 +127,15 @@ class ModelTensors:
         structure: list[object] = []
         for module in self._ctx.model.modules():
             structure += (module, *module._parameters.values(), *module._buffers.keys())
-        for group in self._ctx.optimizer.param_groups:
+        for group in self._groups():
             structure += group["params"]
         return structure
 
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for each in self._ctx.optimizers.values() for group in each.param_groups]
+
     def _scan(self) -> None:
-        model, groups = self._ctx.model, self._ctx.optimizer.param_groups
+        model, groups = self._ctx.model, self._groups()
         self._structure = self._list_structure()
         self._seen_parameters.update(model.parameters())
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())

@@ -46,3 +46,11 @@ def test_fashion_mnist(model, target):
     done = python(ROOT / "examples/fashion_mnist.py", "--model", model, timeout=880)
     print(done.stdout)
     assert last_number(done) >= target
+
+
+@pytest.mark.parametrize("steps", [60, pytest.param(4000, marks=pytest.mark.slow)])
+def test_the_gan_draws_digits(steps, tmp_path):
+    done = python(ROOT / "examples/gan.py", "--steps", str(steps), cwd=tmp_path)
+    recognised = last_number(done)
+    assert (tmp_path / "gan.png").read_bytes().startswith(b"\x89PNG")
+    assert "critic/loss" in done.stderr and (steps == 60 or recognised >= 0.85)

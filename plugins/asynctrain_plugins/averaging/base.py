@@ -10,21 +10,30 @@ from .reducer import Reducer
 
 
 class Averaging(Plugin):
-    """Gives each replica a `Reducer`, unless there is only one replica and nothing to average."""
+    """Gives each replica its `Reducer`s, unless it is alone and there is nothing to average."""
 
     sync = "lockstep"
 
     def __init__(self) -> None:
-        self._reducers: dict[int, Reducer] = {}
+        self._models: dict[int, ModelTensors] = {}
+        self._reducers: dict[tuple[int, str], Reducer] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
         try:
             yield
         finally:
+            self._models.clear()
             self._reducers.clear()
 
     @hook(TrainerStarted)
     def start(self, event: TrainerStarted, ctx: Context) -> None:
         if ctx.replicas > 1:
-            self._reducers[ctx.replica] = Reducer(ctx, ModelTensors(ctx, self.name))
+            self._models[ctx.replica] = ModelTensors(ctx, self.name)
+
+    def _reducer(self, ctx: Context, purpose: str | None = None) -> Reducer:
+        """Each purpose has a buffer of its own, so that no exchange carries another's tensors."""
+        key = "layout" if purpose is None else f"layout of {purpose}"
+        if (ctx.replica, key) not in self._reducers:
+            self._reducers[ctx.replica, key] = Reducer(ctx, self._models[ctx.replica], key)
+        return self._reducers[ctx.replica, key]

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from asynctrain import Context, GradientsReady, TrainerStarted, hook
+from asynctrain import Context, GradientsReady, PostUpdate, TrainerStarted, hook
 
-from ..tensors import ModelTensors
+from ..tensors import ModelTensors, as_real, can_average, weight_behind
 from .base import Averaging
 from .reducer import broadcast_counters, split_buffers
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class GradientAveraging(Averaging):
@@ -15,6 +17,7 @@ class GradientAveraging(Averaging):
 
     Each replica's gradients count by the loss weight behind them, so the update equals that of one
     large batch. Floating-point buffers are averaged too. If one replica skips an update, all do.
+    Whatever an update function has moved by hand is averaged after it, if the replicas' differ.
 
     With several replicas, an embedding that has `max_norm` fails the run with a ValueError.
     """
@@ -35,14 +38,18 @@ class GradientAveraging(Averaging):
     def average(self, event: GradientsReady, ctx: Context) -> None:
         if ctx.replicas == 1:
             return
-        reducer = self._reducers[ctx.replica]
+        reducer = self._reducer(ctx, event.optimizer and repr(event.optimizer))
         model = reducer.model
         new = model.refresh()
-        gradients = {n: p.grad for n, p in model.parameters.items() if p.grad is not None}
+        parameters = model.parameters
+        if event.optimizer is not None:
+            held = {p for group in ctx.optimizer.param_groups for p in group["params"]}
+            parameters = {name: p for name, p in parameters.items() if p in held}
+        gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
         sparse = {name: gradients.pop(name) for name, g in list(gradients.items()) if g.is_sparse}
         dense = gradients | split_buffers(model)[0]
         has_sparse_or_new = reducer.all_reduce(dense, event.weight, flag=bool(sparse or new))
-        for name, parameter in model.parameters.items():
+        for name, parameter in parameters.items():
             if name not in reducer.weights:
                 parameter.grad = None
                 continue
@@ -59,6 +66,35 @@ class GradientAveraging(Averaging):
         elif reducer.is_anyone_idle:
             broadcast_counters(ctx, model, event.weight)
         ctx.skip_together()
+
+    @hook(PostUpdate)
+    def equalize(self, event: PostUpdate, ctx: Context) -> None:
+        """Average what a function has moved by each replica's own data, or rounded its own way."""
+        if ctx.replicas == 1 or (moved := ctx.moved_by_hand) is None:
+            return
+        reducer = self._reducer(ctx, "moves by hand")
+        model = reducer.model
+        model.refresh()
+        buffers = split_buffers(model)[0]
+        tensors = {n: p for n, p in model.parameters.items() if can_average(p)} | buffers
+        own = _checksums({n: t for n, t in tensors.items() if n in moved or n in buffers})
+        weight = weight_behind(event, ctx)
+        sums, weights = zip(*ctx.all_gather((own, weight)), strict=True)
+        unequal = {n: t for n, t in tensors.items() if len({each.get(n) for each in sums}) > 1}
+        if unequal:
+            reducer.all_reduce(unequal, weight if any(weights) else 1.0)
+            for name, tensor in unequal.items():
+                reducer.divide(name, reducer.weight, into=tensor)
+
+
+def _checksums(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    """Two sums over each tensor's bits, read from the device in one transfer."""
+    sums = []
+    for tensor in tensors.values():
+        real = as_real(tensor)
+        bits = real.view(_INTEGERS[real.element_size()])
+        sums.append(torch.stack([bits.sum(), (bits * bits).sum()]))
+    return dict(zip(tensors, map(tuple, torch.stack(sums).tolist()), strict=True)) if sums else {}
 
 
 def _broadcast_new_parameters(ctx: Context, model: ModelTensors, new: list[str]) -> None:

@@ -10,9 +10,12 @@ from torch import Tensor
 from asynctrain import Context, NonFiniteError, PostUpdate, TrainerEnded, hook
 
 from ..checks import check_count
-from ..tensors import ModelTensors, all_finite, can_average
+from ..tensors import ModelTensors, all_finite, can_average, weight_behind
 from .base import Averaging
 from .reducer import Reducer, broadcast_counters, gather_first, split_buffers
+
+_Entry = tuple[str | None, str, str]
+"""An optimizer's name, a parameter's name, and a key in the state that it keeps for that."""
 
 
 class ParameterAveraging(Averaging):
@@ -40,24 +43,25 @@ class ParameterAveraging(Averaging):
 
     @hook(PostUpdate)
     def count(self, event: PostUpdate, ctx: Context) -> None:
-        if ctx.replicas > 1 and not event.skipped:
-            self._reducers[ctx.replica].model.refresh()
-            ctx.state["weight"] = ctx.state.get("weight", 0.0) + event.weight
+        if ctx.replicas > 1:
+            self._models[ctx.replica].refresh()
+            ctx.state["weight"] = ctx.state.get("weight", 0.0) + weight_behind(event, ctx)
 
     @hook(PostUpdate, TrainerEnded, every=attrgetter("every"))
     def average(self, event: PostUpdate | TrainerEnded, ctx: Context) -> None:
         if ctx.replicas == 1:
             return
-        reducer = self._reducers[ctx.replica]
+        reducer = self._reducer(ctx)
         model = reducer.model
         model.refresh()
         weight, trained = ctx.state.pop("weight", 0.0), model.trained()
         if has_diverged := not all_finite(trained.values()) or model.has_nan_buffer():
             ctx.log.warning("left a replica out of this average: its weights are not finite")
-            ctx.optimizer.state.clear()
+            for optimizer in ctx.optimizers.values():
+                optimizer.state.clear()
             weight = 0.0
         state = _optimizer_state(ctx, model) if self.optimizer_state and weight else {}
-        moments = {_label(*key): value for key, value in state.items() if _has_mean(key[1], value)}
+        moments = {_label(*key): value for key, value in state.items() if _has_mean(key[2], value)}
         reducer.all_reduce(trained | split_buffers(model)[0] | moments, weight)
         if has_diverged and not reducer.weight:
             raise NonFiniteError(
@@ -73,11 +77,12 @@ class ParameterAveraging(Averaging):
             _load_optimizer_state(ctx, model, reducer, state)
 
 
-def _optimizer_state(ctx: Context, model: ModelTensors) -> dict[tuple[str, str], Any]:
+def _optimizer_state(ctx: Context, model: ModelTensors) -> dict[_Entry, Any]:
     return {
-        (name, key): value
+        (owner, name, key): value
+        for owner, optimizer in ctx.optimizers.items()
         for name, parameter in model.parameters.items()
-        for key, value in ctx.optimizer.state.get(parameter, {}).items()
+        for key, value in optimizer.state.get(parameter, {}).items()
     }
 
 
@@ -86,12 +91,12 @@ def _has_mean(key: str, value: object) -> bool:
     return is_dense and not str(key).endswith("step")
 
 
-def _label(name: str, key: str) -> str:
-    return f"the optimizer's {key} of {name}"
+def _label(optimizer: str | None, name: str, key: str) -> str:
+    return f"the optimizer's {key} of {name}" + ("" if optimizer is None else f" in {optimizer!r}")
 
 
 def _load_optimizer_state(
-    ctx: Context, model: ModelTensors, reducer: Reducer, own: dict[tuple[str, str], Any]
+    ctx: Context, model: ModelTensors, reducer: Reducer, own: dict[_Entry, Any]
 ) -> None:
     """Load the averaged optimizer state, and copy the other entries from one replica.
 
@@ -101,8 +106,8 @@ def _load_optimizer_state(
         key: (value.shape, value.dtype) if _label(*key) in reducer.weights else copy.deepcopy(value)
         for key, value in own.items()
     }
-    for (name, key), first in gather_first(ctx, local).items():
-        state, label = ctx.optimizer.state[model.parameters[name]], _label(name, key)
+    for (owner, name, key), first in gather_first(ctx, local).items():
+        state, label = ctx.optimizers[owner].state[model.parameters[name]], _label(owner, name, key)
         if label not in reducer.weights:
             if isinstance(first, Tensor) and isinstance(state.get(key), Tensor):
                 first = first.to(state[key].device)

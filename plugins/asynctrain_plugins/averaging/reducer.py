@@ -19,17 +19,18 @@ class Reducer:
 
     The tensors share one flat buffer, which grows when a replica first contributes a new one.
     Replicas may contribute different tensors, as when only some of them use a branch of the model.
-    The buffer ends in a header, so the same all-reduce also sums the flags and the weights.
+    The buffer ends in a header, so the same all-reduce also sums the flags and the weights. The
+    layout is kept in the plugin's state, under `key`.
     """
 
-    def __init__(self, ctx: Context, model: ModelTensors) -> None:
+    def __init__(self, ctx: Context, model: ModelTensors, key: str) -> None:
         self.weight = 0.0
         """The total weight of all replicas in the last all-reduce."""
         self.weights: dict[str, float] = {}
         """For each tensor in the last all-reduce, the weight of the replicas that had it."""
         self.is_anyone_idle = False
-        self._ctx, self.model = ctx, model
-        self._allocate(ctx.state.get("layout", {}))
+        self._ctx, self.model, self._key = ctx, model, key
+        self._allocate(ctx.state.get(key, {}))
 
     def all_reduce(self, tensors: Mapping[str, Tensor], weight: float, flag: bool = False) -> bool:
         """Sum `weight` times the dense `tensors` over the replicas, for `divide` to read.
@@ -64,7 +65,8 @@ class Reducer:
         """Set each of the model's buffers that was in the last all-reduce to its mean."""
         for name, buffer in self.model.buffers().items():
             if name in self.weights:
-                own, mean = as_real(buffer), self._sums[name].div_(self.weights[name])
+                # Through .data, since an update function may hold a graph that refers to it.
+                own, mean = as_real(buffer.data), self._sums[name].div_(self.weights[name])
                 if own.shape != mean.shape:
                     self.model.load(name, mean.to(own.dtype))
                     continue
@@ -84,12 +86,12 @@ class Reducer:
                         f"{name} cannot be averaged: it is {shapes[name]} in one replica and "
                         f"{shape} in another. Register such a buffer with persistent=False"
                     )
-        self._allocate(self._ctx.state["layout"] | shapes)
+        self._allocate(self._ctx.state[self._key] | shapes)
 
     def _allocate(self, shapes: dict[str, list[int]]) -> None:
         # The layout is checkpointed. Across processes, an element's position decides the order of
         # its sum, so an exact resume needs the same positions.
-        layout, self._ctx.state["layout"] = Layout(shapes), shapes
+        layout, self._ctx.state[self._key] = Layout(shapes), shapes
         size, model = layout.size + 4 + len(shapes), self.model
         self._flat = torch.empty(size, dtype=model.dtype, device=model.device)
         self._sums, self._header = (

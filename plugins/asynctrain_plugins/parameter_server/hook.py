@@ -11,7 +11,7 @@ from asynctrain import Context, Plugin, PostUpdate, PreUpdate, TrainerEnded, Tra
 from ..checks import check_count
 from ..compression import Compression, check_compression
 from ..remote.client import RemoteServer, RemoteSession
-from ..tensors import ModelTensors
+from ..tensors import ModelTensors, weight_behind
 from .messages import Session
 from .replica_state import ReplicaState
 from .server import ParameterServer
@@ -116,8 +116,7 @@ class ParameterServerHook(Plugin):
     def push(self, event: PostUpdate, ctx: Context) -> None:
         client = self._clients[ctx.replica]
         client.replica.refresh()
-        if not event.skipped:
-            client.replica.state["weight"] += event.weight
+        client.replica.state["weight"] += weight_behind(event, ctx)
         if event.step % self.every == 0:
             client.sync()
 

@@ -188,7 +188,8 @@ class ReplicaState:
 
     def _roll_back(self) -> None:
         """Restore the weights of the last exchange, and reset the optimizer."""
-        self._ctx.optimizer.state.clear()
+        for optimizer in self._ctx.optimizers.values():
+            optimizer.state.clear()
         self._change.zero_()
         for name, anchor in self._anchors.items():
             as_real(self.model.parameters[name]).copy_(anchor)

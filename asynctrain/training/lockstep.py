@@ -1,0 +1,57 @@
+"""Keeping replicas in step with each other while each runs its own copy of an update function."""
+
+from typing import Any, TypeVar
+
+from ..batch import copy_batch
+from ..distributed.lookalikes import from_plain, to_plain
+from ..distributed.replica_group import ReplicaGroup
+from ..errors import StateError
+from ..runtime.clock import SYNC
+from .worker import Worker
+
+T = TypeVar("T")
+
+
+class Lockstep:
+    """If it is not `active`, a replica hears only itself, at no cost.
+
+    It is active where replicas in lock-step have to take the same branches: in a user's update
+    function, and in an optimizer that calls a closure.
+    """
+
+    def __init__(self, group: ReplicaGroup, worker: Worker, is_active: bool) -> None:
+        self.is_active = is_active
+        self._group, self._worker = group, worker
+
+    def meet(self, call: str, value: T) -> list[T]:
+        """Wait until every replica has come to the same `call`, and return all their values."""
+        if not self.is_active:
+            return [value]
+        with self._worker.track.doing(SYNC):
+            everyone = self._group.all_gather(self._worker.index, (call, value))
+        for number, (theirs, _) in enumerate(everyone):
+            if theirs != everyone[0][0]:
+                raise StateError(
+                    f"replica 0 came to {everyone[0][0]}, and replica {number} to {theirs}. In "
+                    "lock-step, all must make the same calls. Branch only on update.step and on "
+                    "what minimize returns, and cut every replica's batches into as many pieces"
+                )
+        return [each for _, each in everyone]
+
+    def begin(self, batches: tuple[Any, ...], is_skipped: bool) -> tuple[tuple[Any, ...], bool]:
+        """The batches for the function, and whether a hook in any replica has skipped the update.
+
+        A replica without data gets a copy of another's, so that it makes the same calls.
+        """
+        everyone = self.meet("the start of an update", (bool(batches), is_skipped))
+        has_data, skips = zip(*everyone, strict=True)
+        if any(skips) or all(has_data) or not any(has_data):
+            return batches, any(skips)
+        lender, device = has_data.index(True), self._worker.device
+        lent = copy_batch(batches) if lender == self._worker.number else None
+        is_a_job = self._group.spans_processes
+        lent = self.meet("a stand-in batch", to_plain(lent) if is_a_job else lent)[lender]
+        if batches:
+            return batches, False
+        stand_ins = copy_batch(from_plain(lent) if is_a_job else lent)
+        return tuple(device.receive(device.stage(batch)) for batch in stand_ins), False
