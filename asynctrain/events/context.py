@@ -116,6 +116,10 @@ class Context(Protocol):
         """The live scheduler of `optimizer`."""
 
     @property
+    def has_stepped(self) -> bool:
+        """On PostUpdate: whether any optimizer stepped, even if another was skipped."""
+
+    @property
     def moved_by_hand(self) -> frozenset[str] | None:
         """The names of the parameters that the recipe's `update` function may have written to.
 

@@ -12,6 +12,8 @@ from torch.nn.parameter import is_lazy
 from ..runtime.claims import Claims
 from ..runtime.torch_compat import count_writes, live_members, persistent_buffers
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 class Members:
     """A model's parameters and buffers. `refresh` lists them again if a hook has changed them.
@@ -71,7 +73,17 @@ def fingerprint(model: nn.Module) -> str:
 def fingerprint_of(tensors: Iterable[Tensor]) -> str:
     tensors = [tensor for tensor in tensors if not is_lazy(tensor)]
     # The version misses writes through .data, which the sum does not. As text, NaN equals NaN.
-    return repr([(count_writes(tensor), tensor.detach().sum().item()) for tensor in tensors])
+    return repr([(count_writes(tensor), _bits(tensor.detach()).sum().item()) for tensor in tensors])
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """As integers where that can be, since a sum of floats would round a small change away."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    return (
+        tensor.view(_INTEGERS[tensor.element_size()])
+        if is_plain and tensor.is_floating_point()
+        else tensor
+    )
 
 
 def check_fits(

@@ -95,8 +95,9 @@ class Accumulator:
             now = self.pending[each.name] = (
                 self.pending[each.name].plus(new) if each.name in self.pending else new
             )
-            if self._is_custom and not now.weight:
+            if only is None and each.name is not None:
                 each.gradients.refresh()
+            if self._is_custom and not now.weight:
                 each.gradients.fill_with_zeros()
 
     def take(self, optimization: Optimization) -> Pending:
@@ -107,6 +108,12 @@ class Accumulator:
         if self._is_custom and not pending.weight:
             optimization.gradients.drop()  # With zeros, momentum would still move the weights.
         return pending
+
+    def copy_shared(self, applying: Optimization) -> list[tuple[Tensor, Tensor]]:
+        """Its gradients that another optimizer is yet to apply, and that clipping would alter."""
+        waiting = {p for name in self.pending for p in self._optimizers[name].gradients.parameters}
+        shared = waiting.intersection(applying.gradients.parameters)
+        return [(p, p.grad.clone()) for p in shared if p.grad is not None]
 
     def _set_aside(self, call: str, chosen: list[Optimization]) -> dict[Tensor, Tensor]:
         """Take away the gradients that are to be added to, since the new ones get scaled."""

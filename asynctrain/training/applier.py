@@ -89,9 +89,7 @@ class Applier:
         if optimization.nonfinite_series or optimization.loss_scale or not is_finite:
             self._note_finite(optimization, is_finite)
         self._count(optimization)
-        if outcome.skipped:
-            self._passes.buffers.restore()
-        else:
+        if not outcome.skipped:
             self._current.is_committed = True
             try:
                 optimization.step()
@@ -119,7 +117,6 @@ class Applier:
             optimization.step_with(closure)
         except _Skipped:
             del evaluations[:-1]
-            self._passes.buffers.restore()
         except Exception as error:
             raise self._blame(error, optimization)  # noqa: B904
         else:

@@ -64,6 +64,10 @@ class ReplicaContext(PluginContext):
         return self._in_question().schedule.scheduler
 
     @property
+    def has_stepped(self) -> bool:
+        return self._update.has_stepped
+
+    @property
     def moved_by_hand(self) -> frozenset[str] | None:
         return None if self._writes is None else frozenset(self._writes.written())
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..batch import count_rows, map_leaves, tensors_in
+from ..batch import count_rows
 from ..errors import StateError
 from ..events.scope import Scope
 from ..events.types import PreUpdate, ReplicaEvent
@@ -21,6 +21,7 @@ from .announcer import Announcer
 from .applier import Applier, Station
 from .context import Peers, ReplicaContext
 from .draws import Draws
+from .function_state import load_state, save_state
 from .lockstep import Lockstep
 from .optimization import Shared
 from .optimizers import Optimizers
@@ -79,6 +80,7 @@ class Replica:
                 Station(peers, worker, current, self._announcer, lockstep),
             ),
             lockstep,
+            peers.bus.supervisor,
             is_custom,
         )
         self._is_read = recipe.skip_nonfinite
@@ -118,7 +120,11 @@ class Replica:
         if not current.is_skipped:
             for index, batch in enumerate(current.batches):
                 self.passes.samples += count_rows(batch) or _weight_of(index, report)
-        current.is_torn, current.is_committed = False, True
+        current.has_stepped, current.is_committed, current.is_torn = (
+            current.is_committed,
+            True,
+            False,
+        )
 
         self.steps[worker.index] = step
         is_read = not worker.device.is_async or (self._is_read and not report.skipped)
@@ -154,12 +160,11 @@ class Replica:
 
     def state_dict(self, stand_in: nn.Module | None = None) -> dict[str, Any]:
         """All but the weights. It holds live tensors. `stand_in` is for a model being scored."""
-        own = self._tools.state
         return {
             "step": self.step,
             "switches": self._switches.state_dict(stand_in),
             "plugins": self._plugin_states,
-            "update": own and {"state": own, "on_cpu": [each.is_cpu for each in tensors_in(own)]},
+            "update": save_state(self._tools.state, self.model),
             **self.optimizers.state_dict(),
             **self.passes.state_dict(),
             **self.reports.state_dict(),
@@ -174,13 +179,7 @@ class Replica:
         self.passes.load_state_dict(state)
         self.reports.load_state_dict(state)
         self._plugin_states.update(state["plugins"])
-        if own := state["update"]:
-            on_cpu, device = iter(own["on_cpu"]), self.worker.device.where
-
-            def place(leaf: Any) -> Any:
-                return leaf.to(device) if isinstance(leaf, Tensor) and not next(on_cpu) else leaf
-
-            self._tools.state.update(map_leaves(own["state"], place))
+        self._tools.state.update(load_state(state["update"], self.worker.device.where))
         self.steps[self.worker.index] = state["step"]
 
     def _run_the_users_function(self, may_be_undone: bool) -> Report:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..batch import describe
-from ..errors import StateError, blame
+from ..errors import Aborted, StateError, blame
 from ..loss import LossFunction
 from ..runtime.devices import Device
+from ..runtime.supervisor import Supervisor
 from .accumulator import Accumulator, Pending
 from .applier import Applier, Outcome
 from .draws import Draws
@@ -35,6 +36,7 @@ class Tools(NamedTuple):
     accumulator: Accumulator
     applier: Applier
     lockstep: Lockstep
+    supervisor: Supervisor
     is_custom: bool
 
 
@@ -121,6 +123,8 @@ class Update:
                 f"update.{method} can be called only by the update function itself, while it runs: "
                 "not by a loss or a hook, and not after it has returned"
             )
+        if tools.is_custom and tools.supervisor.aborted:  # The function may loop for ever.
+            raise Aborted
         only = None if name is None else optimizers[check_name(name, optimizers)[0]]
         call = f"update.{method}()" if name is None else f"update.{method}(optimizer={name!r})"
         if method != "apply" and not callable(loss):
@@ -153,14 +157,18 @@ class Update:
         return tuple([device.receive(device.stage(batch)) for batch in batches])
 
     def _apply(self, call: str, only: Optimization | None) -> Outcome:
-        tools, outcome = self._tools, None
+        tools, outcome, has_stepped = self._tools, None, False
         for each in (only,) if only else tools.optimizers.values():
             if each.name not in tools.accumulator.pending:
                 continue
             if each.needs_a_closure:
                 raise _needs_a_closure(each)
-            own = self._fatally(tools.applier.apply, call, each, tools.accumulator.take(each))
-            outcome = outcome or own
+            pending = tools.accumulator.take(each)
+            shared = tools.accumulator.copy_shared(each) if tools.accumulator.pending else None
+            own = self._fatally(tools.applier.apply, call, each, pending)
+            for parameter, gradient in shared or ():
+                parameter.grad = gradient
+            outcome, has_stepped = outcome or own, has_stepped or not own.skipped
             outcome.skipped |= own.skipped
         if outcome is None:
             name = f", optimizer={only.name!r}" if only else ""
@@ -168,6 +176,7 @@ class Update:
                 f"{call} has no gradients to apply. Call update.backward(loss{name}) before it, or "
                 f"update.minimize(loss{name}) for both"
             )
+        self._settle_the_buffers(has_stepped)
         return outcome
 
     def _apply_with_a_closure(
@@ -186,19 +195,25 @@ class Update:
             accumulator.backward(call, loss, only, batches)
             return accumulator.take(optimization)
 
-        return self._fatally(self._tools.applier.apply_with_a_closure, call, optimization, evaluate)
+        apply = self._tools.applier.apply_with_a_closure
+        outcome = self._fatally(apply, call, optimization, evaluate)
+        self._settle_the_buffers(not outcome.skipped)
+        return outcome
+
+    def _settle_the_buffers(self, has_stepped: bool) -> None:
+        tools = self._tools
+        if not has_stepped:
+            tools.passes.buffers.restore()
+        elif tools.is_custom and not tools.accumulator.pending:
+            tools.passes.buffers.save()  # A later skip is to undo only what comes after this step.
 
     def _fatally(self, apply: Callable[..., Outcome], *args: Any) -> Outcome:
         """What a hook or an optimizer raises ends the update, even if the function catches it."""
-        tools = self._tools
         try:
-            outcome = apply(*args)
+            return apply(*args)
         except BaseException as error:
             self._failure = error
             raise
-        if tools.is_custom and not (outcome.skipped or tools.accumulator.pending):
-            tools.passes.buffers.save()  # A later skip is to undo only what comes after this step.
-        return outcome
 
 
 def run_function(function: Callable[[Update], object], update: Update) -> None:

@@ -77,6 +77,7 @@ class UpdateInProgress:
     batches: tuple[Any, ...] = ()
     is_skipped: bool = False
     skips_together: bool = False
+    has_stepped: bool = False
     is_committed: bool = False
     """Whether it has gone too far to be undone."""
     is_torn: bool = False

@@ -31,7 +31,7 @@ def weight_behind(event: PostUpdate, ctx: Context) -> float:
     An update function may have changed them although it skipped a step, or used no optimizer.
     """
     if ctx.moved_by_hand is None:
-        return 0.0 if event.skipped else event.weight
+        return event.weight if ctx.has_stepped else 0.0
     return event.weight or float(len(ctx.batches))
 
 

@@ -42,7 +42,7 @@ class WeightAverage(Plugin):
 
     @hook(PostUpdate)
     def update(self, event: PostUpdate, ctx: Context) -> None:
-        if event.skipped:
+        if event.skipped and not ctx.has_stepped:
             return
         averages = ctx.state
         for name, tensor in _tensors_to_average(ctx.model, averages).items():

@@ -279,3 +279,22 @@ def test_a_stand_in_from_another_process_looks_like_its_original():
     record, encoding, pair = from_plain(to_plain(batch))
     assert dataclasses.is_dataclass(record) and record.labels[1] == 3
     assert torch.equal(encoding.ids, encoding["ids"]) and (len(pair.a), pair.b) == (2, None)
+
+
+@pytest.mark.parametrize("sync", [GradientAveraging, ParameterAveraging, server])
+async def test_mirrored_moves_and_integers_are_made_equal_too(sync):
+    def make():
+        model = mlp(4, 2)
+        model.balance = nn.Parameter(torch.zeros(4), requires_grad=False)
+        model.count = nn.Parameter(torch.zeros((), dtype=torch.int64), requires_grad=False)
+        return model
+
+    def update(update):
+        update.minimize(squared_error)
+        update.model.balance.data += torch.tensor([1.0, -1, -1, 1]) * (-1) ** update.replica
+        update.model.count.data += 1 + update.replica
+
+    ends = {}
+    await fit(regression(model=make, update=update), rows(4, 4), sync(), at_the_end(ends))
+    assert_same(ends[0][1], ends[1][1])
+    assert not ends[0][1]["balance"].any()

@@ -62,6 +62,7 @@ from asynctrain.testing import Recorder
 from asynctrain_plugins import (
     Checkpointer,
     MetricsLog,
+    ParameterAveraging,
     Progress,
     ReduceOnPlateau,
     WeightAverage,
@@ -566,3 +567,47 @@ async def test_the_function_is_under_autocast_only_in_its_losses():
 
     await fit(regression(model=lambda: mlp(4, 2), update=update, autocast=torch.bfloat16), DATA[:1])
     assert kinds == [torch.float32, torch.bfloat16]
+
+
+skip_b = hook(GradientsReady)(lambda event, ctx: event.optimizer == "b" and ctx.skip_update())
+
+
+async def test_an_update_in_which_one_optimizer_stepped_counts():
+    result = await fit(pair(), values(2, 4), skip_b, WeightAverage(0.5))
+    assert state_of(result.model) == (-4, 0)
+    orchestrator = Orchestrator(pair(), replicas=2, plugins=[skip_b, ParameterAveraging()])
+    assert state_of((await orchestrator.fit(values(2, 4))).model) == (-3, 0)
+    halves = {"b": lambda m: SGD(m[0].parameters()), "a": lambda m: SGD(m[1:].parameters())}
+    recipe = regression(model=lambda: mlp(4, 2, nn.BatchNorm1d(8)), optimizer=halves)
+    assert (await fit(recipe, DATA, skip_b)).model[1].num_batches_tracked == len(DATA)
+
+
+async def test_one_optimizers_clipping_leaves_a_shared_gradient_to_the_other():
+    shared = {"a": lambda m: SGD([m.a], 0.0), "b": lambda m: SGD([m.a, m.b], 1.0)}
+    recipe = pair(optimizer=shared, clip_norm={"a": 0.01})
+    assert state_of((await fit(recipe, values(1))).model) == (-1, -2)
+
+
+async def test_a_teardown_ends_a_function_that_loops():
+    looping = Latch()
+
+    def update(update):
+        while True:
+            update.minimize(both, "a", values(0))
+            looping.count_down()
+
+    task = asyncio.create_task(fit(pair(update), values(1)))
+    await looping.wait()
+    while task.cancel():
+        await asyncio.sleep(0)
+    assert task.cancelled()
+
+
+async def test_state_keeps_its_flags_and_may_not_hold_the_models_tensors(tmp_path):
+    def update(update):
+        update.state.setdefault("own", torch.ones((), requires_grad=True)).backward()
+
+    await fit(pair(update), values(1), Checkpointer(tmp_path / "one"))
+    assert (await fit(pair(update), values(1), resume_from=tmp_path / "one", epochs=2)).steps == 2
+    with pytest.raises(CheckpointError, match=r"holds the model's a, .* update\.model"):
+        await fit(pair(lambda u: u.state.update(a=[u.model.a])), values(1), Checkpointer(tmp_path))

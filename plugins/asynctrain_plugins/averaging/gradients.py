@@ -9,7 +9,7 @@ from ..tensors import ModelTensors, as_real, can_average, weight_behind
 from .base import Averaging
 from .reducer import broadcast_counters, split_buffers
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class GradientAveraging(Averaging):
@@ -75,26 +75,31 @@ class GradientAveraging(Averaging):
         reducer = self._reducer(ctx, "moves by hand")
         model = reducer.model
         model.refresh()
-        buffers = split_buffers(model)[0]
-        tensors = {n: p for n, p in model.parameters.items() if can_average(p)} | buffers
-        own = _checksums({n: t for n, t in tensors.items() if n in moved or n in buffers})
+        buffers, counters = split_buffers(model)
+        floats = {n: p for n, p in model.parameters.items() if can_average(p)} | buffers
+        own = _checksums({n: t for n, t in floats.items() if n in moved or n in buffers} | counters)
         weight = weight_behind(event, ctx)
         sums, weights = zip(*ctx.all_gather((own, weight)), strict=True)
-        unequal = {n: t for n, t in tensors.items() if len({each.get(n) for each in sums}) > 1}
-        if unequal:
-            reducer.all_reduce(unequal, weight if any(weights) else 1.0)
-            for name, tensor in unequal.items():
+        weight = weight if any(weights) else 1.0
+        unequal = {
+            n for each in sums for n in each if any(each[n] != other.get(n) for other in sums)
+        }
+        if averaged := {name: tensor for name, tensor in floats.items() if name in unequal}:
+            reducer.all_reduce(averaged, weight)
+            for name, tensor in averaged.items():
                 reducer.divide(name, reducer.weight, into=tensor)
+        if unequal - averaged.keys():
+            broadcast_counters(ctx, model, weight)
 
 
-def _checksums(tensors: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    """Two sums over each tensor's bits, read from the device in one transfer."""
+def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """A number for each that depends on all of its bits and their order, read in one transfer."""
     sums = []
     for tensor in tensors.values():
-        real = as_real(tensor)
-        bits = real.view(_INTEGERS[real.element_size()])
-        sums.append(torch.stack([bits.sum(), (bits * bits).sum()]))
-    return dict(zip(tensors, map(tuple, torch.stack(sums).tolist()), strict=True)) if sums else {}
+        flat = as_real(tensor).contiguous().view(-1)
+        running = flat.view(_INTEGERS[min(flat.element_size(), 4)]).cumsum(0)
+        sums.append(running.mul_(running + 1).sum())
+    return dict(zip(tensors, torch.stack(sums).tolist(), strict=True)) if sums else {}
 
 
 def _broadcast_new_parameters(ctx: Context, model: ModelTensors, new: list[str]) -> None:

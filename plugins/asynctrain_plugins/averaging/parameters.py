@@ -54,7 +54,8 @@ class ParameterAveraging(Averaging):
         reducer = self._reducer(ctx)
         model = reducer.model
         model.refresh()
-        weight, trained = ctx.state.pop("weight", 0.0), model.trained()
+        weight = ctx.state.pop("weight", 0.0)
+        trained = {name: p for name, p in model.trained().items() if can_average(p)}
         if has_diverged := not all_finite(trained.values()) or model.has_nan_buffer():
             ctx.log.warning("left a replica out of this average: its weights are not finite")
             for optimizer in ctx.optimizers.values():

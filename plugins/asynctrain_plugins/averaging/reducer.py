@@ -102,10 +102,11 @@ class Reducer:
 
 
 def split_buffers(model: ModelTensors) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return the buffers that can be averaged, and those that cannot, such as counters."""
+    """Return the buffers that can be averaged, and the tensors that cannot, such as counters."""
     buffers = model.buffers()
     floats = {name: buffer for name, buffer in buffers.items() if can_average(buffer)}
-    return floats, {name: buffer for name, buffer in buffers.items() if name not in floats}
+    others = {name: t for name, t in (buffers | model.trained()).items() if not can_average(t)}
+    return floats, others
 
 
 def gather_first(ctx: Context, local: dict[K, V]) -> dict[K, V]:
