@@ -3,15 +3,15 @@ BIN := .venv/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 READY := .venv/.ready
 
-.PHONY: run test test-slow test-gpu test-two-machines lint soak bench chromium fashion-mnist
+.PHONY: run test test-slow test-gpu test-two-machines lint soak bench chromium redis fashion-mnist
 
 run: $(READY)
 	$(BIN)/python examples/digits.py
 
-test: $(READY) chromium
+test: $(READY) chromium redis
 	$(BIN)/pytest -q -n 2
 
-test-slow: $(READY) fashion-mnist
+test-slow: $(READY) fashion-mnist redis
 	$(BIN)/pytest -q -m slow -rP
 
 test-gpu: $(READY)
@@ -35,6 +35,9 @@ bench: $(READY) fashion-mnist
 
 chromium:
 	command -v chromium || command -v chromium-browser || { $(APT) update && $(APT) install -y chromium; }
+
+redis:
+	command -v redis-server || { $(APT) update && $(APT) install -y redis-server; }
 
 fashion-mnist:
 	test -d /usr/share/datasets/fashion-mnist || { $(APT) update && $(APT) install -y dataset-fashion-mnist; }

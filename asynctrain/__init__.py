@@ -6,14 +6,16 @@ from .checkpoints.manifest import Checkpoint, list_checkpoints
 from .checkpoints.weights import load_checkpoint
 from .criteria import supervised
 from .data.arrays import Arrays
+from .data.inbox.inbox import Inbox, Ticket
 from .data.partitions.partitions import Partitions
 from .data.partitions.shared import SharedState
 from .engine.result import Result, Timings
-from .errors import CheckpointError, NonFiniteError, StateError, WorkerError
+from .errors import CheckpointError, NonFiniteError, Overloaded, StateError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, hook, observer
 from .events.registry import load_plugin
 from .events.types import (
+    CheckpointDue,
     CheckpointSaved,
     DataReady,
     EpochEnded,
@@ -23,6 +25,7 @@ from .events.types import (
     PartLoaded,
     PostUpdate,
     PreUpdate,
+    Revised,
     RunEnded,
     RunEnding,
     RunStarted,
@@ -33,11 +36,13 @@ from .events.types import (
     ValidationEnded,
 )
 from .loss import Loss, accuracy
+from .models.snapshot import Snapshot
 from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .orchestrator import Orchestrator
 from .run import Run
 from .runtime.logs import get_logger
-from .serving.server import Prediction, Snapshot
+from .serving.predictor import Predictor
+from .serving.server import Prediction
 from .signals import Election, Latch
 from .trainer import Trainer
 from .training.recipe import Recipe
@@ -48,6 +53,7 @@ __all__ = [
     "Arrays",
     "Batch",
     "Checkpoint",
+    "CheckpointDue",
     "CheckpointError",
     "CheckpointSaved",
     "Context",
@@ -60,18 +66,22 @@ __all__ = [
     "Event",
     "FolderLock",
     "GradientsReady",
+    "Inbox",
     "Latch",
     "Loss",
     "NonFiniteError",
     "Orchestrator",
+    "Overloaded",
     "PartLoaded",
     "Partitions",
     "Plugin",
     "PostUpdate",
     "PreUpdate",
     "Prediction",
+    "Predictor",
     "Recipe",
     "Result",
+    "Revised",
     "Run",
     "RunEnded",
     "RunEnding",
@@ -82,6 +92,7 @@ __all__ = [
     "Stage",
     "StateError",
     "StepEnded",
+    "Ticket",
     "Timings",
     "Trainer",
     "TrainerEnded",

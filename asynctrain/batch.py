@@ -66,15 +66,15 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     """Rebuild `batch` with `change` applied to each of its leaves that is not None, in order."""
     if type(batch) is tuple and batch and _ONLY_TENSORS.issuperset(map(type, batch)):
         return tuple(map(change, batch))  # The usual case, on every batch's path.
-    if not (parts := [] if isinstance(batch, Tensor) else list(_parts(batch))):
+    if not (parts := [] if isinstance(batch, Tensor) else list(parts_of(batch))):
         return None if batch is None else change(batch)
     changed = {key: new for key, part in parts if (new := map_leaves(part, change)) is not part}
-    return _replace(batch, changed) if changed else batch
+    return with_parts(batch, changed) if changed else batch
 
 
 def leaves_of(batch: Any) -> Iterator[Any]:
     """Whatever in `batch` is not a container with something in it, in order."""
-    parts = [part for _, part in _parts(batch)]
+    parts = [part for _, part in parts_of(batch)]
     if not parts:
         yield batch
     for part in parts:
@@ -103,7 +103,7 @@ def copy_batch(
     if type(batch) in _PLAIN:
         return type(batch)([copy_batch(part, copy_array, is_field=True) for part in batch])
     is_container = isinstance(batch, tuple | list | Mapping)
-    parts = dict(_parts(batch)) if is_container else _fields_of_a_record(batch, is_field)
+    parts = dict(parts_of(batch)) if is_container else _fields_of_a_record(batch, is_field)
     if not parts:
         return copy.copy(batch) if type(batch) in (dict, bytearray) else batch
     copies = {key: copy_batch(part, copy_array, is_field=True) for key, part in parts.items()}
@@ -113,7 +113,7 @@ def copy_batch(
             or hasattr(type(batch), "_fields")
             or isinstance(batch, dict | UserDict)
         ):
-            return _replace(batch, copies)
+            return with_parts(batch, copies)
         return copy.deepcopy(batch, {id(parts[key]): copies[key] for key in parts})
     return batch
 
@@ -159,7 +159,7 @@ def agreed_rows(batch: Any) -> int | None:
         # Samples that were not collated, unless they are sub-batches with the same rows.
         return len(batch) if not counts or any(map(_is_scalar, batch[0])) else counts[0]
     if counts and counts[1:]:  # A field of plain numbers, such as labels, settles the matter.
-        fields = [part for _, part in _parts(batch) if type(part) in _PLAIN]
+        fields = [part for _, part in parts_of(batch) if type(part) in _PLAIN]
         sizes = {len(field) for field in fields if all(map(_is_scalar, field))}
         counts = [count for count in counts if count in sizes] or counts
     return counts[0] if counts else None
@@ -175,11 +175,11 @@ def _possible_rows(batch: Any, is_field: bool) -> list[int] | None:
         return [int(batch.batch_sizes[0])]
     if isinstance(batch, Tensor):
         return [batch.size(0)] if batch.ndim else None
-    fields = [_possible_rows(part, is_field=True) for _, part in _parts(batch)]
+    fields = [_possible_rows(part, is_field=True) for _, part in parts_of(batch)]
     known = [counts for counts in fields if counts is not None]
     agreed = [n for n in known[0] if all(n in counts for counts in known)] if known else None
     # A field that is a sequence holds either several inputs, or one entry for each sample.
-    may_be_samples = agreed is not None or all(isinstance(p, Tensor) for _, p in _parts(batch))
+    may_be_samples = agreed is not None or all(isinstance(p, Tensor) for _, p in parts_of(batch))
     if is_field and fields and type(batch) in _PLAIN and may_be_samples:
         return [*(agreed or ()), len(batch)]
     return agreed
@@ -201,7 +201,7 @@ def describe(batch: Any) -> str:
     """The form of `batch` for an error message, such as `tuple(float32[8, 4], int64[8])`."""
     if isinstance(batch, Tensor | np.ndarray):
         return f"{str(batch.dtype).removeprefix('torch.')}{list(batch.shape)}"
-    parts = list(_parts(batch))
+    parts = list(parts_of(batch))
     shown = [f"{k}=" * isinstance(k, str) + describe(v) for k, v in parts[:5] if v is not None]
     inside = ", ".join(shown + ["..."] * (len(parts) > 5))
     return f"{type(batch).__name__}({inside})" if parts else type(batch).__name__
@@ -226,7 +226,7 @@ class _Unlocked:
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def _parts(batch: Any) -> Iterator[tuple[Any, Any]]:
+def parts_of(batch: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(batch, PackedSequence):  # Its batch_sizes must stay on the CPU.
         return ((index, batch[index]) for index in (0, 2, 3))
     if isinstance(batch, tuple | list):
@@ -238,7 +238,7 @@ def _parts(batch: Any) -> Iterator[tuple[Any, Any]]:
     return iter(())
 
 
-def _replace(batch: Any, changed: dict[Any, Any]) -> Any:
+def with_parts(batch: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(batch, tuple | list):
         parts = [changed.get(index, part) for index, part in enumerate(batch)]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)

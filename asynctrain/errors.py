@@ -1,6 +1,7 @@
 """The errors that asynctrain raises, and the checks and notes that explain them."""
 
 import math
+from datetime import timedelta
 from numbers import Integral, Real
 
 
@@ -8,8 +9,19 @@ class StateError(RuntimeError):
     """The call cannot be served at this time or from this place."""
 
 
+class Over(StateError):
+    """Training is over, so the request came too late."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args or ["the run has ended, or is ending"])
+
+
+class Overloaded(RuntimeError):
+    """A queue is full, so the call was refused at once. Nothing of it was taken."""
+
+
 class NonFiniteError(FloatingPointError):
-    """Too many updates in a row had a loss or gradients that were not finite."""
+    """The loss or gradients were not finite: for one sample, or in too many updates in a row."""
 
 
 class CheckpointError(RuntimeError):
@@ -69,3 +81,22 @@ def check_positive(name: str, value: object) -> float:
     if not 0 < float(value) < math.inf:
         raise ValueError(advice)
     return float(value)
+
+
+def check_seconds(name: str, value: object) -> float:
+    """Return `value` as a float, or say what is wrong with it."""
+    advice = f"{name} must be a number of seconds of at least 0, such as {name}=0.01; got {value!r}"
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(advice)
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(advice)
+    return float(value)
+
+
+def check_every(every: object) -> tuple[int | None, float | None]:
+    """An `every=` as either a count or a number of seconds."""
+    if not isinstance(every, timedelta):
+        return None if every is None else check_count("every", every), None
+    if every <= timedelta():
+        raise ValueError(f"every must be above 0, such as timedelta(minutes=5); got {every!r}")
+    return None, every.total_seconds()

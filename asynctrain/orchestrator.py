@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 
 from .checkpoints.manifest import PathName
+from .data.inbox.inbox import Inbox
 from .data.source import Batches
 from .distributed.rendezvous import Rank, find_rank
 from .engine.lifecycle import Phase
@@ -75,7 +76,7 @@ class Orchestrator:
 
     async def fit(
         self,
-        train: Batches,
+        train: Batches | Inbox,
         validation: Batches | Validation | None = None,
         *,
         epochs: int | None = None,
@@ -87,7 +88,8 @@ class Orchestrator:
         """Train to the end. Cancelling this stops the run, and waits until it has stopped.
 
         Args:
-            train: A DataLoader, `Arrays`, `Partitions`, or any plain or async iterable of batches.
+            train: A DataLoader, `Arrays`, `Partitions`, an `Inbox`, or any plain or async iterable
+                of batches.
             validation: Such a source to score at each epoch's end, or a `Validation`.
             epochs: How many passes to make. None is one or, with `max_steps`, as many as it takes.
             max_steps: The update after which to finish.
@@ -112,7 +114,7 @@ class Orchestrator:
 
     def open_run(
         self,
-        train: Batches,
+        train: Batches | Inbox,
         validation: Batches | Validation | None = None,
         *,
         epochs: int | None = None,
@@ -174,4 +176,4 @@ class Orchestrator:
                 raise life.supervisor.failure or StateError("the run ended before it was ready")
             _trained[id(setup.recipe)] = setup.recipe
             life.enter(Phase.STARTING)
-            yield Run(setup, life, controls, engine.bus)
+            yield Run(life, controls, engine.bus)

@@ -2,51 +2,48 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
-from torch import nn
-
+from .callables import is_plain
 from .checkpoints.manifest import PathName
-from .engine.lifecycle import Controls, Lifecycle, Over, Phase
+from .engine.lifecycle import Controls, Lifecycle, Phase
 from .engine.result import Result
-from .errors import StateError, check_count, check_rate
+from .errors import Over, StateError, check_count, check_rate
 from .events.bus import Bus
+from .events.context import Context
 from .events.plugin import check_kinds
 from .events.queues import EventStream
 from .events.types import PostUpdate
-from .runtime.claims import refuse_if_claimed
-from .runtime.executor import run_once
-from .serving.server import Prediction, Server, Snapshot
-from .training.setup import Setup
+from .serving.served import Served
+from .serving.server import Serving
 
 T = TypeVar("T")
 
 State = Literal["running", "paused", "stopping", "finished", "stopped", "failed"]
 
 
-class Run:
+class Run(Served):
     """Made by `Orchestrator.open_run`. Cancelling one of its calls affects that caller alone.
 
-    Its async methods raise the run's failure if it has failed. They raise `StateError` inside a
-    hook, where they would wait for the training that is waiting for the hook.
+    Its async methods raise the run's failure if it has failed, except that the last whole snapshot
+    is still served. They raise `StateError` inside a hook, where they would wait for the training
+    that is waiting for the hook.
     """
 
-    def __init__(self, setup: Setup, life: Lifecycle, controls: Controls, bus: Bus) -> None:
-        self._life, self._supervisor, self._controls, self._bus = (
-            life,
-            life.supervisor,
-            controls,
-            bus,
-        )
-        with_the_model = partial(_with_the_final_model, life, controls)
-        self._afterwards = Server(setup, life.supervisor, with_the_model, run_once)
+    def __init__(self, life: Lifecycle, controls: Controls, bus: Bus) -> None:
+        self._life, self._supervisor = life, life.supervisor
+        self._controls, self._bus = controls, bus
 
     @property
     def step(self) -> int:
         """How many updates replica 0 has made."""
         return self._controls.step
+
+    @property
+    def revision(self) -> int:
+        """How many edits and restores there have been, each of which gave a step other weights."""
+        return self._controls.revision
 
     @property
     def state(self) -> State:
@@ -132,39 +129,39 @@ class Run:
         """
         return await self._control("save", lambda: self._controls.save(Path(folder).absolute()))
 
-    async def snapshot(self, *, max_lag: int = 0) -> Snapshot:
-        """A copy of the model that is at most `max_lag` updates older than this call.
+    async def edit(self, function: Callable[[Context], object]) -> None:
+        """Call `function(ctx)` for each replica, on its thread, between two updates.
+
+        It may change the weights, replace layers, and add parameter groups. Each replica draws the
+        same random numbers in it. No snapshot from before the edit is served afterwards.
 
         Args:
-            max_lag: A snapshot that is no older than this is reused, which costs nothing.
+            function: A plain function of a `Context`, as a hook on a replica's event gets.
 
         Raises:
-            TypeError: If the model cannot be copied. The message says why.
+            StateError: If training is over, or the run has `distributed=True`.
+            Exception: Whatever the function raised. A note on it says whether the run goes on,
+                which it does if nothing had been changed.
         """
-        lag = check_count("max_lag", max_lag, least=0)
-        return await self._control(
-            "snapshot", lambda: self._controls.snapshot(lag), lambda: self._afterwards.snapshot(0)
-        )
+        if not is_plain(function, 1):
+            raise TypeError(f"edit takes a plain function `def edit(ctx)`; got {function!r}")
+        await self._control("edit", lambda: self._controls.edit(function))
 
-    async def predict(self, inputs: Any, *, max_lag: int = 0) -> Prediction:
-        """Call such a snapshot, off the loop. A tuple goes by position, a mapping by keyword.
+    async def restore(self, checkpoint: PathName) -> None:
+        """Take the weights and the optimizer's state back. `step`, the schedule and the data go on.
+
+        With a `Checkpointer`, the result is on disk when this returns.
 
         Args:
-            inputs: What the model is called with. Its tensors are moved to the model's device.
-            max_lag: How many updates older than this call the weights may be.
-
-        Returns:
-            The model's output, and the step whose weights it had.
+            checkpoint: A checkpoint, or a folder of them. One that holds the weights alone clears
+                the optimizer's state.
 
         Raises:
-            Exception: Whatever the model raised. The run goes on.
+            CheckpointError: If it is absent, damaged or another model's. Nothing has changed then.
+            StateError: If training is over, or the run has `distributed=True` or a `RemoteServer`.
         """
-        lag = check_count("max_lag", max_lag, least=0)
-        return await self._control(
-            "predict",
-            lambda: self._controls.predict(inputs, lag),
-            lambda: self._afterwards.predict(inputs, 0),
-        )
+        path = Path(checkpoint).absolute()
+        await self._control("restore", lambda: self._controls.restore(path))
 
     def stop(self, message: str = "stop was called") -> None:
         """Ask the run to end at the highest update begun. Any thread may call this.
@@ -184,37 +181,24 @@ class Run:
             raise supervisor.failure
         return self._controls.result()
 
-    def _check(self, call: str) -> None:
+    def _server(self) -> Serving:
+        return self._controls.serving
+
+    def _refuse_in_a_hook(self, call: str) -> None:
         self._bus.hooks.refuse_inside(f"run.{call}()")
+
+    def _check(self, call: str) -> None:
+        self._refuse_in_a_hook(call)
         if self._supervisor.failure is not None:
             raise self._supervisor.failure
 
-    async def _control(
-        self,
-        call: str,
-        live: Callable[[], Awaitable[T]],
-        afterwards: Callable[[], Awaitable[T]] | None = None,
-    ) -> T:
+    async def _control(self, call: str, live: Callable[[], Awaitable[T]]) -> T:
         self._check(call)
         with suppress(Over):
             if self._life.phase < Phase.OVER:
                 return await live()
-        if afterwards is not None:
-            await self._supervisor.until(lambda: self._life.phase is Phase.OVER)
         self._check(call)
-        if afterwards is None:
-            raise StateError(
-                f"run.{call}() came too late: training is over. A Checkpointer saves at the end, "
-                "and resume_from= goes on from there"
-            )
-        return await afterwards()
-
-
-async def _with_the_final_model(
-    life: Lifecycle, controls: Controls, function: Callable[[nn.Module, int], Any]
-) -> Any:
-    result = controls.result()
-    controls.check_whole()
-    if life.supervisor.ended:
-        refuse_if_claimed(result.model)
-    return await run_once(function, result.model, result.steps)
+        raise StateError(
+            f"run.{call}() came too late: training is over. A Checkpointer saves at the end, "
+            "and resume_from= goes on from there"
+        )

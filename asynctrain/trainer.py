@@ -2,14 +2,20 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from torch import nn
 
 from .callables import accepts, is_async
+from .checkpoints.collector import Collector, Stateful
+from .checkpoints.folders import Folders
+from .checkpoints.manifest import PathName
+from .checkpoints.writer import Writer
 from .distributed.coordinator import Coordinator
 from .distributed.rendezvous import Rank
+from .engine.saving import Outcome, Saver, once_written, resume
 from .errors import StateError, blame
 from .events.bus import Bus
 from .events.plugin_set import PluginSet
@@ -24,17 +30,23 @@ from .runtime.devices import DeviceName
 from .runtime.executor import run_once
 from .runtime.requests import Requests
 from .runtime.supervisor import GRACE, Supervisor
-from .signals import Latch
+from .serving.looks import Looks
+from .serving.served import Served
+from .serving.server import Server, Serving
+from .serving.weights import LocalWeights
+from .signals import Election, Latch
 from .training.building import build_replicas
 from .training.rate import Rates
-from .training.recipe import Recipe, optimizer_names
-from .training.replica import Replica
+from .training.recipe import Recipe, optimizer_names, training_function
+from .training.replica_set import ReplicaSet
 from .training.setup import Setup
 
 T = TypeVar("T")
 
+_START = "use `async with Trainer(recipe) as trainer`, or `await trainer.start()`"
 
-class Trainer:
+
+class Trainer(Served):
     """Makes one update for each `feed`. Use it with `async with`, or `start` and `shutdown`.
 
     Args:
@@ -44,6 +56,8 @@ class Trainer:
         plugins: As for an `Orchestrator`. They get only a replica's events, and none of a run's.
         seed: Makes the same feeds give the same weights.
         grace: How many seconds a shutdown waits for an observer, or a cancelled async hook.
+        resume_from: A checkpoint, or a folder of them, to go on from. An empty or absent
+            folder starts afresh.
 
     Raises:
         TypeError: If an argument is of the wrong kind.
@@ -51,7 +65,9 @@ class Trainer:
     """
 
     _bus: Bus
-    _replica: Replica
+    _replicas: ReplicaSet
+    _saver: Saver
+    _own_server: Server
     _requests: Requests
 
     def __init__(
@@ -63,7 +79,9 @@ class Trainer:
         plugins: Sequence[PluginEntry] = (),
         seed: int | None = None,
         grace: float = GRACE,
+        resume_from: PathName | None = None,
     ) -> None:
+        self._resume_from = None if resume_from is None else Path(resume_from).absolute()
         self._setup = Setup.checked(recipe, 1, device, threads, plugins, seed, grace, Rank())
         self._supervisor: Supervisor | None = None
         self._running = Latch()
@@ -89,7 +107,7 @@ class Trainer:
     @property
     def step(self) -> int:
         """How many updates it has made, skipped ones included."""
-        return self._replica.step if self._running.is_open else 0
+        return self._replicas.step if self._running.is_open else 0
 
     async def start(self) -> None:
         """Build the model and start the plugins. Returns once it is running.
@@ -133,7 +151,9 @@ class Trainer:
         if not batches:
             raise TypeError("feed takes at least one batch, as in `await trainer.feed((x, y))`")
         return await self._ask(
-            "feed", partial(self._update, batches), lambda: not self._replica.worker.is_parked()
+            "feed",
+            partial(self._update, batches),
+            lambda: not self._replicas.first.worker.is_parked(),
         )
 
     async def drain(self) -> None:
@@ -149,8 +169,8 @@ class Trainer:
         """
         if self._running.is_open and not self.is_running and not self._bus.hooks.inside:
             await self._bus.supervisor.changed.until(lambda: self._bus.supervisor.ended)
-            refuse_if_claimed(self._replica.model)
-            return await run_once(self._copy, self._replica.model)
+            refuse_if_claimed(self._replicas.first.model)
+            return await run_once(self._copy, self._replicas.first.model)
         return await self._between_updates("get_model", self._copy)
 
     async def update_model(self, weights: nn.Module | Mapping[str, Any]) -> None:
@@ -163,7 +183,19 @@ class Trainer:
             raise TypeError(
                 f"update_model takes a module or its state_dict(); got {type(weights).__name__}"
             )
-        await self._between_updates("update_model", partial(_load, weights))
+        await self._between_updates("update_model", partial(self._load, weights))
+
+    async def save(self, folder: PathName) -> Path:
+        """Put a checkpoint in `folder` after the feeds made so far, and return its path.
+
+        Later feeds wait only for the copy. A `Trainer` or a run can resume from it.
+
+        Raises:
+            CheckpointError: If another run writes to `folder`, or some state cannot be saved.
+        """
+        outcome: Outcome = Election()
+        await self._ask("save", lambda: self._saver.from_outside(Path(folder).absolute(), outcome))
+        return await once_written(outcome)
 
     async def shutdown(self) -> None:
         """Finish the feeds already made, and end. Raises a failure that no caller has seen."""
@@ -184,7 +216,7 @@ class Trainer:
         self._handler = handler
 
     def _copy(self, model: nn.Module) -> nn.Module:
-        self._replica.check_whole()
+        self._replicas.first.check_whole()
         try:
             return copy_model(model).model
         except CannotCopy as error:
@@ -194,28 +226,77 @@ class Trainer:
             ) from error
 
     async def _serve(self, rates: Rates) -> None:
-        bus, supervisor, requests = self._bus, self._bus.supervisor, self._requests
+        bus, supervisor = self._bus, self._bus.supervisor
         plugins = PluginSet(supervisor.claims, replicas=1, rank=0)
         await plugins.resolve(self._setup.plugins)
         await bus.start(plugins.members)
         alone, wake = Coordinator(Rank()), supervisor.changed.ring
-        (self._replica,) = await build_replicas(self._setup, bus, alone, plugins, rates, wake=wake)
-        await self._replica.emit(TrainerStarted)
-        self._running.count_down()
-        while True:
-            await supervisor.changed.until(
-                lambda: requests or (self._closing and requests.is_empty) or supervisor.stopping
-            )
-            if supervisor.stopping or not requests:
-                break
-            await requests.serve_one()
-        supervisor.stop("shut down")
-        if not supervisor.aborted:
-            await self._replica.emit(TrainerEnded)
-            await bus.catch_up()
+        folders = Folders(supervisor, writes=True)
+        writer = Writer(bus, alone, folders)
+        built = await build_replicas(self._setup, bus, alone, plugins, rates, wake=wake)
+        function = training_function(self._setup.recipe)
+        replicas = self._replicas = await built[0].worker.thread.run(
+            ReplicaSet, built, function, supervisor
+        )
+        parts: dict[str, Stateful] = {
+            "plugins": plugins,
+            "replicas": replicas,
+            "loss": replicas.loss_state,
+            "rate": rates,
+        }
+        collector = Collector(parts, [replicas], lambda: (replicas.step, 0, {}))
+        await replicas.thread.run(resume, collector, replicas, alone, self._resume_from, supervisor)
+        self._saver = Saver(collector, writer, replicas, bus, alone)
+        looks = Looks(replicas, wake)
+        self._own_server = Server(
+            self._setup, supervisor, LocalWeights(replicas, looks, supervisor)
+        )
+        try:
+            await replicas.emit(TrainerStarted)
+            self._running.count_down()
+            await self._serve_until_stopped(looks)
+            supervisor.stop("shut down")
+            if not supervisor.aborted:
+                await replicas.emit(TrainerEnded)
+                await writer.drain()
+                await bus.catch_up()
+        finally:
+            if supervisor.failure is None:
+                self._own_server.outdate()
+            looks.close()
+
+    async def _serve_until_stopped(self, looks: Looks) -> None:
+        supervisor, requests = self._bus.supervisor, self._requests
+
+        def is_over() -> bool:
+            return supervisor.stopping or (self._closing and requests.is_empty)
+
+        while not is_over():
+            await supervisor.changed.until(lambda: requests or looks or is_over())
+            if looks and not supervisor.stopping:
+                await self._replicas.thread.run(looks.take)
+            if requests and not supervisor.stopping:
+                await requests.serve_one()
+
+    def _server(self) -> Serving:
+        if not self._running.is_open:
+            raise StateError(f"serving needs a running trainer: {_START}")
+        return self._own_server
+
+    def _refuse_in_a_hook(self, call: str) -> None:
+        if self._supervisor is not None:
+            self._bus.hooks.refuse_inside(f"trainer.{call}()")
+
+    def _load(self, weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:
+        state = weights.state_dict() if isinstance(weights, nn.Module) else weights
+        if faults := check_fits(model.state_dict(), state):
+            raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
+        model.load_state_dict(state)
+        self._replicas.revision += 1
+        self._own_server.clear()
 
     async def _update(self, batches: tuple[Any, ...]) -> PostUpdate:
-        replica, has_handler = self._replica, self._handler is not None
+        replica, has_handler = self._replicas.first, self._handler is not None
 
         def update() -> None:
             staged = [replica.worker.device.stage(batch) for batch in batches]
@@ -249,7 +330,7 @@ class Trainer:
                 if is_async(self._handler):
                     outcome = self._handler(self, error)
                 else:
-                    outcome = await self._replica.worker.thread.run(self._handler, self, error)
+                    outcome = await self._replicas.thread.run(self._handler, self, error)
                 if isinstance(outcome, Awaitable):
                     await outcome
         finally:
@@ -257,7 +338,7 @@ class Trainer:
 
     async def _between_updates(self, call: str, work: Callable[[nn.Module], T]) -> T:
         def on_thread() -> Awaitable[T]:
-            return self._replica.worker.thread.run(work, self._replica.model)
+            return self._replicas.thread.run(work, self._replicas.first.model)
 
         if self._handling and self._bus.hooks.inside:  # The handler may roll the weights back.
             return await on_thread()
@@ -268,10 +349,7 @@ class Trainer:
     ) -> T:
         supervisor = self._supervisor
         if supervisor is None:
-            raise StateError(
-                f"{call} needs a running trainer: use `async with Trainer(recipe) as trainer`, "
-                "or `await trainer.start()`"
-            )
+            raise StateError(f"{call} needs a running trainer: {_START}")
         self._bus.hooks.refuse_inside(f"trainer.{call}()")
         try:
             if self._closing or supervisor.stopping:
@@ -299,10 +377,3 @@ class Trainer:
 def _refusal(supervisor: Supervisor) -> BaseException:
     why = supervisor.stop_message if supervisor.stopping else "shut down"
     return supervisor.failure or StateError(f"the trainer has ended ({why}); make a new one")
-
-
-def _load(weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:
-    state = weights.state_dict() if isinstance(weights, nn.Module) else weights
-    if faults := check_fits(model.state_dict(), state):
-        raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
-    model.load_state_dict(state)

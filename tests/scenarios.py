@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from helpers import Boom, server
+from helpers import Boom, server, tallies, tally_recipe
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -16,6 +16,7 @@ from zoo import MergingLora
 from asynctrain import (
     Arrays,
     GradientsReady,
+    Inbox,
     Orchestrator,
     Partitions,
     PostUpdate,
@@ -27,7 +28,7 @@ from asynctrain import (
 from asynctrain.testing import tiny_data, tiny_recipe
 from asynctrain_plugins import GradientAveraging, ParameterAveraging, TopK
 
-STEPS, PREFETCH, SAVE_EVERY = 24, 4, 4
+STEPS, PREFETCH, SAVE_EVERY, TALLIES = 24, 4, 4, 160
 BATCHES = tiny_data(7)
 X, Y = map(torch.cat, zip(*BATCHES, strict=True))
 
@@ -94,6 +95,7 @@ SOURCES = {
     "loader": _loader,
     "stream": Stream,
     "partitions": _partitions,
+    "inbox": lambda trip: Inbox(batch_size=2, max_wait=0.001),
 }
 
 
@@ -113,6 +115,11 @@ class Scenario:
     @property
     def repeats(self):
         return self.sync not in ("stale", "unbounded")
+
+    @property
+    def is_exact(self):
+        """Whether replica 0 has, after each step, all that any replica has learned."""
+        return self.sync in ("none", "gradients", "server")
 
     def first_model(self):
         with torch.random.fork_rng([]):
@@ -137,7 +144,9 @@ class Scenario:
 
             return trip
 
-        trips, supervised = {part: tripwire(part) for part in BLAMED}, tiny_recipe().loss
+        is_live = self.source == "inbox"
+        recipe = tally_recipe if is_live else tiny_recipe
+        trips, supervised = {part: tripwire(part) for part in BLAMED}, recipe().loss
 
         def loss(model, batch):
             trips["loss" if model.training else "validation"]()
@@ -175,8 +184,10 @@ class Scenario:
             "writer": hook(StepEnded, every=SAVE_EVERY)(block_the_writer),
         }
         custom = {"update": update, "optimizer": HALVES} if self.is_custom else {}
+        if is_live and self.is_custom:
+            custom = {"update": lambda update: update.minimize(loss)}
         orchestrator = Orchestrator(
-            tiny_recipe(loss=loss, model=model or self.first_model(), **custom),
+            recipe(loss=loss, model=model or self.first_model(), **custom),
             replicas=self.replicas,
             device="cpu",
             threads=1,
@@ -184,7 +195,9 @@ class Scenario:
             isolation=self.isolation if folder else "thread",
             plugins=[*SYNCS[self.sync](), *([hooks[fault]] if fault in hooks else []), *plugins],
         )
-        validation = Validation(BATCHES[:2], every=3, background=self.background)
+        validation = Validation(
+            tallies(1, 2) if is_live else BATCHES[:2], every=3, background=self.background
+        )
         return orchestrator, {
             "train": SOURCES[self.source](trips["source"]),
             "validation": validation if folder else None,
@@ -212,19 +225,22 @@ def awkward():
     return model
 
 
-MODELS = {"plain": tiny_recipe().model, "awkward": awkward}
+MODELS = {"plain": tiny_recipe().model, "awkward": awkward, "tallies": tally_recipe(TALLIES).model}
 
 
 @st.composite
 def scenarios(draw, isolation):
     sync = draw(st.sampled_from(list(SYNCS)))
     fault = draw(st.sampled_from([None, None, None, *BLAMED]))
+    # An Inbox would blame a sample for a loss that fails once.
+    is_live = fault not in ("source", "loss", "function") and draw(st.booleans())
+    sources = list(SOURCES)[2 if fault == "source" else 0 : -1]
     return Scenario(
         isolation=isolation,
-        model=draw(st.sampled_from(list(MODELS))),
+        model="tallies" if is_live else draw(st.sampled_from(["plain", "awkward"])),
         replicas=1 if sync == "none" else draw(st.sampled_from([2, 1, 3])),
         sync=sync,
-        source=draw(st.sampled_from(list(SOURCES)[2 if fault == "source" else 0 :])),
+        source="inbox" if is_live else draw(st.sampled_from(sources)),
         accumulate=draw(st.integers(1, 2)),
         background=draw(st.booleans()),
         is_custom=fault == "function" or draw(st.booleans()),

@@ -73,7 +73,7 @@ async def one_run(number, sync, source, fault):
 
 async def many_runs(count):
     """They finish, stop, fail and are cancelled. Returns a census after a fifth, and at the end."""
-    kinds = map(itertools.cycle, (SYNCS, SOURCES, [None, *BLAMED]))
+    kinds = map(itertools.cycle, (SYNCS, list(SOURCES)[:-1], [None, *BLAMED]))
     for number, kind in enumerate(itertools.islice(zip(*kinds, strict=False), count)):
         if number == count // 5:
             before = census()

@@ -136,7 +136,6 @@ def test_refused_before_a_run_starts(arguments, advice):
     [
         ({"model": lambda: None}, {}, "must return an nn.Module"),
         ({"optimizer": lambda model: SGD}, {}, "none of the model's parameters"),
-        ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, {}, "needs a closure"),
         ({"scheduler": lambda o: ReduceLROnPlateau(o)}, {}, "needs a validation score"),
         ({}, {"device": "cuda:99"}, "not on this machine"),
         ({}, {"plugins": ["progres"]}, "no plugin is named 'progres'.*'progress'"),

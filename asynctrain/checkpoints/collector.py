@@ -71,6 +71,7 @@ class Collector:
                 "the recipe that made it, or load its model.safetensors and start a new run"
             )
         for key, part in self._parts.items():
-            part.load_state_dict(state[key])
+            if key in state:  # A Trainer's checkpoint has no data and no validation.
+                part.load_state_dict(state[key])
         for owner in self._models:
             owner.load_weights(weights)

@@ -18,6 +18,7 @@ from .manifest import (
     EXTRAS,
     MANIFEST,
     PARTIAL,
+    SET_ASIDE,
     STATE,
     Checkpoint,
     NewerFormat,
@@ -101,7 +102,7 @@ def read_newest(path: Path, warn: Callable[[str], object]) -> tuple[Path, Conten
     faults: list[str] = []
     for candidate in reversed(scan(path)):
         try:
-            if candidate.name.startswith("step-"):
+            if candidate.name.startswith("step-") and not (candidate / SET_ASIDE).exists():
                 found = read_newest(candidate, warn)
                 for fault in faults:
                     warn(f"resuming from {candidate.name}, since {fault}")
@@ -116,6 +117,15 @@ def read_newest(path: Path, warn: Callable[[str], object]) -> tuple[Path, Conten
             f"{faults[0]}"
         )
     return None
+
+
+def read_any(path: Path, warn: Callable[[str], object]) -> tuple[Path, Contents]:
+    """The checkpoint `path`, even one of weights alone, or the newest resumable one in it."""
+    if not path.is_dir() or is_checkpoint(path):
+        return path, read(read_manifest(path))
+    if (found := read_newest(path, warn)) is None:
+        raise CheckpointError(f"{path} holds no step-... checkpoint; give the path of one")
+    return found
 
 
 def _load(file: Path) -> Any:

@@ -18,7 +18,7 @@ PathName: TypeAlias = str | os.PathLike[str]
 
 FORMAT, VERSION = "asynctrain-checkpoint", 2
 MANIFEST, WEIGHTS, STATE = "manifest.json", "model.safetensors", "state.pt"
-EXTRAS = "extras.pt"
+EXTRAS, SET_ASIDE = "extras.pt", "set-aside"
 PARTIAL = ".asynctrain-partial-"
 NAME = re.compile(r"(step|best)-(\d{8,})(?:\.(\d+))?")
 _MAX_BYTES = 2**20
@@ -44,6 +44,8 @@ class Checkpoint:
     metrics: Mapping[str, float]
     """The scores of those weights, or for a resumable checkpoint, the last scores before it."""
     files: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    is_set_aside: bool = False
+    """Whether a run has gone on from an earlier one, so that this is used only if it is named."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -58,6 +60,13 @@ class Checkpoint:
                 raise damaged(self.path, f"{name} has {size} bytes, not {expected['bytes']}")
             if _hash_file(file) != expected["sha256"]:
                 raise damaged(self.path, f"{name} has been altered")
+
+    def set_aside(self, aside: bool = True) -> None:
+        """Keep it from being deleted, or taken as its folder's newest. False undoes that."""
+        if aside:
+            (self.path / SET_ASIDE).touch()
+        else:
+            (self.path / SET_ASIDE).unlink(missing_ok=True)
 
     def delete(self) -> bool:
         """Remove it, and return True, unless someone has put files of their own in it."""
@@ -144,6 +153,7 @@ def read_manifest(path: Path) -> Checkpoint:
         resumable=STATE in fields["files"],
         metrics={k: math.nan if v is None else v for k, v in fields["metrics"].items()},
         files=fields["files"],
+        is_set_aside=(path / SET_ASIDE).exists(),
     )
 
 

@@ -12,9 +12,10 @@ from .weights import fitted
 def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its state with every key of the newest version, and its weights by `model`'s own names."""
     assert contents.state is not None
-    state: dict[str, Any] = {"loss": {}, "order_seed": None} | contents.state
-    state["data"] = dict.fromkeys(["rows", "random_after", "last_batch"]) | state["data"]
-    state["data"]["epoch"] = contents.epoch
+    state: dict[str, Any] = {"loss": {}} | contents.state
+    if "data" in state:  # A Trainer has none.
+        state["data"] = dict.fromkeys(["rows", "random_after", "last_batch"]) | state["data"]
+        state["data"]["epoch"] = contents.epoch
     state["replicas"] = [_defaults(each) | each for each in state["replicas"]]
 
     # The names differ if only one of the saved model and this one is under torch.compile.
@@ -31,7 +32,7 @@ def _defaults(replica: dict[str, Any]) -> dict[str, Any]:
     empty: dict[str, Any] = {
         key: {} for key in ("groups", "settings", "switches", "totals", "held", "update")
     }
-    return empty | {"schedule": [replica["step"], 0], "applies": replica["step"]}
+    return empty | {"schedule": [replica["step"], 0], "applies": replica["step"], "revision": 0}
 
 
 def _rename(state: Any, names: dict[str, str]) -> Any:

@@ -12,8 +12,8 @@ from ..models.copying import copy_model
 from ..models.members import check_fits, match_names, plain_name
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.logs import get_logger
-from .files import read, read_newest
-from .manifest import PathName, is_checkpoint, read_manifest
+from .files import read_any
+from .manifest import PathName
 
 
 def load_checkpoint(path: PathName, model: nn.Module) -> None:
@@ -33,13 +33,7 @@ def load_checkpoint(path: PathName, model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_checkpoint takes a path and then a module; got {type(model)}")
     refuse_if_claimed(model)
-    path = Path(path)
-    if path.is_dir() and not is_checkpoint(path):
-        if (found := read_newest(path, get_logger().warning)) is None:
-            raise CheckpointError(f"{path} holds no step-... checkpoint; give the path of one")
-        path, contents = found
-    else:
-        contents = read(read_manifest(path))
+    path, contents = read_any(Path(path), get_logger().warning)
     weights = fitted(
         model, contents.weights["model"], (contents.state or {}).get("module_versions")
     )

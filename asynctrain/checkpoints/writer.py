@@ -36,16 +36,23 @@ class Writer:
             await self._writing[kind].wait()
 
     async def save(
-        self, path: Path, thread: Executor, collect: Callable[[], Contents], *, fatal: bool
+        self,
+        path: Path,
+        thread: Executor,
+        collect: Callable[[], Contents],
+        *,
+        fatal: bool,
+        then: Callable[[], None] = lambda: None,
     ) -> Election[Exception | None]:
         """Copy on `thread` what `collect` returns, and return the signal of the write's end.
 
-        That holds the write's error, if any, which also fails the run if it is `fatal`.
+        That holds the write's error, if any, which also fails the run if it is `fatal`. `then` is
+        called on the writer's thread once the checkpoint is on disk.
         """
         kind = path.name.partition("-")[0]
         await self.make_room(kind)
         contents = await thread.run(self._copy, self._freezers[kind], collect)
-        self._writing[kind] = self._thread.submit(self._write, path, contents, fatal)
+        self._writing[kind] = self._thread.submit(self._write, path, contents, fatal, then)
         return self._writing[kind]
 
     async def drain(self) -> None:
@@ -63,7 +70,9 @@ class Writer:
         )
         return add_other_ranks(self._coordinator, contents)
 
-    def _write(self, path: Path, contents: Contents, fatal: bool) -> Exception | None:
+    def _write(
+        self, path: Path, contents: Contents, fatal: bool, then: Callable[[], None]
+    ) -> Exception | None:
         if self._coordinator.rank:
             return None
         try:
@@ -74,6 +83,9 @@ class Writer:
             if fatal:
                 self._bus.supervisor.fail(error)
             return error
+        then()
         self._bus.supervisor.tell("saved", step=contents.step, path=str(path))
-        self._bus.announce(CheckpointSaved(step=contents.step, path=path))
+        self._bus.announce(
+            CheckpointSaved(step=contents.step, path=path, resumable=contents.state is not None)
+        )
         return None

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from ..batch import Batch, describe
 from .arrays import Arrays, share_of
+from .inbox.inbox import Inbox
+from .inbox.source import InboxSource
 from .partitions.partitions import Partitions
 from .partitions.source import PartitionSource
 from .passes import AsyncPass, IteratorPass
@@ -16,8 +18,14 @@ from .reuse import ReuseCheck
 from .source import Batches, Bookmark, Pass, Reading, Role, Source
 
 
-def make_source(batches: Batches, role: Role, share: slice = slice(None)) -> Source:
+def make_source(
+    batches: Batches | Inbox | Source, role: Role, share: slice = slice(None)
+) -> Source:
     """Check what the user gave. Of Arrays and Partitions, a job's process reads only a `share`."""
+    if isinstance(batches, Source):
+        return batches
+    if isinstance(batches, Inbox):
+        return InboxSource.of(batches, is_a_job=share != slice(None))
     check_batches(batches, role)
     if isinstance(batches, Partitions):
         return PartitionSource(batches, role, share)
@@ -122,6 +130,8 @@ def check_batches(batches: object, role: str) -> None:
         )
     elif isinstance(batches, Iterable | AsyncIterable) and not isinstance(batches, str | bytes):
         return
+    elif isinstance(batches, Inbox):
+        fix = "an Inbox gives each sample only once, so it is only for training"
     elif callable(batches):
         fix = "call it, and pass what it returns"
     else:

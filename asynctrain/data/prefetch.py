@@ -31,6 +31,7 @@ class Order(NamedTuple):
     """Where the pass begins, if anyone will want to know where it has got to."""
     where: Callable[[], str]
     """Says what the run is doing, for an error."""
+    round_size: int = 1
 
 
 class Prefetch:
@@ -57,7 +58,13 @@ class Prefetch:
 
             return RandomStream(order.seed, supervisor.name, order.source.name, gives_up)
 
-        reading = Reading(order.start or Bookmark(), make_stream, supervisor.warn_once, most_held)
+        reading = Reading(
+            order.start or Bookmark(),
+            make_stream,
+            supervisor.warn_once,
+            most_held,
+            order.round_size,
+        )
         self.reader = order.source.open(reading)
 
     def allow(self, needed: int, ahead: int) -> None:

@@ -5,9 +5,11 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import anyio
 from torch import Tensor
 
 from ..runtime.randomness import RandomStream
+from ..runtime.supervisor import Supervisor
 from .samplers import EpochSetter, restore_parts, save_parts
 
 Batches: TypeAlias = Iterable[Any] | AsyncIterable[Any]
@@ -49,6 +51,8 @@ class Reading(NamedTuple):
     warn: Callable[[str], object]
     most_held: int
     """How many batches the run may hold at a time."""
+    round_size: int
+    """How many batches are dispatched together."""
 
 
 class Pass:
@@ -94,7 +98,10 @@ class Source:
     """Whether it is used up after one pass."""
     has_state = False
     """Whether the user's object has a `state_dict()` that says where it is."""
-
+    may_be_empty = False
+    """Whether it is no error if it gives no batch at all."""
+    most_rounds_ahead: int | None = None
+    """A limit on reading ahead, besides the run's `prefetch`."""
     has_a_fixed_length = True
     """Whether `length` gives the same before a run has started as afterwards."""
 
@@ -104,6 +111,15 @@ class Source:
         self.set_epoch = EpochSetter(batches)
         self.was_rewound = False
         """Whether it has been given a saved state, and has not finished a pass since."""
+
+    def begin(self, supervisor: Supervisor) -> None:
+        """Called on the loop, before anything else of a run."""
+
+    def tell(self, news: str, *args: Any) -> None:
+        """What has become of its batches, for a source that answers for them. From any thread."""
+
+    async def until_a_save_is_wanted(self) -> None:
+        await anyio.sleep_forever()
 
     def open(self, reading: Reading) -> Pass:
         """Called on the loop, so it leaves the user's code to the first `read`."""

@@ -3,37 +3,44 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..checkpoints.collector import Collector
 from ..checkpoints.folders import Folders
-from ..checkpoints.ranks import read_own
 from ..checkpoints.writer import Writer
 from ..data.dispatcher import Dispatcher, Rounds
+from ..data.inbox.ledger import Verdict
+from ..data.inbox.source import InboxSource
 from ..data.prefetch import Order
 from ..data.progress import DataProgress, measure
 from ..data.voting import VotingDispatcher
 from ..distributed.coordinator import Coordinator, make_coordinator
+from ..errors import check_every
 from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..events.scope import Services
+from ..events.types import CheckpointDue
 from ..runtime.randomness import derive_seed
 from ..serving.server import Server
+from ..serving.weights import LocalWeights
 from ..training.building import build_replicas
 from ..training.rate import Rates
 from ..training.recipe import optimizer_names, training_function
 from ..training.replica_set import ReplicaSet
+from ..training.screening import Intake, Verdicts
 from ..training.setup import Setup
 from ..validation.scorer import Scorer
 from ..validation.validator import Policy, Validator
 from .agreement import DataSeed, agree_on_the_plan
-from .controls import on_the_prediction_thread, with_the_parked_model
+from .alarms import Alarms
 from .epochs import Epochs
 from .lifecycle import Lifecycle
 from .parking import Parking
 from .plan import Plan
+from .revising import Reviser
 from .run_events import RunEvents
-from .saving import CollectiveSaver, Saver
+from .saving import CollectiveSaver, Saver, resume
 
 PluginStates = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -49,6 +56,9 @@ class Parts:
     server: Server
     events: RunEvents
     epochs: Epochs
+    reviser: Reviser
+    alarms: Alarms
+    resumed_from: Path | None
 
 
 class Assembly:
@@ -70,14 +80,15 @@ class Assembly:
             lock_folder=self._folders.reserve,
         )
         self.bus = Bus(supervisor, services)
-        self._predicting = supervisor.executor("predict")  # It is closed after the plugins.
 
     async def build(self, plugins_elsewhere: PluginStates | None) -> Parts:
         setup, plan, supervisor = self._setup, self._plan, self._supervisor
         bus, coordinator, plugins = self.bus, self.coordinator, self.plugins
+        plan.source.begin(supervisor)
         await coordinator.join("fit")
         await plugins.resolve(setup.plugins)
         await bus.start(plugins.members)
+        plan.source.tell("ready", bool(bus.hooks.on(CheckpointDue)))
         await agree_on_the_plan(coordinator, plan, plugins, len(setup.devices))
         # It is closed before the observers are drained, so that they hear of its last checkpoint.
         writer = Writer(bus, coordinator, self._folders)
@@ -85,7 +96,14 @@ class Assembly:
         progress = DataProgress(plan.source, setup.seed, supervisor)
         pace = None if plugins.in_lockstep else plan.pace
         built = await build_replicas(
-            setup, bus, coordinator, plugins, self.rates, wake=progress.wake, pace=pace
+            setup,
+            bus,
+            coordinator,
+            plugins,
+            self.rates,
+            wake=progress.wake,
+            pace=pace,
+            intake=self._make_intake(),
         )
         thread = built[0].worker.thread
         replicas = await thread.run(ReplicaSet, built, training_function(setup.recipe), supervisor)
@@ -106,25 +124,58 @@ class Assembly:
             [replicas, validator],
             lambda: (replicas.step, progress.epoch, validator.metrics),
         )
-        await thread.run(self._resume, collector, replicas, progress)
+        resumed_from = await thread.run(
+            resume, collector, replicas, coordinator, plan.resume_from, supervisor
+        )
+        if resumed_from and plan.goes_on:  # A stream is given as many epochs again.
+            plan.epochs += progress.epochs_done
 
         make_saver = CollectiveSaver if coordinator.needs_consensus else Saver
         saver = make_saver(
-            collector, writer, replicas, bus, coordinator, validator.reporting, plugins_elsewhere
+            collector,
+            writer,
+            replicas,
+            bus,
+            coordinator,
+            validator.reporting,
+            plugins_elsewhere,
+            plan.source.tell,
         )
-        parking = Parking(self._life, progress, saver, bus, coordinator, replicas.track)
-        server = Server(
-            setup,
-            supervisor,
-            partial(with_the_parked_model, parking.requests, replicas),
-            partial(on_the_prediction_thread, self._predicting),
-        )
+        parking = Parking(self._life, progress, saver, bus, coordinator, replicas)
+        server = Server(setup, supervisor, LocalWeights(replicas, parking.looks, supervisor))
         events = RunEvents(bus, replicas, saver, server)
         open_the_source = partial(self._open_the_source, replicas, progress, seed, collector)
         epochs = Epochs(
             plan, replicas, progress, open_the_source, parking, validator, events, bus, coordinator
         )
-        return Parts(replicas, progress, validator, writer, saver, parking, server, events, epochs)
+        reviser = Reviser(setup, replicas, bus, plugins, server)
+        alarms = Alarms(
+            self._life, bus, plan.source, replicas, progress, parking, validator, saver, events
+        )
+        return Parts(
+            replicas,
+            progress,
+            validator,
+            writer,
+            saver,
+            parking,
+            server,
+            events,
+            epochs,
+            reviser,
+            alarms,
+            resumed_from,
+        )
+
+    def _make_intake(self) -> Intake | None:
+        source = self._plan.source
+        if not isinstance(source, InboxSource):
+            return None
+
+        def tell(*fields: Any) -> None:
+            source.tell("verdict", Verdict(*fields))
+
+        return Intake(source.collate, source.batch_size, Verdicts(tell, self.plugins.in_lockstep))
 
     async def _make_validator(self, replicas: ReplicaSet, writer: Writer) -> Validator:
         plan, coordinator, scorer = self._plan, self.coordinator, None
@@ -140,27 +191,12 @@ class Assembly:
             await scorer.open()
         is_inline = coordinator.needs_consensus
         policy = Policy(
-            every=None if validation is None else validation.every,
+            *check_every(None if validation is None else validation.every),
             in_background=validation is not None and validation.background and not is_inline,
             is_inline=is_inline,
             with_a_stand_in=plan.is_steered and not is_inline,
         )
         return Validator(scorer, policy, replicas, self.bus, coordinator, writer)
-
-    def _resume(self, collector: Collector, replicas: ReplicaSet, progress: DataProgress) -> None:
-        plan, supervisor = self._plan, self._supervisor
-        found = plan.resume_from and read_own(
-            self.coordinator, plan.resume_from, supervisor.log().warning
-        )
-        if found:
-            collector.restore(
-                *found,
-                replicas.model,
-                lambda state, files: replicas.misfits(state["replicas"], files),
-            )
-            if plan.goes_on:  # A stream is given as many epochs again.
-                plan.epochs += progress.epochs_done
-            supervisor.tell("resumed", step=replicas.step, path=str(found[0]))
 
     async def _open_the_source(
         self, replicas: ReplicaSet, progress: DataProgress, seed: DataSeed, collector: Collector
@@ -170,15 +206,19 @@ class Assembly:
         if self._folders.expects_saves:
             self._folders.expects_saves = False
             await replicas.thread.run(collector.check_savable)
+        size = plan.accumulate * (len(replicas.all) if self.plugins.in_lockstep else 1)
         order = Order(
             plan.source,
             [replica.worker.device for replica in replicas.all],
             derive_seed(seed.value, "data", epoch),
             start,
             lambda: f"epoch {epoch}, with replica 0 at step {steps[0]}",
+            size,
         )
         most = plan.max_steps - replicas.step
-        rounds = Rounds(plan.prefetch, plan.accumulate, most, self.plugins.in_lockstep)
+        ahead = plan.source.most_rounds_ahead
+        prefetch = plan.prefetch if ahead is None else min(plan.prefetch, ahead * size)
+        rounds = Rounds(prefetch, plan.accumulate, most, self.plugins.in_lockstep)
         arguments = (self._supervisor, order, rounds, replicas.track)
         if self.coordinator.needs_consensus:
             return VotingDispatcher(partial(self.rates.vote, self.coordinator.control), *arguments)

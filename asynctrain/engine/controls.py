@@ -1,42 +1,43 @@
-"""How a run in this process is steered: everything is served while its replicas are parked."""
+"""How a run in this process is steered: what changes or saves it is served while it is parked."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
-from torch import nn
-
-from ..errors import Aborted
-from ..runtime.executor import Executor
-from ..runtime.requests import Requests
-from ..serving.server import Prediction, Server, Snapshot
+from ..checkpoints.files import read_any
+from ..data.source import Source
+from ..errors import Over
+from ..events.context import Context
+from ..events.types import CheckpointDue
+from ..runtime.executor import run_once
 from ..signals import Election
 from ..training.rate import Rates
-from ..training.replica_set import ReplicaSet
-from .lifecycle import Lifecycle, Over, Phase
-from .parking import Parking
+from .assembly import Parts
+from .lifecycle import Lifecycle, Phase
 from .result import Result
-from .saving import Outcome, Saver
+from .saving import Outcome, once_written
 
 
 class LocalControls:
     def __init__(
         self,
         life: Lifecycle,
-        parking: Parking,
-        replicas: ReplicaSet,
+        parts: Parts,
         rates: Rates,
-        saver: Saver,
-        server: Server,
+        source: Source,
         make_result: Callable[[], Result],
     ) -> None:
-        self._life, self._supervisor, self._parking = life, life.supervisor, parking
-        self._replicas, self._rates, self._saver, self._server = replicas, rates, saver, server
-        self._make_result = make_result
+        self.serving = parts.server
+        self._life, self._supervisor, self._parts = life, life.supervisor, parts
+        self._parking, self._replicas = parts.parking, parts.replicas
+        self._rates, self._source, self._make_result = rates, source, make_result
 
     @property
     def step(self) -> int:
         return self._replicas.step
+
+    @property
+    def revision(self) -> int:
+        return self._replicas.revision
 
     @property
     def is_paused(self) -> bool:
@@ -48,6 +49,7 @@ class LocalControls:
         return self._make_result()
 
     def check_whole(self) -> None:
+        """Raise StateError if the model was left in the middle of an update."""
         self._replicas.first.check_whole()
 
     async def pause(self) -> None:
@@ -71,21 +73,44 @@ class LocalControls:
 
         async def copy() -> None:
             self._refuse_if_ending()
-            await self._saver.from_outside(folder, outcome)
+            await self._parts.saver.from_outside(folder, outcome)
 
         await self._parking.requests.ask(copy, self._replicas.is_model_at_hand)
         if not await self._supervisor.until(lambda: outcome.is_decided):
             raise Over
-        path, written = outcome.winner
-        if (error := await written.wait()) is not None:
-            raise error
-        return path
+        return await once_written(outcome)
 
-    async def snapshot(self, max_lag: int) -> Snapshot:
-        return await self._server.snapshot(self.step - max_lag)
+    async def edit(self, function: Callable[[Context], object]) -> None:
+        reviser = self._parts.reviser
+        reviser.check("edit")
+        await self._with_the_models(lambda: reviser.edit(function))
 
-    async def predict(self, inputs: Any, max_lag: int) -> Prediction:
-        return await self._server.predict(inputs, self.step - max_lag)
+    async def restore(self, path: Path) -> None:
+        parts, supervisor = self._parts, self._supervisor
+        parts.reviser.check("restore")
+        found = await run_once(read_any, path, supervisor.log().warning)
+
+        async def restore_and_save() -> None:
+            await parts.reviser.restore(*found)
+            self._source.tell("restore")
+            try:
+                await parts.events.emit(CheckpointDue(step=self.step))
+            except Exception as error:
+                supervisor.fail(error)
+
+        await self._with_the_models(restore_and_save)
+        await parts.saver.drain()
+        if supervisor.failure is not None:
+            raise supervisor.failure
+
+    async def _with_the_models(self, change: Callable[[], Awaitable[None]]) -> None:
+        async def unless_ending() -> None:
+            self._refuse_if_ending()
+            await change()
+
+        await self._parking.requests.ask(
+            unless_ending, self._parts.validator.is_done_with_the_model
+        )
 
     def _is_at_rest(self) -> bool:
         return self._parking.is_resting and self._life.phase < Phase.ENDING
@@ -93,21 +118,3 @@ class LocalControls:
     def _refuse_if_ending(self) -> None:
         if self._life.phase >= Phase.ENDING:
             raise Over
-
-
-async def with_the_parked_model(
-    requests: Requests, replicas: ReplicaSet, function: Callable[[nn.Module, int], Any]
-) -> Any:
-    def call() -> Awaitable[Any]:
-        return replicas.thread.run(function, replicas.model, replicas.step)
-
-    return await requests.ask(call, replicas.is_model_at_hand)
-
-
-async def on_the_prediction_thread(thread: Executor, function: Callable[[], Any]) -> Any:
-    if thread.closed:
-        raise Over
-    try:
-        return await thread.run(function)
-    except Aborted:
-        raise Over from None

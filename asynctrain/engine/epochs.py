@@ -60,7 +60,8 @@ class Epochs:
             if stopping:
                 return False
             if not had_data:
-                if progress.epoch > 1 and (plan.goes_on or plan.epochs == math.inf):
+                is_spent = progress.epoch > 1 and (plan.goes_on or plan.epochs == math.inf)
+                if is_spent or plan.source.may_be_empty:
                     return True  # A stream that has no more to give.
                 raise blame(
                     plan.source.emptiness(), f"the training source, in epoch {progress.epoch}"
@@ -91,7 +92,8 @@ class Epochs:
         before, most = replicas.step, self.plan.max_steps
         intervals = [self.validator.every, *(h.every for _, h in self.bus.hooks.on(StepEnded))]
         dispatcher.allow(min([most - before, *(n - before % n for n in intervals if n)]))
-        if self.parking.requests or supervisor.pausing:  # Since the processes last met.
+        # These may have come since the processes last met.
+        if self.parking.requests or supervisor.pausing or self.validator.is_due:
             dispatcher.halt()
         await supervisor.together(
             *(
@@ -103,18 +105,25 @@ class Epochs:
             self.validator.note_a_step()
             # The observers have been told of each step as it ended.
             await self.events.emit(StepEnded(step=replicas.step, epoch=epoch), observed=False)
-            if replicas.step < most:
-                await self.validator.score_if_owed(epoch, self.parking.rest)
+        if (
+            await self.validator.note_the_time() or replicas.step > before
+        ) and replicas.step < most:
+            await self.validator.score_if_owed(epoch, self.parking.rest)
 
     def _updates(self, replica: Replica, dispatcher: Dispatcher) -> None:
         """What a replica's thread does in one burst."""
         bus, epoch, worker = self.bus, self.progress.epoch, replica.worker
+
+        looks = self.parking.looks
+        asked = looks.waiting if replica is self.replicas.first else ()
 
         def flush_the_events() -> None:
             replica.reports.settle()
             bus.delivery.flush_soon()
 
         def before_idling() -> None:
+            if asked:
+                looks.take()
             flush_the_events()
             worker.track.switch(SYNC if worker.is_parked() or dispatcher.is_uneven else DATA)
 
@@ -123,6 +132,8 @@ class Epochs:
         while (
             batches := dispatcher.take(worker.index, before_idling, worker.is_parked)
         ) is not None:
+            if asked:
+                looks.take()
             replica.update(batches, epoch)
             worker.track.switch(DATA)
             del batches

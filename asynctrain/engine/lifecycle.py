@@ -1,21 +1,15 @@
 """The phases of a run, and what its owner can ask of it once it is ready."""
 
 from collections import deque
+from collections.abc import Callable
 from enum import IntEnum, auto
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from ..errors import StateError
+from ..events.context import Context
 from ..runtime.supervisor import Supervisor
-from ..serving.server import Prediction, Snapshot
+from ..serving.server import Serving
 from .result import Result
-
-
-class Over(StateError):
-    """Training is over, so the request came too late."""
-
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args or ["the run has ended, or is ending"])
 
 
 class Phase(IntEnum):
@@ -40,12 +34,15 @@ class Controls(Protocol):
     def step(self) -> int: ...
 
     @property
+    def revision(self) -> int: ...
+
+    @property
+    def serving(self) -> Serving: ...
+
+    @property
     def is_paused(self) -> bool: ...
 
     def result(self) -> Result: ...
-
-    def check_whole(self) -> None:
-        """Raise StateError if the result's model was left in the middle of an update."""
 
     async def pause(self) -> None: ...
 
@@ -55,9 +52,9 @@ class Controls(Protocol):
 
     async def save(self, folder: Path) -> Path: ...
 
-    async def snapshot(self, max_lag: int) -> Snapshot: ...
+    async def edit(self, function: Callable[[Context], object]) -> None: ...
 
-    async def predict(self, inputs: Any, max_lag: int) -> Prediction: ...
+    async def restore(self, path: Path) -> None: ...
 
 
 class Lifecycle:

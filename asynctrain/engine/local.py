@@ -7,12 +7,13 @@ from typing import Literal
 
 from ..data.partitions.source import load_partitions
 from ..data.progress import measure
+from ..errors import Over
 from ..events.types import RunEnded, RunEnding, RunStarted, TrainerEnded, TrainerStarted
 from ..runtime.clock import DATA, SAVING
 from ..training.setup import Setup
 from .assembly import Assembly, Parts, PluginStates
 from .controls import LocalControls
-from .lifecycle import Lifecycle, Over, Phase
+from .lifecycle import Lifecycle, Phase
 from .plan import Plan
 from .result import Result, read_timings
 
@@ -38,9 +39,7 @@ class LocalRun:
         self._starting = time.perf_counter() - self._began
         result = partial(self._result, parts)
         try:
-            await life.hand_over(
-                LocalControls(life, parking, replicas, self.rates, parts.saver, server, result)
-            )
+            await life.hand_over(LocalControls(life, parts, self.rates, self._plan.source, result))
             await self._start(parts)
             is_trained = await parts.epochs.train()
             await self._end(parts, is_trained)
@@ -54,7 +53,10 @@ class LocalRun:
             await parts.events.emit_the_last(outcome)
             life.enter(Phase.OVER)
         finally:
-            server.latest, self._seconds = None, time.perf_counter() - self._began
+            self._seconds = time.perf_counter() - self._began
+            if supervisor.failure is None:
+                server.clear()
+            parking.looks.close()
             parking.requests.close(Over)
             supervisor.changed.ring()
 
@@ -77,9 +79,11 @@ class LocalRun:
             epochs=None if plan.epochs == math.inf else int(plan.epochs),
             total_steps=None if total == math.inf else int(total),
             validates=plan.validation is not None,
+            resumed_from=parts.resumed_from,
         )
         await parts.events.emit(started)
         parts.validator.start()
+        parts.alarms.start()
 
     async def _end(self, parts: Parts, is_trained: bool) -> None:
         replicas, validator, epoch = parts.replicas, parts.validator, parts.progress.epoch

@@ -8,8 +8,9 @@ from ..data.progress import DataProgress
 from ..distributed.coordinator import Coordinator
 from ..errors import Aborted
 from ..events.bus import Bus
-from ..runtime.clock import Track
 from ..runtime.requests import Requests
+from ..serving.looks import Looks
+from ..training.replica_set import ReplicaSet
 from .lifecycle import Lifecycle, Phase
 from .saving import Saver
 
@@ -24,16 +25,26 @@ class Parking:
         saver: Saver,
         bus: Bus,
         coordinator: Coordinator,
-        track: Track,
+        replicas: ReplicaSet,
     ) -> None:
         self._life, self._supervisor = life, life.supervisor
-        self._saver, self._bus, self._coordinator, self._track = saver, bus, coordinator, track
+        self._saver, self._bus, self._coordinator, self._track = (
+            saver,
+            bus,
+            coordinator,
+            replicas.track,
+        )
         self.is_resting = False
 
         def interrupt() -> None:
             progress.halt()
             life.supervisor.changed.ring()
 
+        def wake() -> None:
+            progress.wake()
+            life.supervisor.changed.ring()
+
+        self.looks, self._thread = Looks(replicas, wake), replicas.thread
         self.interrupt = interrupt
         """Brings the replicas to rest, and has the run look at what is asked of it."""
         self.requests = Requests(interrupt)
@@ -58,10 +69,16 @@ class Parking:
             return supervisor.stopping or (until() and not paused)
 
         def has_news() -> bool:
-            return bool(self.requests) or may_go_on() or (until() and activity is not None)
+            return (
+                bool(self.requests or self.looks)
+                or may_go_on()
+                or (until() and activity is not None)
+            )
 
         stopping = False
         while not supervisor.aborted:
+            if self.looks:
+                await self._thread.run(self.looks.take)
             is_waiting, is_saving, stopping = await coordinator.any_of(
                 self.requests or not may_go_on(), self._saver.put_off, supervisor.stopping
             )

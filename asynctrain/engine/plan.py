@@ -4,8 +4,9 @@ import math
 from pathlib import Path
 
 from ..checkpoints.manifest import PathName
+from ..data.inbox.inbox import Inbox
 from ..data.kinds import make_source
-from ..data.source import Batches
+from ..data.source import Batches, Source
 from ..distributed.rendezvous import Rank
 from ..errors import check_count
 from ..validation.options import Validation, source_of
@@ -17,7 +18,7 @@ class Plan:
     def __init__(
         self,
         rank: Rank,
-        train: Batches,
+        train: Batches | Inbox | Source,
         validation: Batches | Validation | None,
         epochs: int | None,
         max_steps: int | None,

@@ -1,6 +1,7 @@
 """Emitting the events of a whole run, while every replica is parked."""
 
 from ..events.bus import Bus
+from ..events.registry import Handler, Registered
 from ..events.types import ReplicaEvent, RunEnded
 from ..serving.server import Server
 from ..training.replica_set import ReplicaSet
@@ -17,11 +18,17 @@ class RunEvents:
 
     async def emit(self, event: object, *, observed: bool = True) -> None:
         if await self._bus.emit_and_wait(event, self._scope, observed=observed):
-            self._server.latest = None
+            self._server.outdate()
         await self._saver.catch_up()
 
+    async def call_one(self, owner: Registered, handler: Handler, event: object) -> None:
+        """For a hook that goes by the clock. `Parking.rest` makes the saves that it asks for."""
+        hooks = self._bus.hooks
+        await self._replicas.thread.run(hooks.dispatch, event, self._scope, (owner, handler))
+        self._server.outdate()
+
     async def emit_on_replicas(self, kind: type[ReplicaEvent]) -> None:
-        self._server.latest = None
+        self._server.outdate()
         await self._replicas.emit(kind)
 
     async def emit_the_last(self, event: RunEnded) -> None:

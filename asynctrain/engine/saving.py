@@ -9,11 +9,13 @@ import anyio
 
 from ..checkpoints.collector import Collector
 from ..checkpoints.manifest import PathName
+from ..checkpoints.ranks import read_own
 from ..checkpoints.writer import Writer
 from ..distributed.coordinator import Coordinator
 from ..errors import CheckpointError
 from ..events.bus import Bus
 from ..runtime.clock import SAVING
+from ..runtime.supervisor import Supervisor
 from ..signals import Election
 from ..training.replica_set import ReplicaSet
 
@@ -21,11 +23,36 @@ Outcome: TypeAlias = Election[tuple[Path, Election[Exception | None]]]
 """Where a checkpoint will be, and the signal of its write's end."""
 
 
+async def once_written(outcome: Outcome) -> Path:
+    path, written = outcome.winner
+    if (error := await written.wait()) is not None:
+        raise error
+    return path
+
+
+def resume(
+    collector: Collector,
+    replicas: ReplicaSet,
+    coordinator: Coordinator,
+    path: Path | None,
+    supervisor: Supervisor,
+) -> Path | None:
+    """Give each part its saved state, on replica 0's thread. Returns the checkpoint, if any."""
+    if not (found := path and read_own(coordinator, path, supervisor.log().warning)):
+        return None
+    collector.restore(
+        *found, replicas.model, lambda state, files: replicas.misfits(state["replicas"], files)
+    )
+    supervisor.tell("resumed", step=replicas.step, path=str(found[0]))
+    return found[0]
+
+
 class Saver:
     """For use while every replica is parked.
 
     No save is made while a score is being announced, for which the validator holds `reporting`.
-    `plugins_elsewhere` fetches the states of the plugins that are in another process.
+    `plugins_elsewhere` fetches the states of the plugins that are in another process. `tell`
+    tells the source of each checkpoint that a hook has asked for, which a resume would start from.
     """
 
     def __init__(
@@ -35,13 +62,16 @@ class Saver:
         replicas: ReplicaSet,
         bus: Bus,
         coordinator: Coordinator,
-        reporting: anyio.Lock,
-        plugins_elsewhere: Callable[[], Awaitable[dict[str, Any]]] | None,
+        reporting: anyio.Lock | None = None,
+        plugins_elsewhere: Callable[[], Awaitable[dict[str, Any]]] | None = None,
+        tell: Callable[..., None] = lambda *news: None,
     ) -> None:
+        self.last_saved: tuple[int, ...] | None = None
+        self._tell = tell
         self.put_off: list[tuple[Path, Outcome | None]] = []
         self._collector, self._writer, self._replicas = collector, writer, replicas
         self._bus, self._coordinator = bus, coordinator
-        self._reporting, self._plugins_elsewhere = reporting, plugins_elsewhere
+        self._reporting, self._plugins_elsewhere = reporting or anyio.Lock(), plugins_elsewhere
 
     async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
         path = await self._new_path(folder)
@@ -54,6 +84,10 @@ class Saver:
     async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
         path = await self._new_path(folder)
         outcome.nominate((path, await self._save(path, fatal=False)))
+
+    async def drain(self) -> None:
+        """Wait until what has been copied is on disk."""
+        await self._writer.drain()
 
     async def catch_up(self) -> None:
         while self.put_off:
@@ -70,7 +104,13 @@ class Saver:
                 await self._bus.settle()
                 plugins = await self._plugins_elsewhere() if self._plugins_elsewhere else {}
                 collect = partial(self._collector.collect, {"plugins": plugins})
-                return await self._writer.save(path, self._replicas.thread, collect, fatal=fatal)
+                thread = self._replicas.thread
+                if not fatal:
+                    return await self._writer.save(path, thread, collect, fatal=False)
+                self.last_saved = self._replicas.version
+                self._tell("checkpoint_taken", path)
+                then = partial(self._tell, "checkpoint_saved", path)
+                return await self._writer.save(path, thread, collect, fatal=True, then=then)
 
 
 class CollectiveSaver(Saver):

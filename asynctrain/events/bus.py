@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 
@@ -9,6 +10,7 @@ import anyio
 from torch import nn
 
 from ..errors import Aborted, StateError
+from ..models.snapshot import Snapshot
 from ..runtime.clock import Track
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
@@ -64,10 +66,13 @@ class Bus:
         track: Track,
         model: nn.Module | None = None,
         save: Save | None = None,
+        snapshot: Callable[[], Snapshot] | None = None,
     ) -> Scope:
         """Where to call hooks on an event that belongs to no one replica."""
         return Scope(
-            thread, track, partial(PluginContext, self, thread=thread, model=model, save=save)
+            thread,
+            track,
+            partial(PluginContext, self, thread=thread, model=model, save=save, snapshot=snapshot),
         )
 
     # Any thread may use these.
@@ -149,7 +154,7 @@ class Bus:
 
     def _start_listeners(self) -> None:
         for owner in self._members:
-            handlers = [handler for handler in owner.handlers if handler.every is not None]
+            handlers = [handler for handler in owner.handlers if handler.is_ever_due]
             for handler in handlers:
                 if handler.interest.waits:
                     self.hooks.add(owner, handler)

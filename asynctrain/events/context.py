@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..models.snapshot import Snapshot
+
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
@@ -87,6 +89,15 @@ class Context(Protocol):
     @property
     def model(self) -> nn.Module:
         """The replica's live model, replica 0's on a run-wide event, or the one that was scored."""
+
+    # In hooks on ValidationEnded.
+
+    @property
+    def snapshot(self) -> Snapshot:
+        """The weights that were scored, which you may keep or pin.
+
+        If the model itself was scored, the first use of this copies it.
+        """
 
     # In hooks on run-wide events, and on ValidationEnded.
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from ..errors import Aborted, StateError, blame
+from ..runtime.executor import await_on_loop
 from ..runtime.supervisor import Supervisor
 from .registry import Handler, Registered
 from .scope import PluginContext, Scope
@@ -26,12 +27,14 @@ def locate(event: object) -> str:
 
 class Hooks:
     def __init__(self, supervisor: Supervisor) -> None:
+        self.timed: list[tuple[Registered, Handler]] = []
+        """Those that are called by the clock, and not when their event is emitted."""
         self._supervisor = supervisor
         self._all: list[tuple[Registered, Handler]] = []
         self._by_kind: dict[type, list[tuple[Registered, Handler]]] = {}
 
     def add(self, owner: Registered, handler: Handler) -> None:
-        self._all.append((owner, handler))
+        (self._all if handler.interval is None else self.timed).append((owner, handler))
         self._by_kind.clear()
 
     def on(self, kind: type) -> list[tuple[Registered, Handler]]:
@@ -39,14 +42,16 @@ class Hooks:
             self._by_kind[kind] = [h for h in self._all if issubclass(kind, h[1].interest.kinds)]
         return self._by_kind[kind]
 
-    def dispatch(self, event: object, scope: Scope) -> None:
+    def dispatch(
+        self, event: object, scope: Scope, only: tuple[Registered, Handler] | None = None
+    ) -> None:
         """Call the hooks that are due, in order, from a job on the scope's thread.
 
         Async ones that are neighbours share one hop to the loop.
         """
         waiting: list[_Call] = []
-        for owner, handler in self.on(type(event)):
-            if not handler.is_due(event):
+        for owner, handler in [only] if only else self.on(type(event)):
+            if not (only or handler.is_due(event)):
                 continue
             ctx = scope[owner]
             if handler.is_async:
@@ -93,7 +98,7 @@ class Hooks:
     def _hop(self, calls: list[_Call], event: object, scope: Scope) -> None:
         before = scope.track.switch(calls[0][0].activity)  # The way there and back is their cost.
         try:
-            scope.thread.await_on_loop(partial(self._await_all, calls, event, scope))
+            await_on_loop(partial(self._await_all, calls, event, scope))
         finally:
             scope.track.switch(before)
 

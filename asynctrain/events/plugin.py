@@ -4,6 +4,7 @@ import functools
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from ..callables import is_async
@@ -12,7 +13,7 @@ from .context import Context
 from .types import ReplicaEvent, Span
 
 F = TypeVar("F", bound=Callable[..., Any])
-Every: TypeAlias = int | Callable[[Any], int | None]
+Every: TypeAlias = int | timedelta | Callable[[Any], int | timedelta | None]
 
 
 class Plugin:
@@ -90,7 +91,9 @@ def hook(
     """Call a function `(event, ctx)` while training waits. An error in it fails the run.
 
     `every` counts steps for the events of a step, epochs for those of an epoch, and otherwise
-    occurrences. It may be a function of the plugin, which returns None for never.
+    occurrences. It may be a function of the plugin, which returns None for never. On
+    StepEnded it may be a `timedelta`: the hook is then called by the clock, even while the run is
+    idle or paused, if the weights have changed since its last call.
 
     A plain function runs on the thread of the replica or worker, and an async one on the loop.
 
@@ -142,7 +145,7 @@ def _declare(decorator: str, interest: Interest) -> Callable[[F], F]:
     check_kinds(interest.kinds, f"@{decorator}(PostUpdate)")
     if interest.waits and Span in interest.kinds:
         raise TypeError("a Span is over when it is sent, so use @observer(Span), not a hook")
-    if not callable(interest.every):
+    if not (callable(interest.every) or isinstance(interest.every, timedelta)):
         check_count("every", interest.every)
     if interest.replica is not None:
         check_count("replica", interest.replica, least=0)

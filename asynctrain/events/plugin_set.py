@@ -52,12 +52,16 @@ class PluginSet:
         """Whether a lock-step sync plugin acts on gradients, so that all replicas step alike."""
         return any(
             getattr(owner.entry, "sync", None) == "lockstep"
-            and any(
-                issubclass(GradientsReady, each.interest.kinds) and each.interest.waits
-                for each in owner.handlers
-            )
+            and _has_a_hook_on(owner, GradientsReady)
             for owner in self.members
         )
+
+    def sync_without_a_hook_on(self, kind: type) -> str | None:
+        """The name of the sync plugin, if there is one and it does not wait for such events."""
+        for owner in self.members:
+            if getattr(owner.entry, "sync", None) and not _has_a_hook_on(owner, kind):
+                return owner.name
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         states = {}
@@ -71,6 +75,11 @@ class PluginSet:
     def load_state_dict(self, states: dict[str, Any]) -> None:
         self.loaded = states
         load_state_dicts(self.members, states)
+
+
+def _has_a_hook_on(owner: Registered, kind: type) -> bool:
+    hooks = [each for each in owner.handlers if each.interest.waits and each.is_ever_due]
+    return any(issubclass(kind, each.interest.kinds) for each in hooks)
 
 
 def stateful(members: list[Registered]) -> Iterator[tuple[str, Plugin]]:

@@ -8,10 +8,10 @@ from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
 from ..callables import accepts, is_async
-from ..errors import check_count
+from ..errors import check_every
 from ..runtime.clock import SYNC
 from .plugin import Declared, Interest, Plugin
-from .types import FREQUENT, EpochEnded, EpochStarted, ReplicaEvent
+from .types import FREQUENT, EpochEnded, EpochStarted, ReplicaEvent, StepEnded
 
 PluginEntry: TypeAlias = Plugin | str | Callable[..., Any]
 
@@ -49,7 +49,12 @@ class Handler:
         self.interest = interest
         self.is_async = is_async(function)
         every = interest.every(owner) if callable(interest.every) else interest.every
-        self.every = None if every is None else check_count("every", every)
+        self.every, self.interval = check_every(every)
+        self.is_ever_due = every is not None
+        if self.interval is not None and not (interest.waits and interest.kinds == (StepEnded,)):
+            raise TypeError(
+                f"{self.name} has a timedelta as every=, which only @hook(StepEnded) takes"
+            )
         self._occurrences = itertools.count(1)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..distributed.rendezvous import Rank
 from ..errors import StateError
+from ..models.snapshot import Snapshot
 from ..runtime.clock import Track
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
@@ -59,12 +60,13 @@ class PluginContext:
         thread: Executor,
         model: nn.Module | None = None,
         save: Save | None = None,
+        snapshot: Callable[[], Snapshot] | None = None,
     ) -> None:
         self._bus = bus
         self._owner = owner
         self.thread = thread
         self._model = model
-        self._save = save
+        self._save, self._snapshot = save, snapshot
         self.replicas = bus.services.replicas
         self.rank, self.world_size, _ = bus.services.rank
         self.event: object = None
@@ -83,6 +85,15 @@ class PluginContext:
                 "the weights may be in mid-update. Use @hook in place of @observer"
             )
         return self._model
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._snapshot is None:
+            raise StateError(
+                "ctx.snapshot is only for a @hook on ValidationEnded. Elsewhere, use ctx.model in "
+                "a hook, or `await run.snapshot()` outside one"
+            )
+        return self._snapshot()
 
     @property
     def interrupted(self) -> bool:
@@ -111,7 +122,8 @@ class PluginContext:
         if self._save is None:
             raise StateError(
                 "ctx.save needs every replica parked: use it in a @hook on RunStarted, "
-                "EpochStarted, StepEnded, EpochEnded or RunEnding, or on ValidationEnded"
+                "EpochStarted, StepEnded, EpochEnded, CheckpointDue or RunEnding, or on "
+                "ValidationEnded"
             )
         return await self._save(folder, after_hooks)
 

@@ -64,10 +64,21 @@ class TrainerEnded(ReplicaEvent):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Revised(ReplicaEvent):
+    """An edit, or a restore if `restored`, has given this step other weights.
+
+    Every replica has them by now. It is sent to one replica after the other, in their order.
+    """
+
+    revision: int
+    restored: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunStarted(Event):
     """Training is about to begin. `epochs` and `total_steps` are None where not known ahead.
 
-    `step` and `epoch` are 0, unless the run has resumed.
+    `step` and `epoch` are 0, unless the run has resumed from the checkpoint `resumed_from`.
     """
 
     step: int
@@ -75,6 +86,7 @@ class RunStarted(Event):
     epochs: int | None
     total_steps: int | None
     validates: bool
+    resumed_from: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,19 +161,28 @@ class DataReady(DataEvent):
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationEnded(Event):
-    """The weights of `step` have been scored."""
+    """The weights of `step` have been scored, as they were after `revision` edits and restores."""
 
     step: int
     epoch: int
     metrics: Mapping[str, float]
+    revision: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointDue(Event):
+    """A checkpoint is needed now: a ticket waits for one, or the weights have been restored."""
+
+    step: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointSaved(Event):
-    """A checkpoint is whole and on disk."""
+    """A checkpoint is whole and on disk. One that is not `resumable` holds the weights alone."""
 
     step: int
     path: Path
+    resumable: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,24 +2,25 @@
 
 import asyncio
 import socket
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import structlog
 
-from ..engine.lifecycle import Controls, Over, Phase
+from ..engine.controls import LocalControls
+from ..engine.lifecycle import Phase
 from ..engine.local import LocalRun
-from ..errors import StateError
+from ..errors import Over, StateError
 from ..events.queues import EventQueue
 from ..events.types import FREQUENT, PostUpdate, Span
 from ..runtime.children.connection import Connection
-from ..runtime.children.packing import pack_error
+from ..runtime.children.packing import pack, pack_error
 from ..runtime.children.process import die, watch_the_host
 from ..runtime.executor import run_once
+from ..serving.server import Prediction
 from ..signals import Election
 from ..training.recipe import Name
-from .messages import Outcome, Request, pack_result, refusal, unpack_request
+from .messages import Outcome, Request, Status, pack_result, refusal, unpack_request
 from .streams import Inlet
 
 
@@ -38,7 +39,7 @@ class Child:
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._request: Election[Request] = Election()
-        self._controls: Controls | None = None
+        self._controls: LocalControls | None = None
         self._told = False
         self._forwarding = False
 
@@ -68,7 +69,7 @@ class Child:
         run.bus.delivery.listen(self._tap)
         forwarder = asyncio.create_task(self._forward_events())
         supervisor.start(run.run)
-        controls = self._controls = await run.life.take_over()
+        controls = self._controls = cast(LocalControls | None, await run.life.take_over())
         if controls is not None:
             self._connection.tell("ready", self._status(), run.plugins.loaded)
         await supervisor.changed.until(lambda: supervisor.ended)
@@ -79,15 +80,16 @@ class Child:
             await run_once(pack_result, controls.result(), setup.recipe) if controls else None,
             await run_once(run.plugins.state_dict) if controls else {},
             source.received if isinstance(source, Inlet) else 0,
+            await run_once(_pack_the_last_snapshot, controls) if controls else None,
             _why_torn(controls) if controls else None,
         )
 
-    def _status(self) -> tuple[int, Mapping[Name, float], str | None]:
+    def _status(self) -> Status:
         supervisor = self._local.life.supervisor
         stop = supervisor.stop_message if supervisor.stopping and not supervisor.aborted else None
         if self._controls is None:
-            return 0, {}, stop
-        return self._controls.step, self._local.rates.current(), stop
+            return 0, 0, {}, stop
+        return self._controls.step, self._controls.revision, self._local.rates.current(), stop
 
     async def _forward_events(self) -> None:
         tap, bus = self._tap, self._local.bus
@@ -160,8 +162,29 @@ class Child:
             raise Over
         return answer, self._status()
 
+    async def on_serve(self, name: str, *args: Any) -> tuple[Any, object]:
+        """Once training is over the host serves, so that this process can end."""
+        assert self._controls is not None
+        server = self._controls.serving
+        if self._local.life.phase is Phase.OVER or self._local.life.supervisor.aborted:
+            raise Over
+        if name == "call_for_a_predictor":
+            function, arguments, lag = args
+            answer: Prediction = await server.batch(
+                lambda call: call(function, *arguments), lag, None
+            )
+        else:
+            answer = await getattr(server, name)(*args)
+        return answer, self._status()
 
-def _why_torn(controls: Controls) -> str | None:
+
+def _pack_the_last_snapshot(controls: LocalControls) -> bytes | None:
+    with suppress(Exception):  # It may not be picklable.
+        return pack(entry.snapshot) if (entry := controls.serving.last_whole) else None
+    return None
+
+
+def _why_torn(controls: LocalControls) -> str | None:
     try:
         controls.check_whole()
     except StateError as error:

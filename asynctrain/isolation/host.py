@@ -1,20 +1,24 @@
 """The host's side of an isolated run: its own plugins and streams, and its child."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import anyio
 from torch import nn
 
-from ..engine.lifecycle import Lifecycle, Over, Phase
+from ..data.inbox.ledger import Ledger
+from ..data.inbox.source import DirectLine, InboxSource
+from ..data.kinds import AsyncStream
+from ..engine.lifecycle import Lifecycle, Phase
 from ..engine.plan import Plan
 from ..engine.result import Result
-from ..errors import Aborted, StateError, WorkerError, check_rate
+from ..errors import Aborted, Over, StateError, WorkerError, check_rate
 from ..events.bus import Bus
+from ..events.context import Context
 from ..events.plugin import Plugin
 from ..events.plugin_set import PluginSet, load_state_dicts, stateful
 from ..events.registry import Registered
@@ -22,24 +26,31 @@ from ..events.scope import Services
 from ..events.types import RunEnded
 from ..models.members import claim_model
 from ..runtime.children.connection import Connection, ConnectionEnded
-from ..runtime.children.packing import unpack_error
+from ..runtime.children.packing import unpack, unpack_error
 from ..runtime.children.process import ChildProcess
-from ..serving.server import Prediction, Snapshot
+from ..runtime.claims import refuse_if_claimed
+from ..runtime.executor import run_once
+from ..serving.looks import Live, Look
+from ..serving.server import Server
 from ..signals import Election
 from ..training.rate import NO_OPTIMIZER
 from ..training.recipe import Name, check_name
 from ..training.setup import Setup
-from .messages import Outcome, pack_request, refusal, unpack_result
+from . import inbox
+from .messages import Outcome, Status, pack_request, refusal, unpack_result
+from .serving import RemoteServing
 from .streams import Outlet
 
-_Status = tuple[int, Mapping[Name, float], str | None]
+T = TypeVar("T")
 
 
 class _Child:
     """What the host knows of the run in the child, and what its plugins can ask of that."""
 
-    def __init__(self, is_paused: bool) -> None:
-        self.step, self.is_paused = 0, is_paused
+    def __init__(self, life: Lifecycle) -> None:
+        self._life, self._supervisor = life, life.supervisor
+        self.step, self.revision, self.is_paused = 0, 0, life.supervisor.pausing
+        self.result: Result | None = None
         self.rates: Mapping[Name, float] = {}
         self.resumed_plugins: dict[str, Any] | None = None
         """Set when it is ready."""
@@ -61,6 +72,38 @@ class _Child:
         check_name(optimizer, self.current())
         self.tell("rate", check_rate(lr), optimizer)
 
+    def note(self, status: Status) -> None:
+        step, revision, self.rates, stop = status
+        self.step, self.revision = max(self.step, step), max(self.revision, revision)
+        if stop is not None and not self._supervisor.stopping:
+            self._supervisor.stop(stop)
+
+    async def serve(self, name: str, *args: object) -> Any:
+        """Have its server do that, or raise Over once the host has what it has left."""
+        supervisor = self._supervisor
+        if self.connection is not None and not (self.is_over or supervisor.aborted):
+            try:
+                answer, status = await self.connection.ask("serve", name, *args)
+            except (ConnectionEnded, Over):
+                pass
+            else:
+                self.note(status)
+                return answer
+        await supervisor.changed.until(lambda: self._life.phase is Phase.OVER or supervisor.ended)
+        raise Over
+
+    async def look(self, look: Look[T]) -> T:
+        """At the model that it has left."""
+        if self._supervisor.failure is not None:
+            raise self._supervisor.failure
+        if self.result is None or self.outcome is None:
+            raise StateError("the run was cancelled before its model was built")
+        if self.outcome.torn is not None:
+            raise StateError(self.outcome.torn)
+        if self._supervisor.ended:
+            refuse_if_claimed(self.result.model)
+        return await run_once(look, Live(self.result.model, self.step, self.revision))
+
     def tell(self, name: str, *args: object) -> None:
         if self.connection is not None:
             self.connection.tell(name, *args)
@@ -75,7 +118,7 @@ class IsolatedRun:
     def __init__(self, setup: Setup, plan: Plan, paused: bool) -> None:
         self.life = Lifecycle(setup.grace, paused)
         self._setup, self._plan, self._supervisor = setup, plan, self.life.supervisor
-        child = self._child = _Child(paused)
+        child = self._child = _Child(self.life)
         forward = partial(child.tell, "publish")
         services = Services(replicas=setup.replicas, rank=setup.rank, rates=child, forward=forward)
         self.bus = Bus(self._supervisor, services)
@@ -84,13 +127,19 @@ class IsolatedRun:
         self._waiter = self._supervisor.executor("child")
         self._copied: list[Registered] = []
         self._outlets: dict[str, Outlet] = {
-            source.role: Outlet(source) for source in plan.sources if source.read_by == "task"
+            source.role: Outlet(source)
+            for source in plan.sources
+            if isinstance(source, AsyncStream)
         }
-        self._result: Result | None = None
+        self.serving = RemoteServing(child.serve, Server(setup, self._supervisor, child))
 
     @property
     def step(self) -> int:
         return self._child.step
+
+    @property
+    def revision(self) -> int:
+        return self._child.revision
 
     @property
     def is_paused(self) -> bool:
@@ -98,6 +147,7 @@ class IsolatedRun:
 
     async def run(self) -> None:
         bus, supervisor, child, plugins = self.bus, self._supervisor, self._child, self._plugins
+        self._plan.source.begin(supervisor)
         await plugins.resolve(self._setup.plugins)
         self._copied = [owner for owner in plugins.members if _is_waited_for(owner)]
         plugins.members = [owner for owner in plugins.members if owner not in self._copied]
@@ -118,13 +168,9 @@ class IsolatedRun:
             await supervisor.changed.until(lambda: child.is_over)
 
     def result(self) -> Result:
-        if self._result is None:
+        if self._child.result is None:
             raise StateError("the run was cancelled before its model was built")
-        return self._result
-
-    def check_whole(self) -> None:
-        if self._child.outcome is not None and self._child.outcome.torn is not None:
-            raise StateError(self._child.outcome.torn)
+        return self._child.result
 
     async def pause(self) -> None:
         self._supervisor.pausing = True
@@ -145,18 +191,20 @@ class IsolatedRun:
     async def save(self, folder: Path) -> Path:
         return cast(Path, await self._control("save", folder))
 
-    async def snapshot(self, max_lag: int) -> Snapshot:
-        return cast(Snapshot, await self._control("snapshot", max_lag))
+    async def edit(self, function: Callable[[Context], object]) -> None:
+        await self._control("edit", function)
+        self.serving.keep(None)
 
-    async def predict(self, inputs: Any, max_lag: int) -> Prediction:
-        return cast(Prediction, await self._control("predict", inputs, max_lag))
+    async def restore(self, path: Path) -> None:
+        await self._control("restore", path)
+        self.serving.keep(None)
 
     async def _control(self, name: str, *args: object) -> Any:
         try:
             answer, status = await self._connection.ask("control", name, *args)
         except ConnectionEnded:
             raise Over from None
-        self._note(status)
+        self._child.note(status)
         return answer
 
     async def _start_the_child(self) -> None:
@@ -224,6 +272,9 @@ class IsolatedRun:
             own = [each for each in raised if each and each.__notes__[-1] in outcome.error[0]]
             error = own[0] if own else await self._thread.run(unpack_error, *outcome.error)
             self._supervisor.fail(error)
+        if outcome.last_snapshot is not None:
+            with suppress(Exception):  # Its class may not be importable here.
+                self.serving.keep(await self._thread.run(unpack, outcome.last_snapshot))
         if outcome.result is not None:
             result = await self._thread.run(
                 unpack_result, outcome.result, self._setup.recipe, self._supervisor.name
@@ -231,7 +282,7 @@ class IsolatedRun:
             await self._thread.run(load_state_dicts, self._copied, outcome.plugins)
             outlet = self._outlets.get("training")
             late = [] if outlet is None else outlet.in_transit(outcome.received)
-            self._result = dataclasses.replace(result, unconsumed=result.unconsumed + late)
+            self._child.result = dataclasses.replace(result, unconsumed=result.unconsumed + late)
             self._child.step, self.life.is_finished = result.steps, result.reason == "finished"
             self.life.enter(Phase.OVER)
 
@@ -246,21 +297,18 @@ class IsolatedRun:
                 "stop", supervisor.stop_message, supervisor.hurried, supervisor.aborted
             )
 
-    def _note(self, status: _Status) -> None:
-        step, self._child.rates, stop = status
-        self._child.step = max(self._child.step, step)
-        if stop is not None and not self._supervisor.stopping:
-            self._supervisor.stop(stop)
+    def _ledger(self) -> Ledger:
+        return cast(DirectLine, cast(InboxSource, self._plan.source).line).ledger
 
     # What the child calls.
 
-    def on_ready(self, status: _Status, resumed: dict[str, Any]) -> None:
-        self._note(status)
+    def on_ready(self, status: Status, resumed: dict[str, Any]) -> None:
+        self._child.note(status)
         self._child.resumed_plugins = resumed
         self._supervisor.changed.ring()
 
-    async def on_events(self, status: _Status, events: list[object]) -> None:
-        self._note(status)
+    async def on_events(self, status: Status, events: list[object]) -> None:
+        self._child.note(status)
         for event in events:
             if isinstance(event, RunEnded):
                 self._child.has_said_run_ended = True
@@ -281,6 +329,12 @@ class IsolatedRun:
 
     async def on_next_batch(self, role: str, afresh: bool) -> tuple[list[Any], Any]:
         return await self._outlets[role].next(afresh)
+
+    async def on_inbox_call(self, name: str, *args: Any) -> Any:
+        return await inbox.answer(self._ledger(), self._thread, name, *args)
+
+    def on_inbox_news(self, news: str, *args: Any) -> None:
+        inbox.hear(self._ledger(), news, *args)
 
     def on_source_epoch(self, role: str, epoch: int) -> None:
         self._outlets[role].source.set_epoch(epoch)

@@ -1,6 +1,7 @@
 """What the host sends to start a run, and what the child sends when it has ended."""
 
 import dataclasses
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from ..checkpoints.weights import fitted, weights_of
+from ..data.inbox.source import InboxSource
 from ..data.source import Source
 from ..engine.plan import Plan
 from ..engine.result import Result
@@ -17,10 +19,14 @@ from ..models.switches import read_switches, set_switches
 from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack, unpack
 from ..runtime.randomness import RandomStream
-from ..training.recipe import Recipe, make_model
+from ..training.recipe import Name, Recipe, make_model
 from ..training.setup import Setup
 from ..validation.options import Validation
+from .inbox import InboxHandle
 from .streams import Handle, Inlet, OneShotInlet, Outlet
+
+Status = tuple[int, int, Mapping[Name, float], str | None]
+"""The child's step, revision and learning rates, and why it is stopping if it is."""
 
 
 class Request(NamedTuple):
@@ -38,6 +44,8 @@ class Outcome(NamedTuple):
     """What `pack_result` made, or None if the model was never built."""
     plugins: dict[str, Any]
     received: int
+    last_snapshot: bytes | None = None
+    """Packed, for the host to serve if the run has failed."""
     torn: str | None = None
     """Why the model has the weights of no step, if an update was broken off."""
 
@@ -51,6 +59,8 @@ def pack_request(
     host_has_state: bool,
 ) -> Request:
     def what_to_send(source: Source, given: object) -> object:
+        if isinstance(source, InboxSource):
+            return InboxHandle(source.collate, source.batch_size)
         if source.role in outlets:
             return outlets[source.role].handle()
         if source.is_one_shot:
@@ -93,6 +103,8 @@ def unpack_request(request: Request, connection: Connection) -> tuple[Setup, Pla
         torch.use_deterministic_algorithms(True, warn_only=warn_only)
 
     def source(sent: Any) -> Any:
+        if isinstance(sent, InboxHandle):
+            return sent.open(connection)
         if not isinstance(sent, Handle):
             return sent
         return (OneShotInlet if sent.is_one_shot else Inlet)(connection, sent)

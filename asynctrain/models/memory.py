@@ -21,7 +21,7 @@ from ..runtime.torch_compat import (
     is_unwritten_copy,
 )
 
-_LARGE = 2**18  # Bytes. Less than this is simply copied.
+LARGE = 2**18  # Bytes. Less than this is simply copied.
 _ALIGNMENT = 16  # The size of the widest element.
 
 _mutex = threading.Lock()  # Two runs may have one frozen base.
@@ -73,7 +73,7 @@ class Block:
 
     @property
     def is_large(self) -> bool:
-        return self.end - self.start >= _LARGE
+        return self.end - self.start >= LARGE
 
     @property
     def _aligned_start(self) -> int:

@@ -44,6 +44,7 @@ class _Errand:
 
     def __init__(self, work: Callable[[], Awaitable[object]]) -> None:
         self.work = work
+        self.result: Any = None
         self.errors: list[Exception] = []
         self.is_done = False
 
@@ -59,7 +60,6 @@ class Executor:
         """Whether its OpenMP workers stay between jobs, as only a replica's should."""
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._callers: list[_Caller] = []
         self.closed = False
         self._finished = Latch()
         # A daemon, so that one that had to be abandoned cannot keep the process alive.
@@ -79,7 +79,7 @@ class Executor:
             while isinstance(message := await caller.message, _Errand):
                 caller.message = caller.loop.create_future()
                 try:
-                    await message.work()
+                    message.result = await message.work()
                 except Exception as error:
                     message.errors.append(error)
                 self._jobs.put(message.finish)
@@ -91,13 +91,8 @@ class Executor:
         result: T = message
         return result
 
-    def await_on_loop(self, work: Callable[[], Awaitable[object]]) -> None:
-        """From inside a job of `run`: have its caller await `work()`, and raise what that raises.
-
-        The thread does other jobs meanwhile, since `work` may need it. If the caller is cancelled,
-        this raises Aborted.
-        """
-        caller, errand = self._callers[-1], _Errand(work)
+    def wait_for(self, caller: _Caller, errand: _Errand) -> None:
+        """For `await_on_loop`."""
         with self.around():  # Leaving it lets other threads see what this one has computed.
             pass
         caller.send(errand)
@@ -106,8 +101,6 @@ class Executor:
                 raise Aborted
         with self.around():  # Entering it has this thread see what they have done.
             pass
-        if errand.errors:
-            raise errand.errors.pop()
 
     async def close(self, patience: float = math.inf) -> bool:
         """Wait, whatever cancels the caller, for the thread to end. False if it was abandoned."""
@@ -146,11 +139,11 @@ class Executor:
         return True
 
     def _do_for(self, caller: _Caller, function: Callable[..., T], args: tuple[Any, ...]) -> T:
-        self._callers.append(caller)
+        token = _job.set((self, caller))
         try:
             return function(*args)
         finally:
-            self._callers.pop()
+            _job.reset(token)
 
     def _do(
         self,
@@ -168,6 +161,23 @@ class Executor:
             fail(error)
         else:
             succeed(result)
+
+
+_job: contextvars.ContextVar[tuple[Executor, _Caller]] = contextvars.ContextVar("asynctrain_job")
+
+
+def await_on_loop(work: Callable[[], Awaitable[T]]) -> T:
+    """From inside a job of `Executor.run`: have its caller await `work()`, and return the result.
+
+    The thread does other jobs meanwhile, since `work` may need it. If the caller is cancelled,
+    this raises Aborted.
+    """
+    executor, caller = _job.get()
+    executor.wait_for(caller, errand := _Errand(work))
+    if errand.errors:
+        raise errand.errors.pop()
+    result: T = errand.result
+    return result
 
 
 def _wake() -> None:

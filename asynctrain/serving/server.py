@@ -1,57 +1,67 @@
-"""Snapshots and predictions: each is of one whole step, in eval mode."""
+"""Snapshots and calls: each is of one whole step, in eval mode."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias, TypeVar
 
-import anyio
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..batch import map_tensors
-from ..criteria import call_model
+from ..batch import leaves_of, map_tensors
+from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
-from ..models.copying import copy_model
 from ..models.independence import CannotCopy
-from ..runtime.devices import set_thread_count
-from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
+from ..models.snapshot import Snapshot
+from ..runtime.executor import run_once
 from ..runtime.supervisor import Supervisor
-from ..training.recipe import autocast, training_function
 from ..training.setup import Setup
+from .forward import Forward, predict
+from .looks import Live, Look
+from .store import Entry, Store
 
-
-@dataclass(frozen=True, kw_only=True)
-class Snapshot:
-    """A copy of replica 0's model, in eval mode. Others may hold the same one: do not alter it.
-
-    Attributes:
-        model: The copy, which training does not change.
-        step: How many updates the model had made when it was copied.
-    """
-
-    model: nn.Module = field(repr=False)
-    step: int
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """What the model returned, and the step whose weights it had.
+    """What the model or a function returned, and which weights it had.
 
     Attributes:
-        output: The model's return value, computed in eval mode and without gradients.
+        output: The return value, computed in eval mode and without gradients.
         step: How many updates the model had made.
+        revision: How many edits and restores there had been.
     """
 
     output: Any
     step: int
+    revision: int = 0
 
 
-class WithModel(Protocol):
-    """Calls `function(model, step)` off the loop, at a moment when nothing else uses the model."""
+Caller: TypeAlias = Callable[..., Prediction]
+"""Calls `function(model, *args)` on some snapshot, and blocks until that has returned."""
+Job: TypeAlias = Callable[[Caller], T]
 
-    def __call__(self, function: Callable[[nn.Module, int], Any], /) -> Awaitable[Any]: ...
+
+class Serving(Protocol):
+    """A `Server`, here or in a child process. `lag` is how many updates old the weights may be."""
+
+    async def snapshot(self, lag: int) -> Snapshot: ...
+
+    async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction: ...
+
+    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
+        """Do a predictor's `job` off the loop. It may call only `predict`."""
+
+
+class Weights(Protocol):
+    """Where a server gets its snapshots from."""
+
+    @property
+    def step(self) -> int: ...
+
+    async def look(self, look: Look[T]) -> T:
+        """Call `look` off the loop, or raise why there is no model to look at."""
 
 
 def warn_of_no_copy(supervisor: Supervisor, error: CannotCopy) -> None:
@@ -62,97 +72,113 @@ def warn_of_no_copy(supervisor: Supervisor, error: CannotCopy) -> None:
     )
 
 
-class Server:
-    """Keeps the newest snapshot. `run` calls a function off the loop."""
+class Lane:
+    """A thread with snapshots of its own, so that no other lane's work can hold it up."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        supervisor: Supervisor,
-        with_model: WithModel,
-        run: Callable[[Callable[[], Any]], Awaitable[Any]],
-    ) -> None:
-        self.latest: Snapshot | None = None
-        self._setup = setup
-        self._supervisor = supervisor
-        self._with_model = with_model
-        self._run = run
-        self._taking = anyio.Lock(fast_acquire=True)
-        self._computing = anyio.Lock(fast_acquire=True)
-        self._random: RandomStream | None = None
+    def __init__(self, setup: Setup, supervisor: Supervisor, weights: Weights, name: str) -> None:
+        self.forward = Forward(setup, supervisor, name)
+        self.store = Store(self.forward, weights.look)
+        self.thread = supervisor.executor(name)
+        self.turn = asyncio.Lock()
+        """Callers wait for this, where a cancelled one leaves no job behind."""
 
-    async def snapshot(self, oldest: int) -> Snapshot:
+    async def run(self, job: Callable[[], T]) -> T:
         try:
-            return await self._newest(oldest)
+            return await (run_once(job) if self.thread.closed else self.thread.run(job))
+        except Aborted:
+            raise Over from None
+
+    def call(self, entry: Entry, function: Callable[..., Any], *args: Any) -> Prediction:
+        snapshot = entry.snapshot
+        output = self.forward(snapshot.model, function, *args)
+        if entry.mirror is not None and type(output) is not Tensor and not _is_plain(output):
+            entry.mirror = None  # It may lead to the model.
+        return Prediction(output=output, step=snapshot.step, revision=snapshot.revision)
+
+    def call_on_the_model(self, function: Callable[..., Any], args: Any, live: Live) -> Prediction:
+        with borrowed(live.model):
+            self.forward.enter_eval_mode(live.model, live.step)
+            # The output may be a view of the weights, which are about to move on.
+            output = map_tensors(self.forward(live.model, function, *args), Tensor.clone)
+        return Prediction(output=output, step=live.step, revision=live.revision)
+
+
+class Server:
+    """Calls share one lane, and predictors another."""
+
+    def __init__(self, setup: Setup, supervisor: Supervisor, weights: Weights) -> None:
+        self._supervisor, self._weights = supervisor, weights
+        self.calls = Lane(setup, supervisor, weights, "predict")
+        self.batches = Lane(setup, supervisor, weights, "predictor")
+
+    @property
+    def last_whole(self) -> Entry | None:
+        entries = filter(None, (self.calls.store.latest, self.batches.store.latest))
+        return max(entries, key=lambda entry: entry.snapshot.step, default=None)
+
+    def outdate(self) -> None:
+        """A hook may have changed the weights. The snapshots still serve if the run fails."""
+        self.calls.store.outdate()
+        self.batches.store.outdate()
+
+    def clear(self) -> None:
+        self.calls.store.clear()
+        self.batches.store.clear()
+
+    async def snapshot(self, lag: int) -> Snapshot:
+        try:
+            return (await self._newest(self.calls, self._weights.step - lag, False)).snapshot
         except CannotCopy as error:
             raise CannotCopy(
                 f"a snapshot is a copy of the model, and {error}. Keep that out of the model, or "
                 "use run.predict or run.save, which need no copy"
             ) from error
 
-    async def predict(self, inputs: Any, oldest: int) -> Prediction:
-        try:
-            snapshot = await self._newest(oldest)
-        except CannotCopy as error:
-            warn_of_no_copy(self._supervisor, error)
-            snapshot = None
-        # Callers wait here, where a cancelled one leaves no job behind.
-        async with self._computing:
-            if snapshot is None:
-                parked: Prediction = await self._with_model(partial(self._predict_parked, inputs))
-                return parked
-            output = await self._run(partial(self._forward, snapshot.model, inputs))
-        return Prediction(output=output, step=snapshot.step)
-
-    async def _newest(self, oldest: int) -> Snapshot:
-        async with self._taking if self._is_stale(oldest) else nullcontext():
-            if self._is_stale(oldest):  # Those who have queued will find the first one's copy.
-                self.latest = None
-                taken: Snapshot = await self._with_model(self._take)
-                return taken
-        assert self.latest is not None
-        return self.latest
-
-    def _is_stale(self, oldest: int) -> bool:
-        return self.latest is None or self.latest.step < oldest
-
-    def _take(self, model: nn.Module, step: int) -> Snapshot:
-        copy = copy_model(model, "snapshot", training_function(self._setup.recipe)).model
-        with self._stream("snapshot", step, model=model).aside():  # Going into eval mode may draw.
-            copy.eval()
-        self.latest = snapshot = Snapshot(model=copy, step=step)
-        return snapshot
-
-    def _predict_parked(self, inputs: Any, model: nn.Module, step: int) -> Prediction:
-        with borrowed(model):
-            with self._stream("snapshot", step, model=model).aside():
-                model.eval()
-            # The output may be a view of the weights, which are about to move on.
-            return Prediction(
-                output=map_tensors(self._forward(model, inputs), Tensor.clone), step=step
-            )
-
-    def _stream(self, *labels: object, model: nn.Module) -> RandomStream:
-        supervisor, device = self._supervisor, next(model.parameters()).device
-        return RandomStream(
-            derive_seed(self._setup.seed, *labels),
-            supervisor.name,
-            "a prediction",
-            lambda: supervisor.out_of_patience() and not supervisor.ended,
-            device,
+    async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction:
+        return await self._do(
+            self.calls, lambda call: call(function, *args), lag, function is predict
         )
 
-    def _forward(self, model: nn.Module, inputs: Any) -> Any:
-        setup, device = self._setup, next(model.parameters()).device
-        set_thread_count(setup.threads, len(setup.devices))
-        random = self._random = self._random or self._stream("predict", model=model)
-        with (
-            sparing_the_autocast_cache(),
-            torch.no_grad(),
-            autocast(setup.recipe, device),
-            random.aside(),
-        ):
-            output = call_model(model, map_tensors(inputs, lambda tensor: tensor.to(device)))
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        return output
+    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
+        lane = self.batches
+        if pinned is None:
+            return await self._do(lane, job, lag, is_private=True)
+        if (shared := self.calls.store.latest) is not None and shared.snapshot is pinned:
+            shared.is_current = False  # Calls get another, or a slow one would hold this up.
+        return await lane.run(partial(job, partial(lane.call, Entry(pinned))))
+
+    async def _do(self, lane: Lane, job: Job[T], lag: int, is_private: bool) -> T:
+        oldest = self._weights.step - lag
+        try:
+            await self._newest(lane, oldest, is_private)  # Not in its turn, which others may use.
+        except CannotCopy as error:
+            warn_of_no_copy(self._supervisor, error)
+
+            def on_the_model(live: Live) -> T:
+                return job(lambda function, *args: lane.call_on_the_model(function, args, live))
+
+            async with lane.turn:
+                return await self._weights.look(on_the_model)
+        async with lane.turn:
+            entry = lane.store.in_use = await self._newest(lane, oldest, is_private)
+            try:
+                return await lane.run(partial(job, partial(lane.call, entry)))
+            finally:
+                lane.store.in_use = None
+
+    async def _newest(self, lane: Lane, oldest: int, is_private: bool) -> Entry:
+        supervisor = self._supervisor
+        if supervisor.failure is None:
+            try:
+                return await lane.store.newest(oldest, is_private)
+            except Exception:
+                if supervisor.failure is None:
+                    raise
+        if (entry := self.last_whole) is None:
+            raise supervisor.failure
+        entry.mirror = None
+        return entry
+
+
+def _is_plain(output: object) -> bool:
+    return all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves_of(output))

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..errors import StateError
 from ..loss import LossFunction, Scored
-from .lockstep import Lockstep
+from .lockstep import Lockstep, NotFinite, Retry
 from .optimization import Optimization
 from .optimizers import Optimizers
 from .passes import Passes
 from .recipe import Name
 from .selective import backward_for
+from .worker import UpdateInProgress
 
 
 class Pending(NamedTuple):
@@ -44,6 +45,7 @@ class Accumulator:
         passes: Passes,
         optimizers: Optimizers,
         lockstep: Lockstep,
+        current: UpdateInProgress,
         *,
         averages: bool,
         is_custom: bool,
@@ -51,6 +53,7 @@ class Accumulator:
         self.pending: dict[Name, Pending] = {}
         self._passes, self._optimizers, self._lockstep = passes, optimizers, lockstep
         self._averages, self._is_custom = averages, is_custom
+        self._current = current
         self._is_clear = False
 
     def begin_an_update(self) -> None:
@@ -77,6 +80,8 @@ class Accumulator:
             if chosen[0].loss_scale
             else 1.0
         )
+        if self._current.is_a_trial:
+            scale = 1.0
         selective = partial(backward_for, gradients, everything) if only else None
         try:
             parts = self._passes.run(loss, batches, scale, gradients, selective, is_fresh)
@@ -84,6 +89,8 @@ class Accumulator:
             gradients.drop()
             _add(earlier)
             raise
+        if self._current.screens and not self._current.is_committed:
+            self._screen(chosen, gradients.values(), parts)
         weight = sum(map(_WEIGHT, parts), 0.0)
         total = sum(self._lockstep.meet(call, weight)) if self._lockstep.is_active else weight
         new = Pending(parts, weight, total)
@@ -114,6 +121,14 @@ class Accumulator:
         waiting = {p for name in self.pending for p in self._optimizers[name].gradients.parameters}
         shared = waiting.intersection(applying.gradients.parameters)
         return [(p, p.grad.clone()) for p in shared if p.grad is not None]
+
+    def _screen(
+        self, chosen: list[Optimization], gradients: list[Tensor], parts: list[Scored]
+    ) -> None:
+        """Before any hook or sync sees them, which could not be undone."""
+        if not self._passes.are_finite(gradients, parts):
+            self._current.overflowed = [each.name for each in chosen]
+            raise Retry(NotFinite("the loss or its gradients are not finite with this sample"))
 
     def _set_aside(self, call: str, chosen: list[Optimization]) -> dict[Tensor, Tensor]:
         """Take away the gradients that are to be added to, since the new ones get scaled."""

@@ -81,8 +81,8 @@ class Applier:
         self._rates: dict[Name, float] = {}
 
     def forget(self) -> None:
-        """Drop what has been noted of an update that failed."""
-        self._applied, self._rates = [], {}
+        """Drop what has been noted of an update that failed. Its rates hold for the next try."""
+        self._applied = []
 
     def apply(self, call: str, optimization: Optimization, pending: Pending) -> Outcome:
         outcome, is_finite = self._check(call, optimization, pending)

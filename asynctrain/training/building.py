@@ -23,6 +23,7 @@ from .optimization import Shared
 from .rate import Rates
 from .recipe import Name, make_model, training_function
 from .replica import Replica
+from .screening import Intake
 from .setup import Setup
 from .worker import Worker
 
@@ -38,6 +39,7 @@ async def build_replicas(
     *,
     wake: Callable[[], None],
     pace: Pace | None = None,
+    intake: Intake | None = None,
 ) -> list[Replica]:
     """Replica 0 gets the recipe's model, and the others get copies of it.
 
@@ -65,7 +67,7 @@ async def build_replicas(
         for name, counts in applies.items():
             own_pace = pace and partial(_pace_of, pace, peers.steps, counts, index)
             shared[name] = Shared(index, rates[name], counts, own_pace)
-        replicas.append(await worker.thread.run(builder.make_replica, peers, shared))
+        replicas.append(await worker.thread.run(builder.make_replica, peers, shared, intake))
         supervisor.defer(partial(worker.thread.submit, replicas[-1].optimizers.gradients.drop))
     for name, rate in rates.items():
         rate.start([replica.optimizers.bare[name] for replica in replicas], peers.in_lockstep)
@@ -116,10 +118,19 @@ class _Builder:
                 ) from error
             self._adopt(model)
 
-    def make_replica(self, peers: Peers, shared: dict[Name, Shared]) -> Replica:
+    def make_replica(
+        self, peers: Peers, shared: dict[Name, Shared], intake: Intake | None
+    ) -> Replica:
         with self._users_code():
             return Replica(
-                self._recipe, self._model, self._function, self._worker, self._random, peers, shared
+                self._recipe,
+                self._model,
+                self._function,
+                self._worker,
+                self._random,
+                peers,
+                shared,
+                intake,
             )
 
     def _open_streams(self) -> None:

@@ -66,6 +66,18 @@ class Groups:
         for name, tensor in self._outside.items():
             tensor.detach().copy_(saved["outside"].get(name, tensor.detach()))
 
+    def roll_back(self, saved: dict[str, Any], state: dict[str, Any]) -> None:
+        """Give each parameter its saved state, or none, and keep the groups as they are now."""
+        names, own = self._names(), self._optimizer.state_dict()
+        theirs, ours = _numbers(saved["now"], state), _numbers(names, own)
+        entries = {
+            ours[n]: state["state"][theirs[n]] for n in ours if theirs.get(n) in state["state"]
+        }
+        groups = state["param_groups"] if saved["now"] == names else own["param_groups"]
+        self._optimizer.load_state_dict(state | {"state": entries, "param_groups": groups})
+        for name, tensor in self._outside.items():
+            tensor.detach().copy_(saved["outside"].get(name, tensor.detach()))
+
     def _tensors(self) -> dict[str, Tensor]:
         return {plain_name(n): p for n, p in self._model.named_parameters()} | self._outside
 
@@ -73,6 +85,13 @@ class Groups:
         names = {tensor: name for name, tensor in self._tensors().items()}
         groups = self._optimizer.param_groups
         return [[names.get(p, _REPLACED) for p in group["params"]] for group in groups]
+
+
+def _numbers(names: list[list[str]], state: dict[str, Any]) -> dict[str, int]:
+    """By which an optimizer's `state` knows each parameter."""
+    groups = zip(names, state["param_groups"], strict=True)
+    pairs = (pair for own, group in groups for pair in zip(own, group["params"], strict=True))
+    return {name: number for name, number in pairs if name != _REPLACED}
 
 
 def _reorder(group: dict[str, Any], theirs: list[str], ours: list[str]) -> None:

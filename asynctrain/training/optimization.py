@@ -163,6 +163,28 @@ class Optimization:
         self.shared.applies[self.shared.replica] = state["applies"]
         return warning
 
+    def why_no_rollback(self, state: dict[str, Any]) -> list[str]:
+        theirs, ours = (form["optimizer"] for form in (state["form"], self._form()))
+        if state["groups"] and "param_groups" in state["optimizer"]:  # It is matched by name.
+            theirs, ours = (form.rpartition(" with groups")[0] for form in (theirs, ours))
+        return [] if theirs == ours else [f"its optimizer is {theirs}, not {ours}"]
+
+    def roll_back(self, state: dict[str, Any] | None) -> None:
+        """Take up a saved optimizer's state, or none, and keep the rates where they are."""
+        optimizer = self.optimizer
+        rates: list[dict[str, Any]] = [
+            {k: g[k] for k in ("lr", "initial_lr") if k in g} for g in optimizer.param_groups
+        ]
+        if state is None:
+            optimizer.state.clear()
+        elif state["groups"] and "param_groups" in state["optimizer"]:
+            self._groups.roll_back(state["groups"], state["optimizer"])
+        else:
+            optimizer.load_state_dict(state["optimizer"])
+        for group, own in zip(optimizer.param_groups, rates, strict=True):
+            group.update(own)
+        self.nonfinite_series = 0
+
     def _form(self) -> dict[str, str]:
         stages = getattr(self.optimizer, "defaults", {}).get("stages")
         kind = type(self.optimizer).__name__ + (f"({stages})" if stages else "")

@@ -39,7 +39,7 @@ class Optimizers(dict[Name, Optimization]):
 
     def misfits(self, state: dict[str, Any]) -> list[str]:
         """Why a saved state is not for these optimizers and their schedulers."""
-        states = _by_name(state)
+        states = states_by_name(state)
         if states.keys() != self.keys():
             return [f"it has {_describe(states)}, not {_describe(self)}"]
         return [
@@ -50,11 +50,13 @@ class Optimizers(dict[Name, Optimization]):
 
     def load_state_dict(self, state: dict[str, Any]) -> list[str]:
         """Returns a warning for each optimizer whose saved settings override the recipe's."""
-        warnings = {name: self[name].load_state_dict(own) for name, own in _by_name(state).items()}
+        warnings = {
+            name: self[name].load_state_dict(own) for name, own in states_by_name(state).items()
+        }
         return [_about(name, warning) for name, warning in warnings.items() if warning]
 
 
-def _by_name(state: dict[str, Any]) -> dict[Name, Any]:
+def states_by_name(state: dict[str, Any]) -> dict[Name, Any]:
     return state.get("optimizers") or {None: state}
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from ..batch import count_rows
 from ..errors import StateError
+from ..events.context import Context
+from ..events.plugin import Plugin
+from ..events.registry import Registered
 from ..events.scope import Scope
 from ..events.types import PreUpdate, ReplicaEvent
 from ..models.members import Members, fingerprint_of
@@ -15,6 +18,7 @@ from ..models.switches import Switches
 from ..models.writes import WriteWatch
 from ..runtime.clock import COMPUTING
 from ..runtime.devices import Staged
+from ..runtime.executor import await_on_loop
 from ..runtime.randomness import RandomStream
 from .accumulator import Accumulator
 from .announcer import Announcer
@@ -22,14 +26,17 @@ from .applier import Applier, Station
 from .context import Peers, ReplicaContext
 from .draws import Draws
 from .function_state import load_state, save_state
-from .lockstep import Lockstep
+from .lockstep import Lockstep, TrialOver
 from .optimization import Shared
 from .optimizers import Optimizers
 from .passes import Passes
 from .recipe import Name, Recipe
 from .reports import Report, Reports
+from .screening import Intake, Screen
 from .update import Tools, Update, run_function
 from .worker import UpdateInProgress, Worker
+
+_EDIT = Registered("run.edit", Plugin(), [], key="run.edit")
 
 
 class Replica:
@@ -48,6 +55,7 @@ class Replica:
         random: RandomStream,
         peers: Peers,
         shared: Mapping[Name, Shared],
+        intake: Intake | None,
     ) -> None:
         self.model, self.worker, self.steps, self._peers = model, worker, peers.steps, peers
         members, is_custom = Members(model), recipe.update is not None
@@ -61,8 +69,10 @@ class Replica:
         self._plugin_states: dict[str, dict[str, Any]] = {}
         in_context = (peers, worker, model, optimizers, current, self._writes, self._plugin_states)
         scope = Scope(worker.thread, worker.track, partial(ReplicaContext, *in_context))
-        self._announcer = Announcer(peers, worker.index, scope, self.reports)
-        lockstep = Lockstep(peers.group, worker, _must_agree(peers, optimizers, is_custom))
+        self._announcer = Announcer(peers, worker.index, scope, self.reports, current)
+        lockstep = Lockstep(
+            peers.group, worker, _must_agree(peers, optimizers, is_custom or bool(intake))
+        )
         averages = lockstep.is_active and peers.averages_gradients
         self._tools = Tools(
             model,
@@ -72,7 +82,9 @@ class Replica:
             current,
             passes,
             optimizers,
-            Accumulator(passes, optimizers, lockstep, averages=averages, is_custom=is_custom),
+            Accumulator(
+                passes, optimizers, lockstep, current, averages=averages, is_custom=is_custom
+            ),
             Applier(
                 recipe,
                 passes,
@@ -83,6 +95,7 @@ class Replica:
             peers.bus.supervisor,
             is_custom,
         )
+        self._screen = intake and Screen(intake, self._tools, function)
         self._is_read = recipe.skip_nonfinite
 
     @property
@@ -99,24 +112,23 @@ class Replica:
         current, step = tools.current, self.steps[worker.index] + 1
         if bus.congested:
             worker.track.switch(None)
-            worker.thread.await_on_loop(bus.catch_up)
+            await_on_loop(bus.catch_up)
             self.look_again()
         worker.track.switch(COMPUTING)
         tools.accumulator.begin_an_update()
         tools.passes.buffers.save()
         current.step, current.epoch, current.is_skipped = step, epoch, False
-        current.batches = tuple(map(worker.device.receive, staged))
+        screen = self._screen
+        if screen is None:
+            current.batches = tuple(map(worker.device.receive, staged))
+        else:
+            current.batches = screen.open(staged, self)
         if PreUpdate in bus.delivery.wanted:
             self._announcer.emit(PreUpdate(replica=worker.number, step=step, epoch=epoch))
             self.look_again()
             tools.passes.buffers.save()
 
-        if tools.is_custom:
-            report = self._run_the_users_function(may_be_undone)
-        else:
-            current.is_torn = len(self.optimizers) > 1
-            run_function(self._function, Update(tools, current.batches, None))
-            report = tools.applier.report(is_skipped=False)
+        report = self.call_the_function(may_be_undone) if screen is None else screen.run(self)
         if not current.is_skipped:
             for index, batch in enumerate(current.batches):
                 self.passes.samples += count_rows(batch) or _weight_of(index, report)
@@ -131,6 +143,28 @@ class Replica:
         if self._announcer.end_the_update(report, is_read) or tools.is_custom:
             self.look_again()
         current.batches, current.is_committed = (), False
+        if screen is not None:
+            screen.settle(report)
+
+    def call_the_function(self, may_be_undone: bool) -> Report:
+        """The part of an update between PreUpdate and PostUpdate."""
+        tools, current = self._tools, self._tools.current
+        if self._writes is None:
+            current.is_torn = len(self.optimizers) > 1
+            run_function(self._function, Update(tools, current.batches, None))
+            return tools.applier.report(is_skipped=False)
+        current.weights_before = self._fingerprint() if may_be_undone else None
+        batches, is_skipped = tools.lockstep.begin(current.batches, current.is_skipped)
+        is_skipped |= self._screen is not None and not batches  # Every sample was bad.
+        if not is_skipped:
+            current.is_torn = True
+            draws = Draws(self.passes.random, probes=self.passes.is_new(self._function))
+            run_function(self._function, Update(tools, batches, draws))
+            self._writes.look()
+        if current.is_a_trial:
+            raise TrialOver
+        current.weights_before = None
+        return tools.applier.report(is_skipped)
 
     def undo(self) -> bool:
         """Forget an update that has failed, unless it has gone too far. Returns whether it has."""
@@ -139,10 +173,12 @@ class Replica:
             return False
         self.look_again()
         self.optimizers.gradients.clear()
+        self._tools.accumulator.begin_an_update()
         self._tools.applier.forget()
         if current.batches:
             self.passes.buffers.restore()
         current.batches, current.is_torn, current.weights_before = (), False, None
+        current.is_in_a_hook = False
         return True
 
     def check_whole(self) -> None:
@@ -154,9 +190,12 @@ class Replica:
                 "no step. Go on from a checkpoint, or from a copy that was made earlier"
             )
 
-    async def emit(self, kind: type[ReplicaEvent]) -> None:
+    async def emit(self, kind: Callable[..., ReplicaEvent]) -> None:
         event = kind(replica=self.worker.number, step=self.step)
         await self.worker.thread.run(self._announcer.emit, event)
+
+    def context_for_an_edit(self) -> Context:
+        return cast(Context, self._announcer.context_of(_EDIT))
 
     def state_dict(self, stand_in: nn.Module | None = None) -> dict[str, Any]:
         """All but the weights. It holds live tensors. `stand_in` is for a model being scored."""
@@ -182,19 +221,6 @@ class Replica:
         self._tools.state.update(load_state(state["update"], self.worker.device.where))
         self.steps[self.worker.index] = state["step"]
 
-    def _run_the_users_function(self, may_be_undone: bool) -> Report:
-        tools, current = self._tools, self._tools.current
-        batches, is_skipped = tools.lockstep.begin(current.batches, current.is_skipped)
-        if not is_skipped:
-            current.weights_before = self._fingerprint() if may_be_undone else None
-            current.is_torn = True
-            draws = Draws(self.passes.random, probes=self.passes.is_new(self._function))
-            run_function(self._function, Update(tools, batches, draws))
-            current.weights_before = None
-            assert self._writes is not None
-            self._writes.look()
-        return tools.applier.report(is_skipped)
-
     def _fingerprint(self) -> str | None:
         return None if self._writes is None else fingerprint_of(self._writes.written().values())
 
@@ -210,7 +236,7 @@ def _weight_of(index: int, report: Report) -> int:
     return int(parts[index].weight) if index < len(parts) else 0
 
 
-def _must_agree(peers: Peers, optimizers: Optimizers, is_custom: bool) -> bool:
+def _must_agree(peers: Peers, optimizers: Optimizers, branches: bool) -> bool:
     """Whether the replicas have to take the same branches within an update."""
     if peers.bus.services.replicas == 1:
         return False
@@ -220,4 +246,4 @@ def _must_agree(peers: Peers, optimizers: Optimizers, is_custom: bool) -> bool:
                 f"{type(each.optimizer).__name__} decides from the loss how often to compute it, "
                 "so replicas need the same loss and gradients. Use plugins=[GradientAveraging()]"
             )
-    return peers.in_lockstep and (is_custom or any(o.needs_a_closure for o in optimizers.values()))
+    return peers.in_lockstep and (branches or any(o.needs_a_closure for o in optimizers.values()))

@@ -31,6 +31,8 @@ class ReplicaSet:
         self.all, self.first = replicas, replicas[0]
         self.thread, self.track = self.first.worker.thread, self.first.worker.track
         self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
+        self.revision = 0
+        """How many times a step has been given other weights from outside."""
         self._loss = loss
         self._supervisor = supervisor
         self._is_lent = False
@@ -39,6 +41,11 @@ class ReplicaSet:
     @property
     def step(self) -> int:
         return self.first.step
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """Differs whenever any replica has been updated or revised."""
+        return (self.revision, *self.first.steps)
 
     @property
     def samples(self) -> int:
@@ -77,13 +84,13 @@ class ReplicaSet:
         return found
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [
-            each.state_dict(self._stand_in if each is self.first else None) for each in self.all
-        ]
+        first = self.first.state_dict(self._stand_in) | {"revision": self.revision}
+        return [first, *(each.state_dict() for each in self.all[1:])]
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         for replica, state in zip(self.all, states, strict=True):
             replica.load_state_dict(state)
+        self.revision = states[0]["revision"]
 
     def weights(self) -> dict[str, dict[str, Any]]:
         models = [self.model, *(replica.model for replica in self.all[1:])]

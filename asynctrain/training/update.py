@@ -15,7 +15,7 @@ from ..runtime.supervisor import Supervisor
 from .accumulator import Accumulator, Pending
 from .applier import Applier, Outcome
 from .draws import Draws
-from .lockstep import Lockstep
+from .lockstep import Lockstep, TrialOver
 from .optimization import Optimization
 from .optimizers import Optimizers
 from .passes import Passes
@@ -140,6 +140,10 @@ class Update:
         if draws is not None:
             draws.leave()
         try:
+            if tools.current.is_a_trial and method != "backward":
+                if method == "minimize":
+                    tools.accumulator.backward(call, loss, only, batches)
+                raise TrialOver
             if method == "minimize" and alone is not None and alone.needs_a_closure:
                 return self._apply_with_a_closure(call, loss, alone, only, batches)
             if method != "apply":

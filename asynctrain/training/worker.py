@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +82,13 @@ class UpdateInProgress:
     """Whether it has gone too far to be undone."""
     is_torn: bool = False
     """Whether a function is under way that may change the weights in several steps."""
+    is_in_a_hook: bool = False
+    screens: bool = False
+    """Whether a pass that is not finite is to be retried without its bad samples."""
+    is_a_trial: bool = False
+    """Whether it is a dry run, which ends before its first step."""
+    overflowed: list[str | None] = field(default_factory=list)
+    """The optimizers of the pass that was not finite."""
     weights_before: str | None = None
     """A fingerprint from before that function, to tell whether it has moved any by hand."""
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from typing import Any
 
 from ..callables import is_plain
 from ..data.kinds import check_batches, make_source
 from ..data.source import Batches, Source
 from ..distributed.rendezvous import Rank
-from ..errors import check_count
+from ..errors import check_every
 from ..training.recipe import Recipe
 
 
@@ -20,7 +21,8 @@ class Validation:
 
     Args:
         source: The held-out batches, in any form that a training source may have.
-        every: How many updates lie between two scores. None means once for each epoch.
+        every: How many updates lie between two scores. None means once for each epoch. With a
+            `timedelta` it goes by the clock, even while the run is idle, if the weights are new.
         background: Whether a snapshot is scored while training goes on. If not, training waits
             while the model itself is scored.
         score: A function `(model, batches) -> dict` of numbers that takes the loss's place, for
@@ -33,14 +35,13 @@ class Validation:
 
     source: Batches
     _: KW_ONLY
-    every: int | None = None
+    every: int | timedelta | None = None
     background: bool = True
     score: Callable[[Any, Iterator[Any]], Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         check_batches(self.source, "validation")
-        if self.every is not None:
-            check_count("every", self.every)
+        check_every(self.every)
         if self.score is not None and not is_plain(self.score, 2):
             raise TypeError(
                 f"score must be a plain function (model, batches) -> dict; got {self.score!r}"

@@ -23,9 +23,11 @@ from ..models.borrowing import borrowed
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
 from ..models.losses import bypass_warning, metric_objects
+from ..models.snapshot import Snapshot
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
+from ..serving.forward import Forward
 from ..serving.server import warn_of_no_copy
 from ..training.recipe import autocast, training_function
 from ..training.setup import Setup
@@ -91,6 +93,14 @@ class Scorer:
                     self._supervisor.warn_once(warning)
                 return Subject(copy, function, is_copy=True)
         return Subject(model, self._function, is_copy=False)
+
+    def snapshot(self, subject: Subject, step: int, revision: int) -> Snapshot:
+        """What has just been scored, as a model that nothing will train."""
+        model = subject.model
+        if not subject.is_copy:
+            model = copy_model(model, "snapshot", training_function(self._setup.recipe)).model
+            Forward(self._setup, self._supervisor, "snapshot").enter_eval_mode(model, step)
+        return Snapshot(model=model, step=step, revision=revision)
 
     async def score(self, subject: Subject, step: int) -> dict[str, float] | None:
         """The whole source's loss and metrics, or None if the run was stopped meanwhile."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ class Pending(NamedTuple):
     subject: Subject
     step: int
     epoch: int
+    revision: int
     kept: dict[str, Any] | None
     """A copy's weights as they were trained, which going into eval mode may have changed."""
 
@@ -45,6 +46,8 @@ class Pending(NamedTuple):
 class Policy(NamedTuple):
     every: int | None
     """How many updates lie between two scores, or None for one at the end of each epoch."""
+    interval: float | None
+    """The seconds between two scores, if it goes by the clock."""
     in_background: bool
     is_inline: bool
     """Whether scores are made in the run's own task, so that all processes act on one together."""
@@ -67,7 +70,9 @@ class Validator:
         coordinator: Coordinator,
         writer: Writer,
     ) -> None:
-        self.every = policy.every
+        self.every, self.interval = policy.every, policy.interval
+        self.is_due = False
+        """Set by the clock."""
         self.history: deque[ValidationEnded] = deque(maxlen=_HISTORY)
         self.reporting = anyio.Lock(fast_acquire=True)
         """Held from when a score is announced until its weights have left the backlog."""
@@ -76,6 +81,7 @@ class Validator:
         self._backlog: deque[Pending] = deque()
         self._unscored: list[list[int]] = []
         self._is_owed = self._is_busy = False
+        self._version: tuple[int, ...] | None = None
         self._latest: tuple[int, str] | None = None
         """The step and fingerprint of the live model, when it was last sent to be scored."""
 
@@ -83,6 +89,10 @@ class Validator:
     def metrics(self) -> dict[str, float]:
         """The last scores, or none."""
         return dict(self.history[-1].metrics) if self.history else {}
+
+    def is_done_with_the_model(self) -> bool:
+        """False while the live model is being scored, or shown to the hooks on that score."""
+        return all(pending.subject.is_copy for pending in self._backlog)
 
     def start(self) -> None:
         if self._scorer is not None and not self._policy.is_inline:
@@ -92,7 +102,15 @@ class Validator:
         self._is_owed = bool(self.every and self._replicas.step % self.every == 0)
 
     def note_an_epoch(self) -> None:
-        self._is_owed |= self._scorer is not None and self.every is None
+        self._is_owed |= self._scorer is not None and self.every is None and self.interval is None
+
+    async def note_the_time(self) -> bool:
+        """Return whether the clock has made a score owed, in any process of the job."""
+        if self.interval is None or not (await self._coordinator.any_of(self.is_due))[0]:
+            return False
+        is_new = self._version != self._replicas.version
+        self.is_due, self._is_owed = False, self._is_owed or is_new
+        return is_new
 
     async def score_if_owed(self, epoch: int, park: Park, is_last: bool = False) -> None:
         """Have the weights of this step scored. Training waits for room in the backlog."""
@@ -111,7 +129,7 @@ class Validator:
 
         with replicas.track.doing(VALIDATION):
             pending = await replicas.thread.run(take)
-            self._is_owed = False
+            self._is_owed, self._version = False, replicas.version
             self._backlog.append(pending)
             self._bus.supervisor.changed.ring()
             if policy.is_inline:
@@ -138,7 +156,7 @@ class Validator:
         earlier = self._earlier()
         return {
             "owed": self._is_owed or len(earlier) < len(self._backlog),
-            "unscored": [[pending.step, pending.epoch] for pending in earlier],
+            "unscored": [[pending.step, pending.epoch, pending.revision] for pending in earlier],
             "history": [asdict(event) for event in list(self.history)],
         }
 
@@ -152,23 +170,24 @@ class Validator:
 
     def load_weights(self, files: dict[str, dict[str, Any]]) -> None:
         """Call it once the replicas have their weights."""
-        for step, epoch in self._unscored:
+        for step, epoch, *revision in self._unscored:
             pending, weights = self._make(step, epoch, on_a_copy=True), files[f"unscored-{step}"]
             if pending.subject.is_copy:
                 pending.subject.model.load_state_dict(weights)
-                self._backlog.append(pending._replace(kept=weights))
+                self._backlog.append(pending._replace(kept=weights, revision=sum(revision)))
         step = self._replicas.step
         if self.history and self.history[-1].step == step and not self._is_owed:
             self._latest = (step, fingerprint(self._replicas.model))
 
     def _earlier(self) -> list[Pending]:
-        return [pending for pending in list(self._backlog) if pending.step < self._replicas.step]
+        by_step = {pending.step: pending for pending in list(self._backlog)}
+        return [pending for step, pending in by_step.items() if step < self._replicas.step]
 
     def _make(self, step: int, epoch: int, on_a_copy: bool) -> Pending:
         assert self._scorer is not None
         subject = self._scorer.subject(self._replicas.model, on_a_copy)
         kept = keep(weights_of(subject.model)) if subject.is_copy else None
-        return Pending(subject, step, epoch, kept)
+        return Pending(subject, step, epoch, self._replicas.revision, kept)
 
     async def _wait_for_the_scores(self, park: Park) -> None:
         await park(lambda: not self._backlog, VALIDATION)
@@ -186,7 +205,7 @@ class Validator:
 
     async def _score_the_next(self) -> None:
         assert self._scorer is not None
-        subject, step, epoch, _ = pending = self._backlog[0]
+        subject, step, epoch, revision, _ = pending = self._backlog[0]
         bus, thread, track = (
             self._bus,
             self._scorer.thread,
@@ -200,8 +219,11 @@ class Validator:
             return
         if not subject.is_copy:  # Putting it back has counted as writing to it.
             self._latest = (step, await thread.run(fingerprint, subject.model))
-        event = ValidationEnded(step=step, epoch=epoch, metrics=metrics)
-        scope = bus.scope(thread, track, subject.model, partial(self._save, pending, metrics))
+        event = ValidationEnded(step=step, epoch=epoch, metrics=metrics, revision=revision)
+        snapshot = cache(partial(self._scorer.snapshot, subject, step, revision))
+        scope = bus.scope(
+            thread, track, subject.model, partial(self._save, pending, metrics), snapshot
+        )
         bus.supervisor.tell("validated", step=step, metrics=metrics)
         async with self.reporting:
             self.history.append(event)

@@ -4,31 +4,40 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from guards import Guards
-from inbox import Inbox
-from pydantic import BaseModel, Field
-from torch import nn
+from pydantic import BaseModel, Field, ValidationError
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from versions import SaveScored, Versions
 
 from asynctrain import (
     Context,
+    Inbox,
     Orchestrator,
+    Overloaded,
     PostUpdate,
     Recipe,
     RunStarted,
     StateError,
+    Ticket,
+    Validation,
+    accuracy,
     observer,
     supervised,
 )
 from asynctrain_plugins import Checkpointer
 
+SAVE_EVERY, VALIDATE_EVERY = timedelta(seconds=5), timedelta(seconds=1)
 MAX_SAMPLES = 256
 
 Image = Annotated[
@@ -45,6 +54,14 @@ class Samples(BaseModel):
     samples: list[Sample] = Field(min_length=1, max_length=MAX_SAMPLES)
 
 
+class UncheckedSamples(BaseModel):
+    samples: list[Any] = Field(min_length=1, max_length=MAX_SAMPLES)
+
+
+class Rollback(BaseModel):
+    version: str
+
+
 class Question(BaseModel):
     pixels: Image
 
@@ -56,9 +73,25 @@ class Rate(BaseModel):
 RECIPE = Recipe(
     model=lambda: nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)),
     optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=0.01),
-    loss=supervised(F.cross_entropy),
+    loss=supervised(F.cross_entropy, metrics={"accuracy": accuracy}),
     clip_norm=5.0,
 )
+
+
+def collate(samples: list[tuple[list[float], int]]) -> tuple[Tensor, Tensor]:
+    pixels, labels = zip(*samples, strict=True)
+    return torch.tensor(pixels) / 16, torch.tensor(labels)
+
+
+def held_out_digits() -> list[tuple[Tensor, Tensor]]:
+    """A ninth of scikit-learn's digits, which send_digits.py leaves out."""
+    pixels, labels = (array[4::9].tolist() for array in load_digits(return_X_y=True))
+    return [collate(list(zip(pixels, labels, strict=True)))]
+
+
+def describe(error: ValidationError | RequestValidationError) -> str:
+    """Not the default, which echoes the input and so fails on a NaN."""
+    return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
 
 
 def make_app(
@@ -69,9 +102,16 @@ def make_app(
     hosts: list[str] | None = None,
     recipe: Recipe = RECIPE,
 ) -> FastAPI:
-    inbox = Inbox(capacity)
+    inbox = Inbox(batch_size=32, max_wait=0, capacity=capacity, collate=collate)
+    version_folder = folder.absolute() / "versions"
+    versions, held_out = Versions(version_folder, recipe), held_out_digits()
     curve: deque[tuple[int, float]] = deque(maxlen=500)
-    shown: dict[str, Any] = {"lr": None}
+    shown: dict[str, Any] = {"lr": None, "rejected": 0, "why": None, "predictions": 0, "passes": 0}
+
+    def split(scores: Tensor) -> list[list[float]]:
+        """On the predictor's thread, once for all the requests that have shared a pass."""
+        shown["passes"] += 1
+        return scores.softmax(1).tolist()
 
     @observer(RunStarted, PostUpdate)
     async def watch(event: RunStarted | PostUpdate, ctx: Context) -> None:
@@ -82,13 +122,18 @@ def make_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        plugins = [Checkpointer(folder, every=200), watch]
+        saver = Checkpointer(folder, every=SAVE_EVERY)
+        plugins = [saver, SaveScored(version_folder), versions, watch]
         orchestrator = Orchestrator(recipe, plugins=plugins, isolation=isolation)
-        async with orchestrator.open_run(inbox.batches(), resume_from=folder) as run:
-            app.state.run = run
+        validation = Validation(held_out, every=VALIDATE_EVERY)
+        async with orchestrator.open_run(inbox, validation, resume_from=folder, paused=True) as run:
+            app.state.run, app.state.predictor = run, run.predictor(split=split)
+            await versions.start(run, app.state.predictor, held_out)
+            await run.resume()
+            first_step = run.step
             yield
-            # What was accepted is learned. Leaving the block then stops the run, which saves.
-            if run.state != "failed" and inbox.accepted:
+            # What was accepted is learned and scored. The run saves however it ends.
+            if run.state != "failed" and (inbox.waiting or run.step > first_step):
                 inbox.close()
                 await run.resume()
                 await run.wait()
@@ -101,11 +146,35 @@ def make_app(
             raise HTTPException(503, f"training is {state}; see /health")
         return app.state.run
 
+    def check_room(count: int) -> None:
+        live_run()
+        if inbox.waiting + count > capacity:
+            raise HTTPException(429, "the queue is full; send these again", {"Retry-After": "1"})
+
+    def reject(why: str) -> dict[str, Any]:
+        shown["rejected"], shown["why"] = shown["rejected"] + 1, why
+        return {"outcome": "rejected", "why": why}
+
+    async def outcome_of(entry: Ticket | ValidationError) -> dict[str, Any]:
+        if isinstance(entry, ValidationError):
+            return reject(describe(entry))
+        try:
+            async with asyncio.timeout(2 * SAVE_EVERY.total_seconds()):
+                await entry.saved()
+        except TimeoutError:  # Training is paused, or far behind.
+            return {"outcome": "waiting"}
+        except Exception as error:
+            is_blameless = isinstance(error, StateError) or app.state.run.state == "failed"
+            return {"outcome": "lost", "why": str(error)} if is_blameless else reject(str(error))
+        return {"outcome": "saved", "step": await entry.trained()}
+
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
-        # Not the default, which echoes the input and so fails on a NaN.
-        faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5]]
-        return JSONResponse({"detail": "; ".join(faults)}, 422)
+        return JSONResponse({"detail": describe(error)}, 422)
+
+    @app.exception_handler(Overloaded)
+    async def overloaded(request: Request, error: Overloaded) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, 429, {"Retry-After": "1"})
 
     @app.exception_handler(StateError)
     async def too_late(request: Request, error: StateError) -> JSONResponse:
@@ -126,20 +195,55 @@ def make_app(
     @app.get("/status")
     async def status() -> dict[str, Any]:
         run = app.state.run
-        return {"state": run.state, "step": run.step, "queued": len(inbox), **shown, "loss": curve}
+        return {
+            "state": run.state,
+            "step": run.step,
+            "queued": inbox.waiting,
+            **shown,
+            "loss": curve,
+            "versions": [each._asdict() for each in versions.passed],
+            "served": versions.served.name,
+            "refused": versions.refused and versions.refused._asdict(),
+        }
 
     @app.post("/samples", status_code=202)
-    async def learn(body: Samples) -> dict[str, int]:
-        live_run()
-        if not inbox.offer([(sample.pixels, sample.label) for sample in body.samples]):
-            raise HTTPException(429, "the queue is full; send these again", {"Retry-After": "1"})
-        return {"accepted": len(body.samples), "queued": len(inbox)}
+    async def accept(body: Samples) -> dict[str, int]:
+        """Take all of these samples or none, and answer at once."""
+        check_room(len(body.samples))
+        for sample in body.samples:
+            inbox.put_nowait((sample.pixels, sample.label))
+        return {"accepted": len(body.samples), "queued": inbox.waiting}
+
+    @app.post("/learn")
+    async def learn(body: UncheckedSamples) -> dict[str, Any]:
+        """Answer for each sample by itself, once the good ones are in a checkpoint."""
+        check_room(len(body.samples))
+        entries: list[Ticket | ValidationError] = []
+        for each in body.samples:
+            try:
+                sample = Sample.model_validate(each)
+            except ValidationError as error:
+                entries.append(error)
+            else:
+                entries.append(inbox.put_nowait((sample.pixels, sample.label)))
+        return {"samples": await asyncio.gather(*map(outcome_of, entries))}
 
     @app.post("/predict")
     async def predict(body: Question) -> dict[str, Any]:
-        answer = await live_run().predict(torch.tensor([body.pixels]) / 16, max_lag=10)
-        chances = answer.output[0].softmax(0).tolist()
+        """The version is pinned, so this answers even if training has failed."""
+        pixels = torch.from_numpy(np.array([body.pixels], np.float32) / 16)
+        answer = await app.state.predictor(pixels)
+        chances, shown["predictions"] = answer.output, shown["predictions"] + 1
         return {"label": chances.index(max(chances)), "chances": chances, "step": answer.step}
+
+    @app.post("/rollback")
+    async def roll_back(body: Rollback) -> dict[str, Any]:
+        live_run()
+        try:
+            await versions.roll_back(body.version)
+        except KeyError:
+            raise HTTPException(404, "there is no such version; /status lists them") from None
+        return versions.served._asdict()
 
     @app.post("/pause")
     async def pause() -> dict[str, Any]:

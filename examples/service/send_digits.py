@@ -3,6 +3,8 @@
 import argparse
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from urllib.error import HTTPError, URLError
 from urllib.request import Request, urlopen
 
@@ -26,6 +28,17 @@ def post(url: str, body: object) -> dict:
             raise SystemExit(f"{url}: {error.reason}. Start it: python examples/service") from None
 
 
+def wait_for_the_score(url: str) -> None:
+    """What has been sent is served only once it has been learned, and has passed validation."""
+    for _ in range(300):
+        with urlopen(f"{url}/status", timeout=30) as response:
+            status = json.load(response)
+        judged = (status["refused"] or status["versions"][-1])["step"]
+        if status["state"] != "running" or (not status["queued"] and judged >= status["step"]):
+            return
+        time.sleep(0.1)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
@@ -33,10 +46,15 @@ if __name__ == "__main__":
     options = parser.parse_args()
     images, labels = (array.tolist() for array in load_digits(return_X_y=True))
     samples = [{"pixels": x, "label": y} for x, y in zip(images, labels, strict=True)]
-    held_out, lessons = samples[::9], [each for index, each in enumerate(samples) if index % 9]
+    # One ninth is for the test below, and the service validates on another.
+    held_out = samples[::9]
+    lessons = [each for index, each in enumerate(samples) if index % 9 not in (0, 4)]
     for _ in range(options.rounds):
         for start in range(0, len(lessons), 64):
             post(f"{options.url}/samples", {"samples": lessons[start : start + 64]})
-    answers = [post(f"{options.url}/predict", {"pixels": each["pixels"]}) for each in held_out]
+    wait_for_the_score(options.url)
+    questions = [{"pixels": each["pixels"]} for each in held_out]
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(partial(post, f"{options.url}/predict"), questions))
     right = sum(a["label"] == each["label"] for a, each in zip(answers, held_out, strict=True))
     print(f"{right} of {len(held_out)} right, at step {answers[-1]['step']}")

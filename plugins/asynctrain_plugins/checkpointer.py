@@ -3,16 +3,20 @@
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
 from os import PathLike
 from pathlib import Path
+from typing import cast
 
 from asynctrain import (
     Checkpoint,
+    CheckpointDue,
     CheckpointError,
     CheckpointSaved,
     Context,
     EpochEnded,
     Plugin,
+    Revised,
     RunEnding,
     RunStarted,
     StepEnded,
@@ -32,10 +36,12 @@ class Checkpointer(Plugin):
     It saves periodically, on a stop and at the end, but not after a failure. An old checkpoint is
     deleted only after a newer one is on disk. If the folder holds a later step than the run starts
     from, the run fails with a CheckpointError, so a forgotten `resume_from` destroys nothing.
+    If `resume_from` names an older checkpoint of the folder, later ones are set aside and kept.
 
     Args:
         folder: Where to save.
-        every: The number of updates between saves. By default it saves at the end of each epoch.
+        every: The number of updates between saves, or a `timedelta`, by which even an idle run
+            saves whatever is new. By default it saves at the end of each epoch.
         keep: How many of the newest resumable checkpoints to keep.
         best: The name of a validation metric. The weights that score best on it are kept too.
         mode: "min" or "max", for whether `best` is better low or high. By default the metric's name
@@ -52,28 +58,34 @@ class Checkpointer(Plugin):
         self,
         folder: str | PathLike[str],
         *,
-        every: int | None = None,
+        every: int | timedelta | None = None,
         keep: int = 2,
         best: str | None = None,
         mode: Mode = None,
     ) -> None:
         self.folder = Path(folder).absolute()
-        self.every = None if every is None else check_count("every", every, 1000)
+        if isinstance(every, timedelta) and every <= timedelta():
+            raise ValueError(f"every must be above 0, such as timedelta(minutes=5); got {every!r}")
+        is_a_count = not (every is None or isinstance(every, timedelta))
+        self.every = check_count("every", cast(int, every), 1000) if is_a_count else every
         self.keep = check_count("keep", keep, 2)
         self._best_score = None if best is None else BestScore(best, mode)
         self._saved_at: int | None = None
+        self._rates_when_idle: object = None
+        """The learning rates at the last save, if that was an idle run's and nothing is new."""
         self._damaged: set[Path] = set()
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
         await ctx.lock_folder(self.folder)
-        self._saved_at, self._damaged = None, set()
+        self._saved_at, self._rates_when_idle, self._damaged = None, None, set()
         yield
 
     @hook(RunStarted)
     def survey(self, event: RunStarted, ctx: Context) -> None:
         """Refuse a folder that is ahead of this run, and read the best score so far from it."""
-        found = list_checkpoints(self.folder)
+        self._set_aside_the_later(event.resumed_from)
+        found = self._list()
         for later in (each for each in found[::-1] if each.resumable and each.step > event.step):
             if _is_intact(later):  # Pruning would delete one run's checkpoints or the other's.
                 raise CheckpointError(
@@ -96,22 +108,36 @@ class Checkpointer(Plugin):
     @hook(StepEnded, every=lambda self: self.every)
     @hook(EpochEnded, every=lambda self: None if self.every else 1)
     @hook(RunEnding)
-    async def save(self, event: StepEnded | EpochEnded | RunEnding, ctx: Context) -> None:
-        # Always save on a stop, since the learning rate may have been set during a pause.
-        finished = isinstance(event, RunEnding) and event.reason == "finished"
-        if not (finished and event.step == self._saved_at):
-            self._saved_at = event.step
+    @hook(CheckpointDue)
+    async def save(
+        self, event: StepEnded | EpochEnded | RunEnding | CheckpointDue, ctx: Context
+    ) -> None:
+        by_the_clock = isinstance(event, StepEnded) and isinstance(self.every, timedelta)
+        is_saved = event.step == self._saved_at and not isinstance(event, CheckpointDue)
+        if isinstance(event, RunEnding) and event.reason == "stopped":
+            is_saved &= self._rates_when_idle == ctx.learning_rates  # They may have been set since.
+        if not (is_saved and (by_the_clock or isinstance(event, RunEnding))):
+            is_idle = by_the_clock or isinstance(event, CheckpointDue)
+            self._saved_at, self._rates_when_idle = (
+                event.step,
+                ctx.learning_rates if is_idle else None,
+            )
             await ctx.save(self.folder, after_hooks=True)
+
+    @hook(Revised, replica=0)
+    def note_other_weights(self, event: Revised, ctx: Context) -> None:
+        self._saved_at = None
 
     @hook(ValidationEnded)
     async def save_best(self, event: ValidationEnded, ctx: Context) -> None:
+        self._rates_when_idle = None
         if self._best_score is not None and self._best_score.update(event.metrics):
             await ctx.save(self.folder)
 
     # As an observer, this runs once the new checkpoint is on disk, and does not delay training.
     @observer(CheckpointSaved, lossless=True)
     def prune(self, event: CheckpointSaved, ctx: Context) -> None:
-        found = list_checkpoints(self.folder)
+        found = self._list()
         paths = [each.path for each in found]
         if event.path not in paths:
             return
@@ -125,6 +151,21 @@ class Checkpointer(Plugin):
         for each in older:
             if each not in kept:
                 each.delete()
+
+    def _list(self) -> list[Checkpoint]:
+        return [each for each in list_checkpoints(self.folder) if not each.is_set_aside]
+
+    def _set_aside_the_later(self, resumed_from: Path | None) -> None:
+        """A run that was resumed from this folder passed over whole checkpoints only if told to."""
+        if resumed_from is None or resumed_from.parent.resolve() != self.folder.resolve():
+            return
+        found = list_checkpoints(self.folder)
+        place = [each.path.name for each in found].index(resumed_from.name)
+        later = [each for each in found[place + 1 :] if not each.is_set_aside]
+        found[place].set_aside(False)
+        if any(each.resumable and _is_intact(each) for each in later):
+            for each in later:
+                each.set_aside()
 
     def _prune_best(self, scored: list[Checkpoint], saved: Checkpoint) -> None:
         """Delete the best-weights checkpoints that scored no better than `saved`.

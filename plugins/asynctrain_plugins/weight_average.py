@@ -6,7 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from asynctrain import Context, GradientsReady, Plugin, PostUpdate, TrainerEnded, hook
+from asynctrain import (
+    Context,
+    GradientsReady,
+    Plugin,
+    PostUpdate,
+    Revised,
+    TrainerEnded,
+    TrainerStarted,
+    hook,
+)
 
 from .checks import check_fraction
 from .tensors import is_trained
@@ -20,7 +29,7 @@ class WeightAverage(Plugin):
     frozen throughout is left as it is.
 
     The model gets the average after the last checkpoint and before the final validation, so a
-    resume continues from the raw weights.
+    resume continues from the raw weights. `run.restore` starts the average afresh.
 
     Args:
         decay: How much of the old average each update keeps.
@@ -31,6 +40,8 @@ class WeightAverage(Plugin):
 
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = check_fraction("decay", decay, 0.999)
+        self._averaged: dict[int, dict[str, int]] = {}
+        """For each replica, the identity of the parameter that each name stands for."""
 
     @hook(GradientsReady)
     def include(self, event: GradientsReady, ctx: Context) -> None:
@@ -51,6 +62,21 @@ class WeightAverage(Plugin):
                 averages[name] = live.clone()
             else:
                 averages[name] = averages[name].to(live.device).lerp_(live, 1 - self.decay)
+
+    @hook(Revised)
+    def forget(self, event: Revised, ctx: Context) -> None:
+        """After a restore, start afresh. After an edit, do so for the layers that it replaced."""
+        known = self._averaged.pop(ctx.replica, {})
+        for name, parameter in ctx.model.named_parameters():
+            if known.get(name, id(parameter)) != id(parameter):
+                ctx.state.pop(name, None)
+        if event.restored:
+            ctx.state.clear()
+        self.note(event, ctx)
+
+    @hook(TrainerStarted)
+    def note(self, event: TrainerStarted | Revised, ctx: Context) -> None:
+        self._averaged[ctx.replica] = {name: id(p) for name, p in ctx.model.named_parameters()}
 
     @hook(TrainerEnded)
     def apply(self, event: TrainerEnded, ctx: Context) -> None:

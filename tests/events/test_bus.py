@@ -87,8 +87,10 @@ async def test_hooks_run_in_list_order_each_on_its_proper_thread():
 async def test_updates_are_offloaded_in_bursts(monkeypatch):
     from asynctrain.runtime.executor import Executor
 
-    hops, run = [], Executor.run
-    monkeypatch.setattr(Executor, "run", lambda *job: hops.append(1) or run(*job))
+    hops = []
+    for name in ("run", "wait_for"):  # To a thread, and from one to the loop.
+        hop = getattr(Executor, name)
+        monkeypatch.setattr(Executor, name, lambda *job, hop=hop: hops.append(1) or hop(*job))
     counts = []
     for steps in (5, 500):
         hops.clear()

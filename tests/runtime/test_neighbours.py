@@ -158,8 +158,9 @@ async def test_a_pass_that_needs_the_generator_itself_waits_for_it(needs, impati
                     await asyncio.sleep(0.01)
                 assert run.step == 0 and "cannot go on" in messages(logs)[1]
                 gate.open()
-                assert_same((await run.wait()).model, plain_loop(recipe, DATA, 2))
-            assert_same((await stalled.wait()).model, plain_loop(tiny_recipe(), DATA, 1))
+                first, second = await stalled.wait(), await run.wait()
+    assert_same(first.model, plain_loop(tiny_recipe(), DATA, 1))
+    assert_same(second.model, plain_loop(recipe, DATA, 2))
 
 
 async def test_a_prediction_that_samples_after_one_that_did_not_leaves_the_run_alone():

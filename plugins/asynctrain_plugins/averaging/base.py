@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from asynctrain import Context, Plugin, TrainerStarted, hook
+from asynctrain import Context, Plugin, Revised, TrainerStarted, hook
 
 from ..tensors import ModelTensors
 from .reducer import Reducer
@@ -30,6 +30,15 @@ class Averaging(Plugin):
     def start(self, event: TrainerStarted, ctx: Context) -> None:
         if ctx.replicas > 1:
             self._models[ctx.replica] = ModelTensors(ctx, self.name)
+
+    @hook(Revised)
+    def follow(self, event: Revised, ctx: Context) -> None:
+        """An edit may have changed shapes, and a restore has undone what was yet to be averaged."""
+        for key in [key for key in ctx.state if key.startswith("layout")]:
+            del ctx.state[key]
+            self._reducers.pop((ctx.replica, key), None)
+        if event.restored:
+            ctx.state.pop("weight", None)
 
     def _reducer(self, ctx: Context, purpose: str | None = None) -> Reducer:
         """Each purpose has a buffer of its own, so that no exchange carries another's tensors."""

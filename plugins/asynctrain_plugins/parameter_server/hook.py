@@ -6,7 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from asynctrain import Context, Plugin, PostUpdate, PreUpdate, TrainerEnded, TrainerStarted, hook
+from asynctrain import (
+    Context,
+    Plugin,
+    PostUpdate,
+    PreUpdate,
+    Revised,
+    TrainerEnded,
+    TrainerStarted,
+    hook,
+)
 
 from ..checks import check_count
 from ..compression import Compression, check_compression
@@ -15,6 +24,7 @@ from ..tensors import ModelTensors, weight_behind
 from .messages import Session
 from .replica_state import ReplicaState
 from .server import ParameterServer
+from .server_state import ServerSession
 from .sync_client import SyncClient
 
 
@@ -58,6 +68,7 @@ class ParameterServerHook(Plugin):
         self.sync = "lockstep" if is_lockstep else "independent"
         self._run = ""
         self._clients: dict[int, SyncClient] = {}
+        self._models: dict[int, ModelTensors] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
@@ -78,7 +89,7 @@ class ParameterServerHook(Plugin):
         try:
             yield
         finally:
-            clients, self._clients = list(self._clients.values()), {}
+            clients, self._clients, self._models = list(self._clients.values()), {}, {}
             for client in clients:
                 client.is_closed = True
             await ctx.run_sync(_leave, clients)
@@ -95,7 +106,7 @@ class ParameterServerHook(Plugin):
             self.server.load_state_dict(state)
 
     @hook(TrainerStarted)
-    def join(self, event: TrainerStarted, ctx: Context) -> None:
+    def join(self, event: TrainerStarted | Revised, ctx: Context) -> None:
         session: Session
         if isinstance(self.server, ParameterServer):
             session, state = self.server._connect(self.compression), ctx.state
@@ -103,10 +114,30 @@ class ParameterServerHook(Plugin):
             # Start with empty state: what was unsent at a checkpoint may have reached the remote
             # server since.
             session, state = RemoteSession(self.server, self.compression, ctx.log), {}
-        replica = ReplicaState(ctx, ModelTensors(ctx, self.name), self.compression, state)
+        if ctx.replica not in self._models:
+            self._models[ctx.replica] = ModelTensors(ctx, self.name)
+        replica = ReplicaState(ctx, self._models[ctx.replica], self.compression, state)
         client = SyncClient(ctx, replica, session, in_lockstep=self.sync == "lockstep")
         self._clients[ctx.replica] = client
-        client.join(replica.join_request(self._run, is_fresh=event.step == 0))
+        request = replica.join_request(self._run, is_fresh=event.step == 0)
+        if isinstance(event, Revised) and ctx.replica == 0 and isinstance(session, ServerSession):
+            session.reset_the_server(request, replica.initial())
+        client.join(request)
+
+    @hook(Revised, every=lambda self: 1 if isinstance(self.server, ParameterServer) else None)
+    def start_again(self, event: Revised, ctx: Context) -> None:
+        """Give the server replica 0's weights, after a restore or an edit that changed shapes."""
+        if ctx.replica == 0 and (event.restored or not self._clients[0].replica.still_fits()):
+            clients, self._clients = list(self._clients.values()), {}
+            for client in clients:
+                client.is_closed = True
+                client.wait_until_pushed()
+            _leave(clients)
+        if ctx.replica not in self._clients:
+            for key in ctx.state.keys() - {"frozen"}:
+                del ctx.state[key]
+            self._models[ctx.replica].refresh()
+            self.join(event, ctx)
 
     @hook(PreUpdate)
     def pull(self, event: PreUpdate, ctx: Context) -> None:

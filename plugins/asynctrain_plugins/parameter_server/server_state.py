@@ -219,6 +219,18 @@ class ServerSession:
                 self._values = dict(self._store.values)
             return self._register(request)
 
+    def reset_the_server(self, request: JoinRequest, initial: Payload) -> None:
+        """Replace its weights and clear its optimizer. Other runs' workers pull the new weights."""
+        server = self._server
+        with server.condition:
+            if server.sessions and request.shapes != self._store.layout.shapes:
+                raise ValueError(
+                    "this run now trains other parameters than the server's other workers, so the "
+                    "server cannot follow it. Give it a server of its own"
+                )
+            server.initialize(request, initial)
+            server.add_stats(version=1)
+
     def push(self, push: Push) -> None:
         server, size = self._server, push.nbytes
         if push.encoded is not None:

@@ -1,0 +1,122 @@
+"""Giving one step other weights: `run.edit` and `run.restore`."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..checkpoints.files import Contents
+from ..checkpoints.migrations import migrate
+from ..checkpoints.weights import fitted, misfits
+from ..errors import CheckpointError, StateError, blame
+from ..events.bus import Bus
+from ..events.context import Context
+from ..events.plugin_set import PluginSet
+from ..events.types import Revised
+from ..runtime.randomness import RandomStream, derive_seed
+from ..serving.server import Server
+from ..training.replica import Replica
+from ..training.replica_set import ReplicaSet
+from ..training.rollback import describe_all, roll_back, untrained_parameters, why_no_rollback
+from ..training.setup import Setup
+
+
+class Reviser:
+    """For use while every replica is parked. Whatever fails half-way fails the run."""
+
+    def __init__(
+        self, setup: Setup, replicas: ReplicaSet, bus: Bus, plugins: PluginSet, server: Server
+    ) -> None:
+        self._setup, self._replicas, self._bus = setup, replicas, bus
+        self._plugins, self._server, self._supervisor = plugins, server, bus.supervisor
+
+    def check(self, call: str) -> None:
+        if self._setup.rank.size > 1:
+            raise StateError(
+                f"run.{call}() would change only this process of the job. With distributed=True, "
+                "change the model in a hook, or stop the job and start it with resume_from="
+            )
+        if call == "restore" and (name := self._plugins.sync_without_a_hook_on(Revised)):
+            raise StateError(
+                f"{name} would undo a restore, since it has no hook on Revised. For a "
+                "RemoteServer, restart the server from an earlier checkpoint of its own"
+            )
+
+    async def edit(self, function: Callable[[Context], object]) -> None:
+        """Every replica draws the same random numbers, so that new layers start out equal."""
+        replicas, seed = self._replicas, self._setup.seed
+        seed = derive_seed(seed, "edit", replicas.step, replicas.revision) or secrets.randbits(56)
+        for replica in replicas.all:
+            thread = replica.worker.thread
+            before = await thread.run(describe_all, replica)
+            try:
+                await thread.run(self._edit_one, replica, function, seed)
+            except Exception as cause:
+                error = blame(
+                    cause, f"run.edit (replica {replica.worker.number}, step {replica.step})"
+                )
+                if replica is replicas.first and await thread.run(describe_all, replica) == before:
+                    _note(error, "the edit had changed nothing, so the run goes on")
+                else:
+                    _note(error, "the edit had been made in part, so the run cannot go on")
+                    self._supervisor.fail(error)
+                raise error  # noqa: B904
+        await self._announce(restored=False)
+
+    async def restore(self, path: Path, contents: Contents) -> None:
+        replicas = self._replicas
+        weights, state = await replicas.thread.run(self._fit, path, contents)
+        try:
+            for replica in replicas.all:
+                await replica.worker.thread.run(roll_back, replica, weights, state)
+        except Exception as error:
+            self._supervisor.fail(blame(error, f"run.restore, while it loaded {path}"))
+            raise
+        await self._announce(restored=True)
+
+    def _edit_one(self, replica: Replica, function: Callable[[Context], object], seed: int) -> None:
+        supervisor, model, device = self._supervisor, replica.model, replica.worker.device.where
+        known = set(model.parameters())
+        with RandomStream(
+            seed, supervisor.name, "an edit", supervisor.out_of_patience, device
+        ).aside():
+            returned = function(replica.context_for_an_edit())
+        if hasattr(returned, "__await__"):
+            getattr(returned, "close", bool)()
+            raise TypeError("the function given to run.edit must not be async: it runs on a thread")
+        if names := untrained_parameters(replica, known):
+            supervisor.warn_once(
+                f"run.edit has added {names[0]}, which no optimizer holds, so it will not be "
+                "trained. Call ctx.optimizer.add_param_group in the edit"
+            )
+
+    def _fit(self, path: Path, contents: Contents) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        first, state = self._replicas.first, None
+        if contents.state is None:
+            weights = fitted(first.model, contents.weights["model"], None)
+        else:
+            states, files = migrate(contents, first.model)
+            weights, state = files["model"], states["replicas"][0]
+        faults = misfits(first.model, weights, dtypes=True) or why_no_rollback(first, state)
+        if faults:
+            raise CheckpointError(
+                f"the checkpoint {path} is for another model or optimizer: {'; '.join(faults)}. "
+                "No weight has changed"
+            )
+        return weights, state
+
+    async def _announce(self, restored: bool) -> None:
+        replicas = self._replicas
+        replicas.revision += 1
+        self._server.clear()
+        try:
+            for replica in replicas.all:
+                await replica.emit(partial(Revised, revision=replicas.revision, restored=restored))
+        except Exception as error:
+            self._supervisor.fail(error)
+            raise
+
+
+def _note(error: BaseException, text: str) -> None:
+    vars(error).setdefault("__notes__", []).append(f"asynctrain: {text}")

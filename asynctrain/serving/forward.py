@@ -1,0 +1,74 @@
+"""Calling a function on a model that is not being trained."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batch import map_tensors
+from ..criteria import call_model
+from ..runtime.devices import set_thread_count
+from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
+from ..runtime.supervisor import Supervisor
+from ..training.recipe import autocast
+from ..training.setup import Setup
+
+_locks: weakref.WeakKeyDictionary[nn.Module, threading.Lock] = weakref.WeakKeyDictionary()
+
+
+def predict(model: nn.Module, inputs: Any) -> Any:
+    """The function that a prediction calls."""
+    return call_model(model, inputs)
+
+
+class Forward:
+    """Use it off the loop. Calls draw from a random stream of their own, whose `name` this is."""
+
+    def __init__(self, setup: Setup, supervisor: Supervisor, name: str) -> None:
+        self.setup = setup
+        self._supervisor, self._name = supervisor, name
+        self._random: RandomStream | None = None
+
+    def enter_eval_mode(self, model: nn.Module, step: int) -> None:
+        with self._stream(
+            next(model.parameters()).device, "snapshot", step
+        ).aside():  # It may draw.
+            model.eval()
+
+    def __call__(self, model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(model, *args)`, without gradients, while nothing else calls that model."""
+        setup, device = self.setup, next(model.parameters()).device
+        set_thread_count(setup.threads, len(setup.devices))
+        random = self._random = self._random or self._stream(device, self._name)
+        with (
+            _locks.setdefault(model, threading.Lock()),
+            sparing_the_autocast_cache(),
+            torch.no_grad(),
+            autocast(setup.recipe, device) if setup.recipe.autocast else nullcontext(),
+            random.aside(),
+        ):
+            if function is predict:
+                output = predict(model, map_tensors(args[0], lambda tensor: tensor.to(device)))
+            else:
+                try:
+                    output = function(model, *args)
+                finally:
+                    if any(module.training for module in model.modules()):
+                        model.eval()  # For the next call.
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return output
+
+    def _stream(self, device: torch.device, *labels: object) -> RandomStream:
+        supervisor = self._supervisor
+        return RandomStream(
+            derive_seed(self.setup.seed, *labels),
+            supervisor.name,
+            "a prediction",
+            lambda: supervisor.out_of_patience() and not supervisor.ended,
+            device,
+        )

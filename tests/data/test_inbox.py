@@ -1,0 +1,289 @@
+"""Inbox and its tickets."""
+
+import asyncio
+import gc
+import math
+import threading
+import weakref
+
+import pytest
+import torch
+from algorithms import gan, lbfgs, rows
+from helpers import (
+    Boom,
+    assert_same,
+    counted,
+    messages,
+    plain_loop,
+    scalar_recipe,
+    server,
+    tally_recipe,
+    turns,
+)
+from torch import nn
+from torch.utils.data import default_collate
+
+from asynctrain import (
+    CheckpointSaved,
+    GradientsReady,
+    Inbox,
+    Loss,
+    NonFiniteError,
+    Orchestrator,
+    Overloaded,
+    PostUpdate,
+    PreUpdate,
+    StateError,
+    hook,
+    load_checkpoint,
+)
+from asynctrain.testing import Fail, Recorder, tiny_data, tiny_recipe
+from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging
+
+X, Y = tiny_data(1, batch_size=24)[0]
+GOOD = list(zip(X, Y, strict=True))
+BAD = {
+    "label": ((X[0], torch.tensor(7)), IndexError),
+    "shape": ((torch.zeros(5), Y[0]), RuntimeError),
+    "dtype": ((X[0].double(), Y[0]), RuntimeError),
+    "nan": ((X[0] * math.nan, Y[0]), NonFiniteError),
+    "kind": (None, TypeError),
+}
+
+
+async def outcomes(tickets, how="trained"):
+    return await asyncio.gather(*(getattr(t, how)() for t in tickets), return_exceptions=True)
+
+
+async def learn(recipe, samples, batch_size, *plugins, replicas=1, isolation="thread", **options):
+    inbox = Inbox(batch_size=batch_size)
+    tickets = list(map(inbox.put_nowait, samples))
+    inbox.close()
+    orchestrator = Orchestrator(
+        recipe, plugins=plugins, replicas=replicas, seed=0, isolation=isolation
+    )
+    return await orchestrator.fit(inbox, **options), await outcomes(tickets)
+
+
+async def test_samples_are_trained_in_order_as_a_loop_would(isolation):
+    result, steps = await learn(tiny_recipe(), GOOD[:20], 8, isolation=isolation)
+    assert steps == [1] * 8 + [2] * 8 + [3] * 4 and (result.reason, result.samples) == (
+        "finished",
+        20,
+    )
+    batches = [default_collate(GOOD[:20][start : start + 8]) for start in (0, 8, 16)]
+    assert_same(result.model, plain_loop(tiny_recipe(), batches))
+
+
+async def test_an_inbox_that_is_closed_empty_finishes_the_run():
+    result, _ = await learn(tiny_recipe(), [], 8)
+    assert (result.reason, result.steps) == ("finished", 0)
+
+
+@pytest.mark.parametrize("place", [0, 3, 7])
+@pytest.mark.parametrize("kind", BAD)
+async def test_a_bad_sample_fails_alone_and_leaves_no_trace(kind, place):
+    """The model has batch norm and dropout."""
+    (bad, error), events = BAD[kind], Recorder(PreUpdate, GradientsReady, PostUpdate)
+    samples = [*GOOD[:place], bad, *GOOD[place:15]]
+    result, steps = await learn(tiny_recipe(), samples, 8, events)
+    assert isinstance(steps.pop(place), error) and steps == [1] * 7 + [2] * 8
+    assert_same(
+        result.model, plain_loop(tiny_recipe(), list(map(default_collate, (GOOD[:7], GOOD[7:15]))))
+    )
+    assert [event.step for event in events.events] == [1, 1, 1, 2, 2, 2] and result.samples == 15
+
+
+async def test_so_it_does_in_another_process_even_if_it_cannot_get_there():
+    samples = [GOOD[0], BAD["label"][0], GOOD[1], (threading.Lock(), 1), BAD["nan"][0], GOOD[2]]
+    _, steps = await learn(tiny_recipe(), samples, 8, isolation="process")
+    kinds = [each if each == 1 else type(each) for each in steps]
+    assert kinds == [1, IndexError, 1, TypeError, NonFiniteError, 1]
+
+
+async def test_of_samples_that_pass_alone_and_not_together_the_majority_is_trained():
+    samples = [torch.ones(size) for size in (3, 2, 2, 3, 2)]
+    _, steps = await learn(scalar_recipe(), samples, 8)
+    assert [step == 1 for step in steps] == [False, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    "sync", [GradientAveraging, ParameterAveraging, server, lambda: server(staleness=1)]
+)
+@pytest.mark.parametrize("is_custom", [False, True])
+async def test_replicas_train_every_good_sample_once(sync, is_custom):
+    recipe = tally_recipe()
+    if is_custom:
+        recipe = tally_recipe(update=lambda update, loss=recipe.loss: update.minimize(loss))
+    samples = [99 if n in (2, 3, 5, 16, 17, 18, 19, 24) else n for n in range(25)]
+    result, steps = await learn(recipe, samples, 2, sync(), replicas=2, accumulate=2)
+    assert [isinstance(step, IndexError) for step in steps] == [n == 99 for n in samples]
+    assert counted(result.model) == [n for n in samples if n != 99] and result.samples == 17
+
+
+@pytest.mark.parametrize("make", [gan, lbfgs])
+async def test_an_update_function_or_a_closure_is_retried_without_the_bad_sample(make):
+    good = list(zip(*rows(12)[0], strict=True))
+    spoiled = [*good[:2], (good[0][0] * math.nan, good[0][1]), *good[2:5]]
+    result, steps = await learn(make()[0], spoiled, 6)
+    assert isinstance(steps.pop(2), NonFiniteError) and steps == [1] * 5
+    assert_same(result.model, (await learn(make()[0], good[:5], 6))[0].model)
+
+
+async def test_a_retry_undoes_what_the_function_and_the_loss_have_kept():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, model, batch):
+            self.calls += 1
+            return tally_recipe().loss(model, batch)
+
+    def update(update):
+        update.state.setdefault("seen", []).extend(update.batches[0].tolist())
+        update.minimize(tally_recipe().loss)
+        seen.append(update.state["seen"])
+
+    seen, loss = [], Counting()
+    await learn(tally_recipe(update=update), [0, 1, 2, 99], 2)
+    await learn(tally_recipe(loss=loss), [0, 1, 2, 99], 2)
+    assert seen[-1] == [0, 1, 2] and loss.calls == 2
+
+
+async def test_a_failure_after_a_step_or_in_a_hook_or_of_no_sample_fails_the_run():
+    def late(update):
+        update.minimize(tally_recipe().loss)
+        raise Boom
+
+    calls = []
+
+    def once(model, batch):
+        calls.append(None)
+        if len(calls) == 1:
+            raise Boom
+        return tally_recipe().loss(model, batch)
+
+    for recipe, plugins in [
+        (tally_recipe(update=late), []),
+        (tally_recipe(), [Fail(GradientsReady, Boom())]),
+        (tally_recipe(loss=once), []),
+    ]:
+        inbox = Inbox(batch_size=2)
+        tickets = [inbox.put_nowait(n) for n in range(5)]
+        with pytest.raises(Boom):
+            await Orchestrator(recipe, plugins=plugins).fit(inbox)
+        assert {type(each) for each in await outcomes(tickets)} == {Boom}
+
+
+async def test_a_long_series_of_bad_samples_fails_the_run():
+    _, steps = await learn(tally_recipe(), [*[99] * 96, 1, *[99] * 96], 8)
+    assert steps[96] == 13
+    with pytest.raises(RuntimeError, match=r"104 samples in a row were bad.*IndexError"):
+        await learn(tally_recipe(), [99] * 200, 8)
+
+
+async def test_an_overflow_of_the_loss_scale_is_retried_and_a_hooks_skip_is_not():
+    def loss(model, batch):
+        return Loss((model.w.half() * batch.half()).float().mean(), len(batch))
+
+    recipe = scalar_recipe(loss=loss, autocast=torch.float16)
+    result, steps = await learn(recipe, [8.0, math.nan, 8.0], 4)
+    assert result.model.w == -8 and steps[::2] == [1, 1] and isinstance(steps[1], NonFiniteError)
+    skip = hook(GradientsReady)(lambda event, ctx: event.step == 1 and ctx.skip_update())
+    _, steps = await learn(tally_recipe(), [0, 1, 2], 2, skip)
+    assert ["was skipped" in str(each) for each in steps] == [True, True, False]
+
+
+async def test_after_max_wait_a_short_round_trains_and_is_served():
+    inbox = Inbox(batch_size=2, max_wait=0.01)
+    orchestrator = Orchestrator(tally_recipe(), replicas=2, plugins=[GradientAveraging()])
+    async with orchestrator.open_run(inbox, accumulate=2) as run:
+        for step, count in enumerate([1, 2, 3, 5], 1):
+            tickets = [await inbox.put(10 * step + n) for n in range(count)]
+            assert await tickets[-1].trained() == step == run.step
+            assert 10 * step + count - 1 in counted((await run.snapshot()).model)
+
+
+async def test_a_full_inbox_refuses_or_waits_and_copies_what_it_takes():
+    inbox, buffer = Inbox(batch_size=8, max_wait=60, capacity=2), torch.ones(1)
+    inbox.put_nowait(buffer), inbox.put_nowait(buffer.add_(2))
+    with pytest.raises(Overloaded, match="holds 2 samples"):
+        inbox.put_nowait(buffer)
+    cancelled, waiting = (asyncio.create_task(inbox.put(torch.zeros(1))) for _ in "ab")
+    await turns()
+    cancelled.cancel()
+    async with Orchestrator(scalar_recipe()).open_run(inbox) as run:
+        ticket = await waiting
+        assert inbox.waiting == 1
+        with pytest.raises(StateError, match="feeds a live run"):
+            await Orchestrator(scalar_recipe()).fit(inbox)
+        inbox.close()
+        assert await ticket.trained() == 2 and (await run.wait()).model.w == -2
+    with pytest.raises(StateError, match="it has been closed"):
+        await inbox.put(buffer)
+
+
+async def test_an_idle_run_saves_for_a_ticket_and_only_once(orchestrate, tmp_path):
+    inbox, saves = Inbox(batch_size=4, max_wait=0), Recorder(CheckpointSaved)
+    async with orchestrate(tally_recipe(), plugins=[Checkpointer(tmp_path), saves]).open_run(inbox):
+        tickets = [inbox.put_nowait(n) for n in (0, 99, 1)]
+        first, error, second = await outcomes(tickets, "saved")
+        assert first == second == await tickets[0].saved() and isinstance(error, IndexError)
+        await asyncio.to_thread(load_checkpoint, first, model := tally_recipe().model())
+        assert counted(model) == [0, 1]
+    assert len(saves.events) == 1
+
+
+async def test_saved_needs_a_checkpointer(orchestrate):
+    inbox = Inbox()
+    saving = asyncio.create_task(inbox.put_nowait(0).saved())
+    async with orchestrate(tally_recipe()).open_run(inbox, paused=True):
+        with pytest.raises(StateError, match=r"Add Checkpointer\(folder\)"):
+            await saving
+
+
+async def test_a_restore_fails_what_was_trained_and_not_saved(orchestrate, tmp_path):
+    inbox = Inbox(max_wait=0)
+    async with orchestrate(tally_recipe(), plugins=[Checkpointer(tmp_path)]).open_run(inbox) as run:
+        path = await (kept := await inbox.put(0)).saved()
+        await (undone := await inbox.put(1)).trained()
+        await run.restore(path)
+        with pytest.raises(StateError, match="restore has undone"):
+            await undone.saved()
+        assert await kept.saved() == path != await (await inbox.put(2)).saved()
+        assert counted((await run.snapshot()).model) == [0, 2]
+
+
+async def test_the_end_of_a_run_settles_every_ticket_and_another_run_may_follow(
+    orchestrate, tmp_path
+):
+    inbox = Inbox(batch_size=1)
+    tickets = [inbox.put_nowait(n) for n in range(4)]
+    await orchestrate(tally_recipe(), plugins=[Checkpointer(tmp_path)]).fit(inbox, max_steps=2)
+    ends = await outcomes(tickets, "saved")
+    assert ends[0] == ends[1] == tmp_path / "step-00000002"
+    assert all("ended before it trained" in str(each) for each in ends[2:])
+    with pytest.raises(StateError, match="its run has ended"):
+        inbox.put_nowait(5)
+    async with Orchestrator(tally_recipe()).open_run(inbox, resume_from=tmp_path):
+        assert await inbox.put_nowait(5).trained() == 3
+
+
+async def test_a_ticket_that_nobody_awaits_costs_nothing(logs, caplog):
+    inbox = Inbox(max_wait=0)
+    async with Orchestrator(tally_recipe()).open_run(inbox):
+        dropped = [weakref.ref(inbox.put_nowait(n)._outcome) for n in (0, 99)]
+        await inbox.put_nowait(1).trained()
+        await inbox.put_nowait(2).trained()
+        gc.collect()
+        assert [each() for each in dropped] == [None, None]
+    assert not messages(logs) and not caplog.records
+
+
+async def test_an_inbox_is_only_for_training():
+    with pytest.raises(TypeError, match="only for training"):
+        await Orchestrator(tiny_recipe()).fit(tiny_data(), Inbox())
+    for options in ({"batch_size": 0}, {"max_wait": -1}, {"capacity": 0}, {"collate": 3}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+            Inbox(**options)
