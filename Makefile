@@ -3,7 +3,7 @@ BIN := .venv/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 READY := .venv/.ready
 
-.PHONY: run test test-slow test-gpu test-two-machines lint soak bench chromium redis fashion-mnist
+.PHONY: run test test-slow test-gpu test-two-machines lint soak bench chromium redis wrk fashion-mnist
 
 run: $(READY)
 	$(BIN)/python examples/digits.py
@@ -29,7 +29,7 @@ lint: $(READY)
 soak: $(READY)
 	$(BIN)/python tests/soak.py
 
-bench: $(READY) fashion-mnist
+bench: $(READY) fashion-mnist wrk
 	$(BIN)/pip install -q -e ".[bench]"
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
@@ -38,6 +38,9 @@ chromium:
 
 redis:
 	command -v redis-server || { $(APT) update && $(APT) install -y redis-server; }
+
+wrk:
+	command -v wrk || { $(APT) update && $(APT) install -y wrk; }
 
 fashion-mnist:
 	test -d /usr/share/datasets/fashion-mnist || { $(APT) update && $(APT) install -y dataset-fashion-mnist; }

@@ -30,7 +30,7 @@ SCRIPTS = [
         "staleness",
         "strategies",
     ),
-    *("wire", "churn"),
+    *("wire", "churn", "serving", "service"),
 ]
 
 

@@ -217,6 +217,8 @@ class Session:
         self.check_what_was_seen(states)
         saved = [each.path for each in list_checkpoints(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
+            if self.scenario.fault == "source" and f"{self.steps:08d}" in path.name:
+                continue  # The source's error may have cut that update short.
             orchestrator, arguments = self.scenario.make(plugins=[follow])
             resumed = await orchestrator.fit(**arguments, max_steps=self.steps, resume_from=path)
             assert_same(resumed.model, oracle)

@@ -34,7 +34,10 @@ class Joiner:
 
     def form_of(self, inputs: Any) -> Form:
         if self._collate is not None:
-            return Form(count_rows(map_tensors(inputs, only_read=True)) or 1, True)
+            # Vectors, such as the tokens of a prompt, are one sample that `collate` will stack.
+            nest = map_tensors(inputs, only_read=True)
+            has_rows = any(getattr(leaf, "ndim", 0) > 1 for leaf in leaves_of(nest))
+            return Form((has_rows and count_rows(nest)) or 1, True)
         if type(inputs) is Tensor and inputs.ndim and inputs.layout is torch.strided:
             shape = inputs.shape  # The usual case, on every call's path.
             return Form(shape[0], (shape[1:], inputs.dtype, inputs.device))

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from ..callables import is_plain
 from ..errors import Overloaded, StateError, blame, check_count, check_seconds
@@ -55,6 +55,8 @@ class Predictor:
         self._pinned: Snapshot | None = None
         self._task: asyncio.Task[None] | None = None
         self._arrival: asyncio.Future[None] | None = None
+        self._is_quiet = False
+        """Whether the last call had its pass to itself, and no other has come since."""
 
     @property
     def pinned(self) -> Snapshot | None:
@@ -99,9 +101,17 @@ class Predictor:
                 f"{self._max_queue} calls are waiting for this predictor. Try again later, or "
                 "raise max_queue="
             )
+        form = self._joiner.form_of(inputs)
+        if self._is_quiet:  # Going through the queue would add a third to its wait.
+            self._is_quiet = False
+            (outcome,) = await self._pass([inputs], [form])
+            self._is_quiet = self._task is None
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
         loop = asyncio.get_running_loop()
         answer: _Answer = loop.create_future()
-        self._waiting[answer] = _Call(inputs, self._joiner.form_of(inputs), loop.time())
+        self._waiting[answer] = _Call(inputs, form, loop.time())
         if self._task is None:
             self._task = loop.create_task(self._serve(), context=contextvars.Context())
         self._wake()
@@ -119,8 +129,13 @@ class Predictor:
         """It lives for as long as there are callers."""
         group: dict[_Answer, _Call] = {}
         try:
+            served = 0
             while group := await self._gather():
-                await self._answer(group)
+                inputs, forms, _ = map(list, zip(*group.values(), strict=True))
+                for answer, outcome in zip(group, await self._pass(inputs, forms), strict=True):
+                    _settle(answer, outcome)
+                served += len(group)
+            self._is_quiet = served == 1 and not self._max_wait
         except asyncio.CancelledError:
             for answer in (*group, *self._waiting):
                 _settle(answer, StateError("the predictor's task was cancelled from outside"))
@@ -154,21 +169,23 @@ class Predictor:
                 return group, True
         return group, len(self._waiting) >= self._max_queue
 
-    async def _answer(self, group: dict[_Answer, _Call]) -> None:
-        inputs, forms, _ = map(list, zip(*group.values(), strict=True))
+    async def _pass(self, inputs: list[Any], forms: list[Form]) -> list[Prediction | Exception]:
         job = partial(self._joiner.serve, inputs, forms)
         try:
             outcomes = await self._serving.batch(job, self._max_lag, self._pinned)
         except Exception as error:
-            outcomes = [error] * len(group)
-        for answer, outcome in zip(group, outcomes, strict=True):
-            _settle(answer, outcome)
+            outcomes = [error] * len(inputs)
+        return [each if isinstance(each, Prediction) else _blamed(each) for each in outcomes]
+
+
+def _blamed(error: Exception) -> Exception:
+    return cast(Exception, blame(error, "a predictor's forward pass"))
 
 
 def _settle(answer: _Answer, outcome: Prediction | Exception) -> None:
     if answer.done():
         return
     if isinstance(outcome, Exception):
-        answer.set_exception(blame(outcome, "a predictor's forward pass"))
+        answer.set_exception(outcome)
     else:
         answer.set_result(outcome)

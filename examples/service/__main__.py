@@ -1,6 +1,7 @@
 """Learn digits from samples sent over HTTP, and serve predictions from the same model."""
 
 import argparse
+import gc
 from pathlib import Path
 
 try:
@@ -28,4 +29,5 @@ if __name__ == "__main__":
         capacity=options.capacity,
         hosts=LOOPBACK if options.host in LOOPBACK else None,
     )
+    gc.freeze()  # Or each full collection stalls every request while it walks torch's objects.
     uvicorn.run(app, host=options.host, port=options.port, access_log=False)

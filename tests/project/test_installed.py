@@ -78,7 +78,9 @@ def test_the_quick_start_and_the_command_run(bare, origin):
 
 def test_a_missing_extra_names_the_command(bare):
     bare.run("pip", "install", bare.wheel)
-    extras = dict.fromkeys(["digits.py", "tables.py", "search.py", "service"], "examples")
+    extras = dict.fromkeys(
+        ["digits.py", "tables.py", "search.py", "service", "stream.py"], "examples"
+    )
     extras |= {"service/send_digits.py": "examples", "finetune.py": "transformers"}
     for example, extra in extras.items():
         said = bare.run("python", f"examples/{example}", status=1).stderr

@@ -38,7 +38,7 @@ def service(folder, *options, ending=signal.SIGTERM):
 
 
 def test_it_learns_serves_saves_on_shutdown_and_resumes(isolation, tmp_path):
-    with service(tmp_path, "--isolation", isolation, "--capacity", "256") as client:
+    with service(tmp_path, "--isolation", isolation, "--capacity", "1024") as client:
         assert client.post("/predict", json=SAMPLE).json()["step"] == 0
         sent = python(SERVICE / "send_digits.py", "--url", str(client.base_url))
         assert int(re.match(r"(\d+) of 200 right", sent.stdout)[1]) >= 180, sent

@@ -141,14 +141,20 @@ async def test_inputs_without_rows_are_served_alone():
 
 
 async def test_collate_and_split_join_inputs_of_other_lengths(orchestrate):
+    sizes = []
+
+    def collate(inputs):
+        sizes.append(len(inputs))
+        return pad_sequence(inputs, batch_first=True)
+
     def split(output, inputs):
         return [row[: len(own)] for row, own in zip(output, inputs, strict=True)]
 
     async with orchestrate().open_run(stream(values(1), forever)) as run:
         await run.wait_for_step(1)
-        predictor = run.predictor(collate=lambda each: pad_sequence(each, True), split=split)
+        predictor = run.predictor(collate=collate, split=split, max_batch=2)
         answers = await asyncio.gather(predictor(torch.ones(2)), predictor(torch.ones(3)))
-        assert [each.output.tolist() for each in answers] == [[-1] * 2, [-1] * 3]
+        assert [each.output.tolist() for each in answers] == [[-1] * 2, [-1] * 3] and sizes == [2]
         with pytest.raises(ValueError, match="one output for each of the 1 input"):
             await run.predictor(split=lambda output: [])(ONE)
 

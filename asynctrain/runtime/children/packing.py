@@ -81,7 +81,14 @@ class _Memory:
 
     def __reduce__(self) -> Any:
         whole = torch.empty(0, dtype=torch.uint8, device=self._storage.device).set_(self._storage)
+        if whole.is_cpu and len(whole):  # torch's own way takes several times as long.
+            torch.frombuffer(content := bytearray(len(whole)), dtype=torch.uint8).copy_(whole)
+            return _make_memory, (content,)
         return whole.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _make_memory(content: bytearray) -> Tensor:
+    return torch.frombuffer(content, dtype=torch.uint8).clone()  # Memory that torch owns.
 
 
 def _is_dense(tensor: Tensor) -> bool:
