@@ -39,6 +39,7 @@ from .loss import Loss, accuracy
 from .models.snapshot import Snapshot
 from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .orchestrator import Orchestrator
+from .rollouts.rollouts import Policy, Rollouts
 from .run import Run
 from .runtime.logs import get_logger
 from .serving.predictor import Predictor
@@ -75,6 +76,7 @@ __all__ = [
     "PartLoaded",
     "Partitions",
     "Plugin",
+    "Policy",
     "PostUpdate",
     "PreUpdate",
     "Prediction",
@@ -82,6 +84,7 @@ __all__ = [
     "Recipe",
     "Result",
     "Revised",
+    "Rollouts",
     "Run",
     "RunEnded",
     "RunEnding",

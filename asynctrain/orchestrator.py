@@ -18,6 +18,7 @@ from .engine.result import Result
 from .errors import StateError
 from .events.registry import PluginEntry
 from .isolation.host import IsolatedRun
+from .rollouts.rollouts import Rollouts
 from .run import Run
 from .runtime.devices import DeviceName
 from .runtime.logs import get_logger
@@ -76,7 +77,7 @@ class Orchestrator:
 
     async def fit(
         self,
-        train: Batches | Inbox,
+        train: Batches | Inbox | Rollouts,
         validation: Batches | Validation | None = None,
         *,
         epochs: int | None = None,
@@ -88,8 +89,8 @@ class Orchestrator:
         """Train to the end. Cancelling this stops the run, and waits until it has stopped.
 
         Args:
-            train: A DataLoader, `Arrays`, `Partitions`, an `Inbox`, or any plain or async iterable
-                of batches.
+            train: A DataLoader, `Arrays`, `Partitions`, an `Inbox`, `Rollouts`, or any plain or
+                async iterable of batches.
             validation: Such a source to score at each epoch's end, or a `Validation`.
             epochs: How many passes to make. None is one or, with `max_steps`, as many as it takes.
             max_steps: The update after which to finish.
@@ -114,7 +115,7 @@ class Orchestrator:
 
     def open_run(
         self,
-        train: Batches | Inbox,
+        train: Batches | Inbox | Rollouts,
         validation: Batches | Validation | None = None,
         *,
         epochs: int | None = None,

@@ -15,6 +15,7 @@ from .events.context import Context
 from .events.plugin import check_kinds
 from .events.queues import EventStream
 from .events.types import PostUpdate
+from .models.base import Weights, check_weights
 from .serving.served import Served
 from .serving.server import Serving
 
@@ -118,16 +119,23 @@ class Run(Served):
             "set_learning_rate", lambda: self._controls.set_learning_rate(rate, optimizer)
         )
 
-    async def save(self, folder: PathName) -> Path:
+    async def save(self, folder: PathName, *, weights: Weights = "all") -> Path:
         """Put a checkpoint in `folder`, and return its path once it is on disk.
 
         Training waits only for the copy. If the write fails, this raises and the run goes on.
+
+        Args:
+            folder: Where to save.
+            weights: "trainable" leaves out whatever is frozen and as it was when it was built.
 
         Raises:
             CheckpointError: If another run writes to `folder`, or some state cannot be saved.
             StateError: If training is over.
         """
-        return await self._control("save", lambda: self._controls.save(Path(folder).absolute()))
+        check_weights(weights)
+        return await self._control(
+            "save", lambda: self._controls.save(Path(folder).absolute(), weights)
+        )
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         """Call `function(ctx)` for each replica, on its thread, between two updates.

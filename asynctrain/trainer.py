@@ -22,6 +22,7 @@ from .events.plugin_set import PluginSet
 from .events.registry import PluginEntry
 from .events.scope import Services
 from .events.types import PostUpdate, TrainerEnded, TrainerStarted
+from .models.base import Weights, check_weights
 from .models.copying import copy_model
 from .models.independence import CannotCopy
 from .models.members import check_fits
@@ -185,16 +186,22 @@ class Trainer(Served):
             )
         await self._between_updates("update_model", partial(self._load, weights))
 
-    async def save(self, folder: PathName) -> Path:
+    async def save(self, folder: PathName, *, weights: Weights = "all") -> Path:
         """Put a checkpoint in `folder` after the feeds made so far, and return its path.
 
         Later feeds wait only for the copy. A `Trainer` or a run can resume from it.
+
+        Args:
+            folder: Where to save.
+            weights: "trainable" leaves out whatever is frozen and as it was when it was built.
 
         Raises:
             CheckpointError: If another run writes to `folder`, or some state cannot be saved.
         """
         outcome: Outcome = Election()
-        await self._ask("save", lambda: self._saver.from_outside(Path(folder).absolute(), outcome))
+        check_weights(weights)
+        path = Path(folder).absolute()
+        await self._ask("save", lambda: self._saver.from_outside(path, weights, outcome))
         return await once_written(outcome)
 
     async def shutdown(self) -> None:
@@ -244,7 +251,7 @@ class Trainer(Served):
             "loss": replicas.loss_state,
             "rate": rates,
         }
-        collector = Collector(parts, [replicas], lambda: (replicas.step, 0, {}))
+        collector = Collector(parts, [replicas], lambda: (replicas.step, 0, {}, replicas.revision))
         await replicas.thread.run(resume, collector, replicas, alone, self._resume_from, supervisor)
         self._saver = Saver(collector, writer, replicas, bus, alone)
         looks = Looks(replicas, wake)

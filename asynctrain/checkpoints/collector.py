@@ -30,14 +30,14 @@ class Collector:
     """For a worker thread, while every replica is parked. It looks into no part's state.
 
     `parts` are restored in their order, by their keys in the checkpoint. `describe` gives the
-    step, epoch and metrics for the manifest.
+    step, epoch, metrics and revision for the manifest.
     """
 
     def __init__(
         self,
         parts: Mapping[str, Stateful],
         models: list[HasWeights],
-        describe: Callable[[], tuple[int, int, Mapping[str, float]]],
+        describe: Callable[[], tuple[int, int, Mapping[str, float], int]],
     ) -> None:
         self._parts, self._models, self._describe = parts, models, describe
 
@@ -48,7 +48,8 @@ class Collector:
         for key, entries in (elsewhere or {}).items():
             state[key] |= entries
         state["module_versions"] = getattr(weights["model"], "_metadata", None)
-        return Contents(*self._describe(), weights, state)
+        step, epoch, metrics, revision = self._describe()
+        return Contents(step, epoch, metrics, weights, state, revision)
 
     def check_savable(self) -> None:
         """Raise now what the first save would."""

@@ -39,6 +39,7 @@ class Contents(NamedTuple):
     weights: dict[str, dict[str, Any]]
     """State dicts by file name. "model" is replica 0's."""
     state: dict[str, Any] | None
+    revision: int = 0
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -56,7 +57,9 @@ def write(path: Path, contents: Contents) -> None:
         elif any(extras.values()):
             with (partial / EXTRAS).open("wb") as file:
                 torch.save(extras, file)
-        manifest = make_manifest(partial, contents.step, contents.epoch, contents.metrics)
+        manifest = make_manifest(
+            partial, contents.step, contents.epoch, contents.metrics, contents.revision
+        )
         (partial / MANIFEST).write_text(manifest, encoding="utf-8")
         for written in list(partial.iterdir()):
             shutil.copymode(partial / MANIFEST, written)  # safetensors ignores the umask.

@@ -44,6 +44,8 @@ class Checkpoint:
     metrics: Mapping[str, float]
     """The scores of those weights, or for a resumable checkpoint, the last scores before it."""
     files: Mapping[str, Mapping[str, Any]] = field(repr=False)
+    revision: int = 0
+    """How many edits and restores there had been."""
     is_set_aside: bool = False
     """Whether a run has gone on from an earlier one, so that this is used only if it is named."""
 
@@ -107,12 +109,15 @@ def is_checkpoint(path: Path) -> bool:
     return holds_parts or bool(NAME.fullmatch(path.name))
 
 
-def make_manifest(folder: Path, step: int, epoch: int, metrics: Mapping[str, float]) -> str:
+def make_manifest(
+    folder: Path, step: int, epoch: int, metrics: Mapping[str, float], revision: int
+) -> str:
     fields = {
         "format": FORMAT,
         "version": VERSION,
         "step": step,
         "epoch": epoch,
+        "revision": revision,
         "metrics": {
             name: value if math.isfinite(value) else None for name, value in metrics.items()
         },
@@ -153,6 +158,7 @@ def read_manifest(path: Path) -> Checkpoint:
         resumable=STATE in fields["files"],
         metrics={k: math.nan if v is None else v for k, v in fields["metrics"].items()},
         files=fields["files"],
+        revision=fields.get("revision", 0),
         is_set_aside=(path / SET_ASIDE).exists(),
     )
 
@@ -161,6 +167,7 @@ def _is_well_formed(fields: dict[str, Any]) -> bool:
     metrics, files = fields.get("metrics"), fields.get("files")
     return (
         all(_is_count(fields.get(name)) for name in ("version", "step", "epoch"))
+        and _is_count(fields.get("revision", 0))
         and isinstance(metrics, dict)
         and all(
             isinstance(value, float | None) or (type(value) is int and abs(value) < 1e308)

@@ -4,16 +4,22 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import CheckpointError
+from ..models.base import Base, checksum
 from ..models.copying import copy_model
 from ..models.members import check_fits, match_names, plain_name
+from ..models.memory import LARGE, is_dense, is_same_memory
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.logs import get_logger
 from .files import read_any
 from .manifest import PathName
+
+_LEFT_OUT = "__asynctrain_base__:"
+"""In place of a tensor of the base, a checkpoint has this text and then the tensor's checksum."""
 
 
 def load_checkpoint(path: PathName, model: nn.Module) -> None:
@@ -24,7 +30,8 @@ def load_checkpoint(path: PathName, model: nn.Module) -> None:
 
     Args:
         path: A checkpoint, such as one from `list_checkpoints`, or a folder of them.
-        model: The module to load them into.
+        model: The module to load them into. For a checkpoint of `weights="trainable"`, it must have
+            the same frozen base.
 
     Raises:
         CheckpointError: If it is absent, damaged or another model's. No weight has changed then.
@@ -39,7 +46,25 @@ def load_checkpoint(path: PathName, model: nn.Module) -> None:
     )
     if faults := misfits(model, weights, dtypes=False):
         raise CheckpointError(f"the checkpoint {path} is for another model: {'; '.join(faults)}")
-    model.load_state_dict(weights)
+    load_weights(model, weights)
+
+
+def is_left_out(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(_LEFT_OUT)
+
+
+def without_the_base(weights: dict[str, Any], base: Base) -> dict[str, Any]:
+    return weights | {name: _LEFT_OUT + each for name, each in base.unchanged(weights).items()}
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    """A large tensor that is right already is not written to, so copies go on sharing it."""
+    spared = OrderedDict(weights)
+    vars(spared).update(getattr(weights, "__dict__", {}))
+    for name, own in model.state_dict().items():
+        if _is_large(own) and _is_large(new := weights.get(name)) and _has_the_bits(own, new):
+            spared[name] = own
+    model.load_state_dict(spared)
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -53,11 +78,25 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
 def fitted(
     model: nn.Module, weights: dict[str, Any], versions: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Saved `weights` and module `versions`, as this model's load_state_dict takes them."""
+    """Saved `weights` and module `versions`, as this model's load_state_dict takes them.
+
+    What was left out is filled in from the model. Raises CheckpointError if that has another base.
+    """
     own = model.state_dict()
     names = match_names(weights, own)
-    result = OrderedDict((name, value) for name, value in own.items() if is_lazy(value))
+    result = OrderedDict[str, Any]((name, value) for name, value in own.items() if is_lazy(value))
     result.update((names[name], value) for name, value in weights.items())
+    for name, value in result.items():
+        if is_left_out(value):
+            result[name] = mine = own.get(name)
+            if not (
+                isinstance(mine, Tensor) and is_dense(mine) and _LEFT_OUT + checksum(mine) == value
+            ):
+                raise CheckpointError(
+                    'the checkpoint was saved with weights="trainable", for another frozen base: '
+                    f"this model's {name} is missing or differs. Build the model from the same "
+                    "pretrained weights and dtype, or with the same seed. No weight has changed"
+                )
     metadata = getattr(own, "_metadata", {})
     if versions is not None and versions.keys() != metadata.keys():
         # A compiled module and its wrapper have one plain name, and the module comes last.
@@ -79,3 +118,15 @@ def misfits(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[str
     except Exception:
         return faults
     return check_fits(trial.state_dict(), weights, dtypes) and faults
+
+
+def _is_large(value: object) -> bool:
+    return isinstance(value, Tensor) and is_dense(value) and value.nbytes >= LARGE
+
+
+def _has_the_bits(own: Tensor, new: Any) -> bool:
+    if (own.shape, own.dtype) != (new.shape, new.dtype):
+        return False
+    return is_same_memory(own, new) or torch.equal(
+        *(each.to(own.device).contiguous().view(-1).view(torch.uint8) for each in (own, new))
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..checkpoints.files import read
 from ..checkpoints.manifest import is_checkpoint, read_manifest, scan
+from ..checkpoints.weights import is_left_out
 from ..errors import CheckpointError
 from .printing import say
 
@@ -47,8 +48,10 @@ def _describe(path: Path) -> Iterator[str]:
         + " and ".join(dtypes),
         "metrics": ", ".join(f"{name} {value:.6g}" for name, value in checkpoint.metrics.items()),
     }
+    if left_out := sum(map(is_left_out, contents.weights["model"].values())):
+        fields["base"] = f"{left_out} frozen tensors are left out, and only their checksums kept"
     if (state := contents.state) is not None:
-        if history := state["validation"]["history"]:
+        if history := state.get("validation", {}).get("history"):  # A Trainer has none.
             fields["metrics"] += f", as scored at step {history[-1]['step']}"
         first = state["replicas"][0]
         replicas = str(len(state["replicas"]))

@@ -161,14 +161,17 @@ class Dispatcher:
         if self._speaker is not None:
             self._speaker.close()
         self._speaker, self._last = None, None if isinstance(self._last, Staged) else self._last
-        await prefetch.close()
+        try:
+            await prefetch.close()
+        finally:
+            unread = await prefetch.reader.finish()
         if prefetch.error is not None and self._supervisor.stopping:
             self._supervisor.log().warning(
                 f"{source.name} failed, and the run ended before it came to that batch",
                 error=repr(prefetch.error),
             )
         left = [prefetch.ready.popleft().original for _ in range(len(prefetch.ready))]
-        return left if source.is_stream else []
+        return left + unread if source.is_stream else []
 
     def _is_halting(self) -> bool:
         return self._supervisor.stopping or self.rounds >= self._limit

@@ -86,6 +86,10 @@ class Pass:
         """Let go of whatever was opened for this pass."""
         return None
 
+    async def finish(self) -> list[Any]:
+        """On the loop, however the pass has ended. Returns the batches that were made, not read."""
+        return []
+
 
 class Source:
     """The base of the kinds of source in `kinds.py`. Its methods may run the user's code."""
@@ -111,6 +115,8 @@ class Source:
         self.set_epoch = EpochSetter(batches)
         self.was_rewound = False
         """Whether it has been given a saved state, and has not finished a pass since."""
+        self.notes: dict[int, dict[str, float]] = {}
+        """What it adds to the metrics of the updates that are to come, by their steps."""
 
     def begin(self, supervisor: Supervisor) -> None:
         """Called on the loop, before anything else of a run."""

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -62,7 +62,11 @@ class Coordinator:
     def broadcast_model(self, model: nn.Module, device: torch.device) -> None:
         """Give every process rank 0's weights, and choose what will carry their sums."""
 
-    def weights_of_rank_0(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+    def weights_of_rank_0(
+        self,
+        own: Callable[[], dict[str, Any]],
+        in_the_base: Callable[[dict[str, Any]], Iterable[str]],
+    ) -> dict[str, Any] | None:
         """Rank 0's weights, if this process has others, as it does between two averages."""
         return None
 
@@ -124,8 +128,14 @@ class JobCoordinator(Coordinator):
         if all(gpus) and len(set(gpus)) == len(gpus):
             self._channels[1].use_nccl()
 
-    def weights_of_rank_0(self, own: Callable[[], dict[str, Any]]) -> dict[str, Any] | None:
+    def weights_of_rank_0(
+        self,
+        own: Callable[[], dict[str, Any]],
+        in_the_base: Callable[[dict[str, Any]], Iterable[str]],
+    ) -> dict[str, Any] | None:
         weights = own()
+        alike = set.intersection(*map(set, self.control.all_gather(list(in_the_base(weights)))))
+        weights = {name: value for name, value in weights.items() if name not in alike}
         own_digests = digests(weights)
         is_other = self.control.broadcast(own_digests) != own_digests
         if self.control.any_of(is_other)[0]:

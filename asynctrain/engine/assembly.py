@@ -14,6 +14,7 @@ from ..data.inbox.ledger import Verdict
 from ..data.inbox.source import InboxSource
 from ..data.prefetch import Order
 from ..data.progress import DataProgress, measure
+from ..data.source import Source
 from ..data.voting import VotingDispatcher
 from ..distributed.coordinator import Coordinator, make_coordinator
 from ..errors import check_every
@@ -21,6 +22,8 @@ from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..events.scope import Services
 from ..events.types import CheckpointDue
+from ..rollouts.source import Learner, RolloutSource
+from ..rollouts.versions import Versions
 from ..runtime.randomness import derive_seed
 from ..serving.server import Server
 from ..serving.weights import LocalWeights
@@ -90,6 +93,10 @@ class Assembly:
         await bus.start(plugins.members)
         plan.source.tell("ready", bool(bus.hooks.on(CheckpointDue)))
         await agree_on_the_plan(coordinator, plan, plugins, len(setup.devices))
+        if isinstance(plan.source, RolloutSource):
+            plan.source.check(
+                plan.accumulate, len(setup.devices), plugins.in_lockstep, supervisor.warn_once
+            )
         # It is closed before the observers are drained, so that they hear of its last checkpoint.
         writer = Writer(bus, coordinator, self._folders)
 
@@ -122,7 +129,7 @@ class Assembly:
                 "validation": validator,
             },
             [replicas, validator],
-            lambda: (replicas.step, progress.epoch, validator.metrics),
+            lambda: (replicas.step, progress.epoch, validator.metrics, replicas.revision),
         )
         resumed_from = await thread.run(
             resume, collector, replicas, coordinator, plan.resume_from, supervisor
@@ -144,7 +151,14 @@ class Assembly:
         parking = Parking(self._life, progress, saver, bus, coordinator, replicas)
         server = Server(setup, supervisor, LocalWeights(replicas, parking.looks, supervisor))
         events = RunEvents(bus, replicas, saver, server)
-        open_the_source = partial(self._open_the_source, replicas, progress, seed, collector)
+        source = plan.source
+        if isinstance(source, RolloutSource):
+            versions = Versions(server.rollouts, parking.looks, supervisor)
+            learner = Learner(supervisor, versions, replicas.first.steps, plan.max_steps)
+            source = source.playing_for(learner)
+        open_the_source = partial(
+            self._open_the_source, source, replicas, progress, seed, collector
+        )
         epochs = Epochs(
             plan, replicas, progress, open_the_source, parking, validator, events, bus, coordinator
         )
@@ -199,7 +213,12 @@ class Assembly:
         return Validator(scorer, policy, replicas, self.bus, coordinator, writer)
 
     async def _open_the_source(
-        self, replicas: ReplicaSet, progress: DataProgress, seed: DataSeed, collector: Collector
+        self,
+        source: Source,
+        replicas: ReplicaSet,
+        progress: DataProgress,
+        seed: DataSeed,
+        collector: Collector,
     ) -> Dispatcher:
         plan, epoch, steps = self._plan, progress.epoch, replicas.first.steps
         start = await replicas.thread.run(progress.find_the_start)
@@ -208,7 +227,7 @@ class Assembly:
             await replicas.thread.run(collector.check_savable)
         size = plan.accumulate * (len(replicas.all) if self.plugins.in_lockstep else 1)
         order = Order(
-            plan.source,
+            source,
             [replica.worker.device for replica in replicas.all],
             derive_seed(seed.value, "data", epoch),
             start,

@@ -8,6 +8,7 @@ from ..data.source import Source
 from ..errors import Over
 from ..events.context import Context
 from ..events.types import CheckpointDue
+from ..models.base import Weights
 from ..runtime.executor import run_once
 from ..signals import Election
 from ..training.rate import Rates
@@ -54,11 +55,13 @@ class LocalControls:
 
     async def pause(self) -> None:
         self._supervisor.pausing = True
+        self._source.tell("pause", True)
         self._parking.interrupt()
         await self._supervisor.until(lambda: self._is_at_rest() or not self._supervisor.pausing)
 
     def resume(self) -> None:
         self._supervisor.pausing = False
+        self._source.tell("pause", False)
         self._supervisor.changed.ring()
 
     async def set_learning_rate(self, lr: float, optimizer: str | None) -> None:
@@ -68,12 +71,12 @@ class LocalControls:
 
         await self._parking.requests.ask(set_it)
 
-    async def save(self, folder: Path) -> Path:
+    async def save(self, folder: Path, weights: Weights) -> Path:
         outcome: Outcome = Election()
 
         async def copy() -> None:
             self._refuse_if_ending()
-            await self._parts.saver.from_outside(folder, outcome)
+            await self._parts.saver.from_outside(folder, weights, outcome)
 
         await self._parking.requests.ask(copy, self._replicas.is_model_at_hand)
         if not await self._supervisor.until(lambda: outcome.is_decided):

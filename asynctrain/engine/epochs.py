@@ -114,7 +114,7 @@ class Epochs:
         """What a replica's thread does in one burst."""
         bus, epoch, worker = self.bus, self.progress.epoch, replica.worker
 
-        looks = self.parking.looks
+        looks, notes = self.parking.looks, self.plan.source.notes
         asked = looks.waiting if replica is self.replicas.first else ()
 
         def flush_the_events() -> None:
@@ -134,7 +134,7 @@ class Epochs:
         ) is not None:
             if asked:
                 looks.take()
-            replica.update(batches, epoch)
+            replica.update(batches, epoch, notes[replica.step + 1] if notes else None)
             worker.track.switch(DATA)
             del batches
             if dispatcher.finish(worker.index) and StepEnded in bus.delivery.observed:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..events.context import Context
+from ..models.base import Weights
 from ..runtime.supervisor import Supervisor
 from ..serving.server import Serving
 from .result import Result
@@ -50,7 +51,7 @@ class Controls(Protocol):
 
     async def set_learning_rate(self, lr: float, optimizer: str | None) -> None: ...
 
-    async def save(self, folder: Path) -> Path: ...
+    async def save(self, folder: Path, weights: Weights) -> Path: ...
 
     async def edit(self, function: Callable[[Context], object]) -> None: ...
 

@@ -9,6 +9,9 @@ from ..data.kinds import make_source
 from ..data.source import Batches, Source
 from ..distributed.rendezvous import Rank
 from ..errors import check_count
+from ..rollouts.players import LocalPlayers
+from ..rollouts.rollouts import Rollouts
+from ..rollouts.source import RolloutSource
 from ..validation.options import Validation, source_of
 
 
@@ -18,7 +21,7 @@ class Plan:
     def __init__(
         self,
         rank: Rank,
-        train: Batches | Inbox | Source,
+        train: Batches | Inbox | Rollouts | Source,
         validation: Batches | Validation | None,
         epochs: int | None,
         max_steps: int | None,
@@ -31,7 +34,12 @@ class Plan:
         """Whether anyone has a handle on the run, and so may ask it for something."""
         self.counts = (epochs, max_steps, accumulate, prefetch)
         self.resume_from = None if resume_from is None else Path(resume_from).absolute()
-        source = self.source = make_source(train, "training", rank.share())
+        source: Source
+        if isinstance(train, Rollouts):
+            source = RolloutSource(LocalPlayers(train.play), train.workers, train.max_staleness)
+        else:
+            source = make_source(train, "training", rank.share())
+        self.source = source
         self.accumulate = check_count("accumulate", accumulate)
         self.prefetch = check_count("prefetch", prefetch, least=0)
         self.max_steps = math.inf if max_steps is None else check_count("max_steps", max_steps)

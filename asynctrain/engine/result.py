@@ -6,7 +6,18 @@ from typing import Any, Literal
 from torch import nn
 
 from ..events.types import ValidationEnded
-from ..runtime.clock import COMPUTING, DATA, SAVING, SYNC, VALIDATION, Clock, Track
+from ..runtime.clock import (
+    COMPUTING,
+    DATA,
+    PLAYING,
+    SAVING,
+    SYNC,
+    VALIDATION,
+    WAITING,
+    WORKER,
+    Clock,
+    Track,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +42,10 @@ class Timings:
     hooks: dict[str, float]
     """By name. For one that ran in several places, the most that a replica or worker spent."""
     background: dict[str, float]
-    """How long the workers took over "validation" and "saving", whether training waited or not."""
+    """How long the workers took over "validation" and "saving", whether training waited or not.
+
+    With `Rollouts`, also a worker's mean time "playing" and "waiting for the learner".
+    """
 
     def __str__(self) -> str:
         rows = {name: getattr(self, name) for name in ("starting", *_PARTS)}
@@ -54,6 +68,11 @@ def read_timings(clock: Clock, first: Track, starting: float, total: float) -> T
         for name, seconds in list(track.seconds.items()):
             if name is not None and name.startswith("hook "):
                 hooks[name[5:]] = max(seconds, hooks.get(name[5:], 0.0))
+    workers = [track for name, track in list(clock.items()) if name.startswith(WORKER)]
+    rollouts = {
+        name: sum(track.seconds[name] for track in workers) / len(workers)
+        for name in ((PLAYING, WAITING) if workers else ())
+    }
     return Timings(
         total=total,
         starting=starting,
@@ -63,6 +82,7 @@ def read_timings(clock: Clock, first: Track, starting: float, total: float) -> T
         background={
             VALIDATION: clock["validation"].seconds[VALIDATION],
             SAVING: clock["checkpoints"].seconds[SAVING],
+            **rollouts,
         },
     )
 

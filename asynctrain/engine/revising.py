@@ -18,7 +18,13 @@ from ..runtime.randomness import RandomStream, derive_seed
 from ..serving.server import Server
 from ..training.replica import Replica
 from ..training.replica_set import ReplicaSet
-from ..training.rollback import describe_all, roll_back, untrained_parameters, why_no_rollback
+from ..training.rollback import (
+    describe_all,
+    describe_tensors,
+    roll_back,
+    untrained_parameters,
+    why_no_rollback,
+)
 from ..training.setup import Setup
 
 
@@ -47,11 +53,12 @@ class Reviser:
         """Every replica draws the same random numbers, so that new layers start out equal."""
         replicas, seed = self._replicas, self._setup.seed
         seed = derive_seed(seed, "edit", replicas.step, replicas.revision) or secrets.randbits(56)
+        changed = set[str]()
         for replica in replicas.all:
             thread = replica.worker.thread
             before = await thread.run(describe_all, replica)
             try:
-                await thread.run(self._edit_one, replica, function, seed)
+                changed |= await thread.run(self._edit_one, replica, function, seed)
             except Exception as cause:
                 error = blame(
                     cause, f"run.edit (replica {replica.worker.number}, step {replica.step})"
@@ -62,7 +69,12 @@ class Reviser:
                     _note(error, "the edit had been made in part, so the run cannot go on")
                     self._supervisor.fail(error)
                 raise error  # noqa: B904
-        await self._announce(restored=False)
+        if changed and (name := self._plugins.sync_without_a_hook_on(Revised)):
+            self._supervisor.warn_once(
+                f"{name} has no hook on Revised, so it takes the edit for training's progress, and "
+                "may scale or undo it"
+            )
+        await self._announce(restored=False, changed=frozenset(changed))
 
     async def restore(self, path: Path, contents: Contents) -> None:
         replicas = self._replicas
@@ -73,11 +85,13 @@ class Reviser:
         except Exception as error:
             self._supervisor.fail(blame(error, f"run.restore, while it loaded {path}"))
             raise
-        await self._announce(restored=True)
+        await self._announce(restored=True, changed=frozenset())
 
-    def _edit_one(self, replica: Replica, function: Callable[[Context], object], seed: int) -> None:
+    def _edit_one(
+        self, replica: Replica, function: Callable[[Context], object], seed: int
+    ) -> set[str]:
         supervisor, model, device = self._supervisor, replica.model, replica.worker.device.where
-        known = set(model.parameters())
+        known, before = set(model.parameters()), describe_tensors(model)
         with RandomStream(
             seed, supervisor.name, "an edit", supervisor.out_of_patience, device
         ).aside():
@@ -90,6 +104,7 @@ class Reviser:
                 f"run.edit has added {names[0]}, which no optimizer holds, so it will not be "
                 "trained. Call ctx.optimizer.add_param_group in the edit"
             )
+        return {name for name, _ in before ^ describe_tensors(model)}
 
     def _fit(self, path: Path, contents: Contents) -> tuple[dict[str, Any], dict[str, Any] | None]:
         first, state = self._replicas.first, None
@@ -106,13 +121,13 @@ class Reviser:
             )
         return weights, state
 
-    async def _announce(self, restored: bool) -> None:
+    async def _announce(self, **fields: Any) -> None:
         replicas = self._replicas
         replicas.revision += 1
         self._server.clear()
         try:
             for replica in replicas.all:
-                await replica.emit(partial(Revised, revision=replicas.revision, restored=restored))
+                await replica.emit(partial(Revised, revision=replicas.revision, **fields))
         except Exception as error:
             self._supervisor.fail(error)
             raise

@@ -14,6 +14,8 @@ from ..checkpoints.writer import Writer
 from ..distributed.coordinator import Coordinator
 from ..errors import CheckpointError
 from ..events.bus import Bus
+from ..events.scope import SaveRequest
+from ..models.base import Weights
 from ..runtime.clock import SAVING
 from ..runtime.supervisor import Supervisor
 from ..signals import Election
@@ -52,7 +54,7 @@ class Saver:
 
     No save is made while a score is being announced, for which the validator holds `reporting`.
     `plugins_elsewhere` fetches the states of the plugins that are in another process. `tell`
-    tells the source of each checkpoint that a hook has asked for, which a resume would start from.
+    tells the source of each checkpoint that a resume would start from.
     """
 
     def __init__(
@@ -67,23 +69,25 @@ class Saver:
         tell: Callable[..., None] = lambda *news: None,
     ) -> None:
         self.last_saved: tuple[int, ...] | None = None
-        self._tell = tell
-        self.put_off: list[tuple[Path, Outcome | None]] = []
+        self._tell, self._for_a_resume = tell, set[Path]()
+        self.put_off: list[tuple[Path, Weights, Outcome | None]] = []
         self._collector, self._writer, self._replicas = collector, writer, replicas
         self._bus, self._coordinator = bus, coordinator
         self._reporting, self._plugins_elsewhere = reporting or anyio.Lock(), plugins_elsewhere
 
-    async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
-        path = await self._new_path(folder)
-        if after_hooks:
-            self.put_off.append((path, None))
+    async def from_a_hook(self, request: SaveRequest) -> Path:
+        path = await self._new_path(request.folder)
+        if request.is_for_a_resume:
+            self._for_a_resume.add(path)
+        if request.after_hooks:
+            self.put_off.append((path, request.weights, None))
         else:
-            await self._save(path, fatal=True)
+            await self._save(path, request.weights, fatal=True)
         return path
 
-    async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
+    async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
         path = await self._new_path(folder)
-        outcome.nominate((path, await self._save(path, fatal=False)))
+        outcome.nominate((path, await self._save(path, weights, fatal=False)))
 
     async def drain(self) -> None:
         """Wait until what has been copied is on disk."""
@@ -91,12 +95,14 @@ class Saver:
 
     async def catch_up(self) -> None:
         while self.put_off:
-            await self._save(self.put_off.pop(0)[0], fatal=True)
+            await self._save(*self.put_off.pop(0)[:2], fatal=True)
 
     async def _new_path(self, folder: PathName) -> Path:
         return await self._writer.new_path(folder, "step", self._replicas.step)
 
-    async def _save(self, path: Path, *, fatal: bool) -> Election[Exception | None]:
+    async def _save(
+        self, path: Path, weights: Weights, *, fatal: bool
+    ) -> Election[Exception | None]:
         with self._replicas.track.doing(SAVING):
             await self._writer.make_room("step")
             # A score is either still owed, or has been seen by every plugin: never half of each.
@@ -104,9 +110,12 @@ class Saver:
                 await self._bus.settle()
                 plugins = await self._plugins_elsewhere() if self._plugins_elsewhere else {}
                 collect = partial(self._collector.collect, {"plugins": plugins})
+                if weights == "trainable":
+                    collect = partial(self._replicas.without_the_base, collect)
                 thread = self._replicas.thread
-                if not fatal:
-                    return await self._writer.save(path, thread, collect, fatal=False)
+                if path not in self._for_a_resume:
+                    return await self._writer.save(path, thread, collect, fatal=fatal)
+                self._for_a_resume.remove(path)
                 self.last_saved = self._replicas.version
                 self._tell("checkpoint_taken", path)
                 then = partial(self._tell, "checkpoint_saved", path)
@@ -116,25 +125,28 @@ class Saver:
 class CollectiveSaver(Saver):
     """Every process takes part in a save that any has asked for, so each waits for `catch_up`."""
 
-    async def from_a_hook(self, folder: PathName, after_hooks: bool) -> Path:
-        return await super().from_a_hook(folder, after_hooks=True)
+    async def from_a_hook(self, request: SaveRequest) -> Path:
+        return await super().from_a_hook(request._replace(after_hooks=True))
 
-    async def from_outside(self, folder: PathName, outcome: Outcome) -> None:
-        self.put_off.append((await self._new_path(folder), outcome))
+    async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
+        self.put_off.append((await self._new_path(folder), weights, outcome))
 
     async def catch_up(self) -> None:
         coordinator, asked, self.put_off = self._coordinator, self.put_off, []
         if not (await coordinator.any_of(asked))[0]:
             return
         everyone = await coordinator.all_gather(
-            [(str(path.parent), bool(caller)) for path, caller in asked]
+            [(str(path.parent), weights, bool(caller)) for path, weights, caller in asked]
         )
         wishes = [wish for theirs in everyone for wish in theirs]
-        for folder in dict.fromkeys(folder for folder, _ in wishes):
-            own = [(path, caller) for path, caller in asked if str(path.parent) == folder]
+        for folder in dict.fromkeys(wish[0] for wish in wishes):
+            own = [(path, caller) for path, _, caller in asked if str(path.parent) == folder]
+            _, kinds, has_a_caller = zip(*(w for w in wishes if w[0] == folder), strict=True)
             path = own[0][0] if own else await self._new_path(folder)
-            written = await self._save(path, fatal=(folder, False) in wishes)
-            if (folder, True) in wishes:
+            written = await self._save(
+                path, "all" if "all" in kinds else "trainable", fatal=not all(has_a_caller)
+            )
+            if any(has_a_caller):
                 error = await written.wait()
                 name, why = (await coordinator.all_gather((str(path), error and repr(error))))[0]
                 ended: Election[Exception | None] = Election()

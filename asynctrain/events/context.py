@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..models.base import Weights
 from ..models.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -101,11 +102,14 @@ class Context(Protocol):
 
     # In hooks on run-wide events, and on ValidationEnded.
 
-    async def save(self, folder: str | PathLike[str], *, after_hooks: bool = False) -> Path:
+    async def save(
+        self, folder: str | PathLike[str], *, after_hooks: bool = False, weights: Weights = "all"
+    ) -> Path:
         """Copy the run's state now, write it in the background, and return where it will be.
 
         With `after_hooks` the copy is made once this event's other hooks have run too. On
         ValidationEnded, only the scored weights are saved. A write that fails ends the run.
+        `weights="trainable"` leaves out the frozen base.
         """
 
     # In hooks on a replica's events.

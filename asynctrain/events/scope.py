@@ -4,18 +4,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from torch import nn
 
 from ..distributed.rendezvous import Rank
 from ..errors import StateError
+from ..models.base import Weights, check_weights
 from ..models.snapshot import Snapshot
 from ..runtime.clock import Track
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from .context import Context
 from .registry import Handler, Registered
+from .types import CheckpointDue
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -24,7 +26,17 @@ T = TypeVar("T")
 
 
 Folder: TypeAlias = str | PathLike[str]
-Save: TypeAlias = Callable[[Folder, bool], Awaitable[Path]]
+
+
+class SaveRequest(NamedTuple):
+    folder: Folder
+    after_hooks: bool
+    weights: Weights
+    is_for_a_resume: bool
+    """Whether its plugin keeps the run's checkpoints, and not merely copies of them."""
+
+
+Save: TypeAlias = Callable[[SaveRequest], Awaitable[Path]]
 
 
 class RateControl(Protocol):
@@ -118,14 +130,18 @@ class PluginContext:
             )
         await self._bus.services.lock_folder(folder)
 
-    async def save(self, folder: Folder, *, after_hooks: bool = False) -> Path:
+    async def save(
+        self, folder: Folder, *, after_hooks: bool = False, weights: Weights = "all"
+    ) -> Path:
+        check_weights(weights)
         if self._save is None:
             raise StateError(
                 "ctx.save needs every replica parked: use it in a @hook on RunStarted, "
                 "EpochStarted, StepEnded, EpochEnded, CheckpointDue or RunEnding, or on "
                 "ValidationEnded"
             )
-        return await self._save(folder, after_hooks)
+        keeps = any(CheckpointDue in each.interest.kinds for each in self._owner.handlers)
+        return await self._save(SaveRequest(folder, after_hooks, weights, keeps))
 
     def stop(self, message: str = "") -> None:
         self._bus.supervisor.stop(message or f"stopped by {self._owner.name}")

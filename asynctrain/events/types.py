@@ -72,6 +72,8 @@ class Revised(ReplicaEvent):
 
     revision: int
     restored: bool
+    changed: frozenset[str]
+    """The parameters and buffers that an edit has changed, added or removed in any replica."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from ..engine.local import LocalRun
 from ..errors import Over, StateError
 from ..events.queues import EventQueue
 from ..events.types import FREQUENT, PostUpdate, Span
+from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack, pack_error
 from ..runtime.children.process import die, watch_the_host
@@ -21,6 +22,7 @@ from ..serving.server import Prediction
 from ..signals import Election
 from ..training.recipe import Name
 from .messages import Outcome, Request, Status, pack_result, refusal, unpack_request
+from .rollouts import RemotePlayers
 from .streams import Inlet
 
 
@@ -61,6 +63,7 @@ class Child:
 
     async def _run(self, request: Request) -> Outcome:
         setup, plan = unpack_request(request, self._connection)
+        self._source = plan.source
         host_states = self._host_states if request.host_has_state else None
         run = self._local = LocalRun(setup, plan, request.paused, host_states)
         supervisor = run.life.supervisor
@@ -161,6 +164,9 @@ class Child:
         if self._local.life.supervisor.ended and name == "pause":
             raise Over
         return answer, self._status()
+
+    async def on_policy(self, *args: Any) -> Prediction:
+        return await cast(RemotePlayers, cast(RolloutSource, self._source).players).call(*args)
 
     async def on_serve(self, name: str, *args: Any) -> tuple[Any, object]:
         """Once training is over the host serves, so that this process can end."""

@@ -24,7 +24,9 @@ from ..events.plugin_set import PluginSet, load_state_dicts, stateful
 from ..events.registry import Registered
 from ..events.scope import Services
 from ..events.types import RunEnded
+from ..models.base import Weights
 from ..models.members import claim_model
+from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection, ConnectionEnded
 from ..runtime.children.packing import unpack, unpack_error
 from ..runtime.children.process import ChildProcess
@@ -38,6 +40,7 @@ from ..training.recipe import Name, check_name
 from ..training.setup import Setup
 from . import inbox
 from .messages import Outcome, Status, pack_request, refusal, unpack_result
+from .rollouts import PlayersInTheHost
 from .serving import RemoteServing
 from .streams import Outlet
 
@@ -131,7 +134,10 @@ class IsolatedRun:
             for source in plan.sources
             if isinstance(source, AsyncStream)
         }
-        self.serving = RemoteServing(child.serve, Server(setup, self._supervisor, child))
+        server = Server(setup, self._supervisor, child)
+        self.serving = RemoteServing(child.serve, server)
+        if isinstance(plan.source, RolloutSource):
+            self._players = PlayersInTheHost(plan.source.players, server.rollouts)
 
     @property
     def step(self) -> int:
@@ -188,8 +194,8 @@ class IsolatedRun:
     async def set_learning_rate(self, lr: float, optimizer: Name) -> None:
         await self._control("set_learning_rate", lr, optimizer)
 
-    async def save(self, folder: Path) -> Path:
-        return cast(Path, await self._control("save", folder))
+    async def save(self, folder: Path, weights: Weights) -> Path:
+        return cast(Path, await self._control("save", folder, weights))
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         await self._control("edit", function)
@@ -335,6 +341,12 @@ class IsolatedRun:
 
     def on_inbox_news(self, news: str, *args: Any) -> None:
         inbox.hear(self._ledger(), news, *args)
+
+    async def on_play(self, worker: int, key: tuple[int, int, int]) -> Any:
+        return await self._players.play(self._connection, worker, key)
+
+    async def on_stop_playing(self) -> None:
+        await self._players.stop()
 
     def on_source_epoch(self, role: str, epoch: int) -> None:
         self._outlets[role].source.set_epoch(epoch)

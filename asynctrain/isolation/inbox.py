@@ -37,7 +37,11 @@ class _RemoteLine:
     def tell(self, news: str, *args: Any) -> None:
         if news == "verdict":
             step, trained, failed = args[0]
-            args = (step, trained, [(number, pack_error(error)) for number, error in failed])
+            args = (
+                step,
+                trained,
+                [(number, error and pack_error(error)) for number, error in failed],
+            )
         self._connection.tell("inbox_news", news, *args)
 
 
@@ -50,7 +54,9 @@ async def answer(ledger: Ledger, thread: Executor, name: str, *args: Any) -> Any
 def hear(ledger: Ledger, news: str, *args: Any) -> None:
     if news == "verdict":
         step, trained, failed = args
-        errors: list[Any] = [(number, unpack_error(*packed)) for number, packed in failed]
+        errors: list[Any] = [
+            (number, packed and unpack_error(*packed)) for number, packed in failed
+        ]
         args = (Verdict(step, trained, errors),)
     getattr(ledger, f"on_{news}")(*args)
 

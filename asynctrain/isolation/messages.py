@@ -16,6 +16,7 @@ from ..engine.plan import Plan
 from ..engine.result import Result
 from ..events.registry import Registered
 from ..models.switches import read_switches, set_switches
+from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack, unpack
 from ..runtime.randomness import RandomStream
@@ -23,6 +24,7 @@ from ..training.recipe import Name, Recipe, make_model
 from ..training.setup import Setup
 from ..validation.options import Validation
 from .inbox import InboxHandle
+from .rollouts import RolloutsHandle
 from .streams import Handle, Inlet, OneShotInlet, Outlet
 
 Status = tuple[int, int, Mapping[Name, float], str | None]
@@ -61,6 +63,8 @@ def pack_request(
     def what_to_send(source: Source, given: object) -> object:
         if isinstance(source, InboxSource):
             return InboxHandle(source.collate, source.batch_size)
+        if isinstance(source, RolloutSource):
+            return RolloutsHandle(source.workers, source.max_staleness)
         if source.role in outlets:
             return outlets[source.role].handle()
         if source.is_one_shot:
@@ -103,7 +107,7 @@ def unpack_request(request: Request, connection: Connection) -> tuple[Setup, Pla
         torch.use_deterministic_algorithms(True, warn_only=warn_only)
 
     def source(sent: Any) -> Any:
-        if isinstance(sent, InboxHandle):
+        if isinstance(sent, InboxHandle | RolloutsHandle):
             return sent.open(connection)
         if not isinstance(sent, Handle):
             return sent

@@ -36,6 +36,9 @@ class RemoteServing:
         self.keep(snapshot)
         return snapshot
 
+    def reserve(self, snapshot: Snapshot) -> None:
+        self._own.reserve(snapshot)
+
     async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction:
         return await self._call("call", function, args, lag)
 

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from ..batch import tensors_in
 from ..runtime.claims import live_models
 from ..runtime.torch_compat import (
+    address_of,
     base_of,
     can_copy_on_write,
     copy_on_write,
@@ -135,6 +136,15 @@ def keep(state: Any) -> Any:
     ]
     shared = {id(tensor): copy_on_write(tensor) for tensor in own}
     return deepcopy(state, {key: each for key, each in shared.items() if each is not None})
+
+
+def is_same_memory(one: Tensor, other: Tensor) -> bool:
+    """Whether they are sure to be equal, since neither has been written to after a lazy copy."""
+    first, second = (
+        (address_of(t), t.storage_offset(), t.shape, t.stride(), t.dtype, t.device)
+        for t in (one, other)
+    )
+    return first[0] is not None and first == second
 
 
 def _adopt(foreign: list[Block]) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from time import perf_counter
 
 COMPUTING, DATA, SYNC, VALIDATION, SAVING = "computing", "data", "sync", "validation", "saving"
+WORKER, PLAYING, WAITING = "rollout worker", "playing", "waiting for the learner"
 
 
 class Clock(dict[str, "Track"]):

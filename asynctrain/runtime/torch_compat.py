@@ -35,6 +35,14 @@ def is_unwritten_copy(tensor: Tensor) -> bool:
         return False
 
 
+def address_of(tensor: Tensor) -> int | None:
+    """Where its storage lies. `data_ptr` would end the sharing of a copy on write."""
+    try:
+        return int(vars(torch._C)["_data_address"](tensor))
+    except KeyError:
+        return None
+
+
 def count_tensors_on(storage: torch.UntypedStorage) -> int | None:
     """How many tensors in the process use `storage`, or None if torch will not say."""
     try:

@@ -30,7 +30,7 @@ class Forward:
 
     def __init__(self, setup: Setup, supervisor: Supervisor, name: str) -> None:
         self.setup = setup
-        self._supervisor, self._name = supervisor, name
+        self._supervisor, self.name = supervisor, name
         self._random: RandomStream | None = None
 
     def enter_eval_mode(self, model: nn.Module, step: int) -> None:
@@ -43,7 +43,7 @@ class Forward:
         """`function(model, *args)`, without gradients, while nothing else calls that model."""
         setup, device = self.setup, next(model.parameters()).device
         set_thread_count(setup.threads, len(setup.devices))
-        random = self._random = self._random or self._stream(device, self._name)
+        random = self._random = self._random or self._stream(device, self.name)
         with (
             _locks.setdefault(model, threading.Lock()),
             sparing_the_autocast_cache(),

@@ -124,7 +124,9 @@ def _key_of(inputs: Any, rows: set[int | None]) -> object:
 def _is_a_column(value: Any) -> bool:
     if isinstance(value, Tensor | np.ndarray):
         return value.ndim > 0
-    return type(value) is list and bool(value) and all(type(each) in _SETTINGS for each in value)
+    # A sequence without tensors, such as of labels or of dicts of them, has an entry for each row.
+    leaves = [x for x in leaves_of(value) if x is not None] if type(value) in (list, tuple) else []
+    return bool(leaves) and not any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves)
 
 
 def _check_rows(value: Any, rows: int, name: str) -> None:

@@ -11,7 +11,7 @@ from ..callables import is_plain
 from ..errors import Overloaded, StateError, blame, check_count, check_seconds
 from ..models.snapshot import Snapshot
 from .joining import Form, Joiner
-from .server import Prediction, Serving
+from .server import Batching, Prediction
 
 
 class _Call(NamedTuple):
@@ -31,7 +31,7 @@ class Predictor:
 
     def __init__(
         self,
-        serving: Serving,
+        serving: Batching,
         check: Callable[[], object],
         max_batch: int,
         max_wait: float,
@@ -39,7 +39,9 @@ class Predictor:
         max_queue: int,
         collate: Callable[..., Any] | None,
         split: Callable[..., Any] | None,
+        reserve: Callable[[Snapshot], object] = id,
     ) -> None:
+        self._reserve = reserve
         self._max_batch = check_count("max_batch", max_batch)
         self._max_wait = check_seconds("max_wait", max_wait)
         self._max_lag = check_count("max_lag", max_lag, least=0)
@@ -74,6 +76,7 @@ class Predictor:
             raise TypeError(
                 f"pin takes a Snapshot, as from `await run.snapshot()`; got {type(snapshot)}"
             )
+        self._reserve(snapshot)
         self._pinned = snapshot
 
     def unpin(self) -> None:

@@ -12,6 +12,14 @@ from .predictor import Predictor
 from .server import Prediction, Serving
 
 
+def check_call(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    if not callable(function) or is_async(function) or not accepts(function, None, *args):
+        raise TypeError(
+            "call takes a plain function of the model and any further arguments, as in "
+            f"call(lambda model, ids: model.generate(ids), ids); got {function!r}"
+        )
+
+
 class Served:
     """After a failure, these serve the last whole snapshot. If there is none, they raise it."""
 
@@ -73,11 +81,7 @@ class Served:
             Exception: Whatever the function raised. Training goes on.
         """
         lag = check_count("max_lag", max_lag, least=0)
-        if not callable(function) or is_async(function) or not accepts(function, None, *args):
-            raise TypeError(
-                "call takes a plain function of the model and any further arguments, as in "
-                f"call(lambda model, ids: model.generate(ids), ids); got {function!r}"
-            )
+        check_call(function, args)
         return await self._serving("call").call(function, args, lag)
 
     def predictor(
@@ -104,5 +108,5 @@ class Served:
             split: A function `(output, inputs)` that returns a list of each caller's output.
                 Without it, every tensor of the output is divided by rows.
         """
-        options = (max_batch, max_wait, max_lag, max_queue, collate, split)
+        options = (max_batch, max_wait, max_lag, max_queue, collate, split, self._server().reserve)
         return Predictor(self._server(), partial(self._refuse_in_a_hook, "predictor"), *options)

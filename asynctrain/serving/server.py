@@ -43,15 +43,22 @@ Caller: TypeAlias = Callable[..., Prediction]
 Job: TypeAlias = Callable[[Caller], T]
 
 
-class Serving(Protocol):
-    """A `Server`, here or in a child process. `lag` is how many updates old the weights may be."""
+class Batching(Protocol):
+    """What a predictor needs. `lag` is how many updates old the weights may be."""
+
+    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
+        """Do a predictor's `job` off the loop. It may call only `predict`."""
+
+
+class Serving(Batching, Protocol):
+    """A `Server`, here or in a child process."""
 
     async def snapshot(self, lag: int) -> Snapshot: ...
 
     async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction: ...
 
-    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
-        """Do a predictor's `job` off the loop. It may call only `predict`."""
+    def reserve(self, snapshot: Snapshot) -> None:
+        """Give later calls another, since a slow one would hold up the predictor that pins this."""
 
 
 class Weights(Protocol):
@@ -104,26 +111,28 @@ class Lane:
 
 
 class Server:
-    """Calls share one lane, and predictors another."""
+    """Calls share one lane, predictors another, and rollouts a third."""
 
     def __init__(self, setup: Setup, supervisor: Supervisor, weights: Weights) -> None:
         self._supervisor, self._weights = supervisor, weights
         self.calls = Lane(setup, supervisor, weights, "predict")
         self.batches = Lane(setup, supervisor, weights, "predictor")
+        self.rollouts = Lane(setup, supervisor, weights, "rollouts")
+        self._stores = [lane.store for lane in (self.calls, self.batches, self.rollouts)]
 
     @property
     def last_whole(self) -> Entry | None:
-        entries = filter(None, (self.calls.store.latest, self.batches.store.latest))
+        entries = filter(None, (store.latest for store in self._stores))
         return max(entries, key=lambda entry: entry.snapshot.step, default=None)
 
     def outdate(self) -> None:
         """A hook may have changed the weights. The snapshots still serve if the run fails."""
-        self.calls.store.outdate()
-        self.batches.store.outdate()
+        for store in self._stores:
+            store.outdate()
 
     def clear(self) -> None:
-        self.calls.store.clear()
-        self.batches.store.clear()
+        for store in self._stores:
+            store.clear()
 
     async def snapshot(self, lag: int) -> Snapshot:
         try:
@@ -139,12 +148,14 @@ class Server:
             self.calls, lambda call: call(function, *args), lag, function is predict
         )
 
+    def reserve(self, snapshot: Snapshot) -> None:
+        if (shared := self.calls.store.latest) is not None and shared.snapshot is snapshot:
+            shared.is_current = False
+
     async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
         lane = self.batches
         if pinned is None:
             return await self._do(lane, job, lag, is_private=True)
-        if (shared := self.calls.store.latest) is not None and shared.snapshot is pinned:
-            shared.is_current = False  # Calls get another, or a slow one would hold this up.
         return await lane.run(partial(job, partial(lane.call, Entry(pinned))))
 
     async def _do(self, lane: Lane, job: Job[T], lag: int, is_private: bool) -> T:

@@ -37,7 +37,7 @@ class Store:
         if (entry := self._fresh(oldest)) is None:
             async with self._taking:  # Those who have queued will find the first one's copy.
                 entry = self._fresh(oldest) or await self._look(
-                    lambda live: self._take(live, is_private)
+                    lambda live: self.take(live, is_private)
                 )
         if not is_private:
             entry.mirror = None
@@ -54,7 +54,8 @@ class Store:
         entry = self.latest
         return entry if entry and entry.is_current and entry.snapshot.step >= oldest else None
 
-    def _take(self, live: Live, is_private: bool) -> Entry:
+    def take(self, live: Live, is_private: bool = False) -> Entry:
+        """A look that makes a new snapshot the latest."""
         spare, self._spare = self._spare, None
         mirror = None if spare is None or spare is self.in_use else spare.mirror
         if spare is not None and mirror is not None and mirror.refresh(live.model):

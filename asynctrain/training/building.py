@@ -58,9 +58,12 @@ async def build_replicas(
 
     # Every copy is made before any optimizer, whose function may add hooks to its own model.
     builders = [_Builder(setup, supervisor, worker) for worker in workers]
-    first = await workers[0].thread.run(builders[0].make_model, coordinator)
+    await workers[0].thread.run(builders[0].make_model, coordinator)
+    first_on = {workers[0].device.where: builders[0]}
     for worker, builder in zip(workers[1:], builders[1:], strict=True):
-        await worker.thread.run(builder.copy_model, first)
+        # A copy shares the frozen base of the replica that it is made from, if it is on its device.
+        source = first_on.setdefault(worker.device.where, builder)
+        await worker.thread.run(builder.copy_model, builders[0] if source is builder else source)
     replicas, applies = [], {name: [0] * count for name in rates}
     for worker, builder in zip(workers, builders, strict=True):
         index, shared = worker.index, {}
@@ -96,21 +99,20 @@ class _Builder:
         self._function = training_function(setup.recipe)
         self._supervisor, self._worker = supervisor, worker
 
-    def make_model(self, coordinator: Coordinator) -> nn.Module:
+    def make_model(self, coordinator: Coordinator) -> None:
         self._open_streams()
         with self._users_code():
             self._adopt(make_model(self._recipe))
             # Before an optimizer can copy the weights.
             coordinator.broadcast_model(self._model, self._worker.device.where)
-        return self._model
 
-    def copy_model(self, first: nn.Module) -> None:
+    def copy_model(self, source: "_Builder") -> None:
         self._open_streams()
-        if warning := bypass_warning(self._function, first):
+        if warning := bypass_warning(source._function, source._model):
             self._supervisor.warn_once(warning)
         with self._users_code():
             try:
-                model, self._function = copy_model(first, "replica", self._function)
+                model, self._function = copy_model(source._model, "replica", source._function)
             except CannotCopy as error:
                 raise CannotCopy(
                     f"each replica needs a copy of the model, and {error}. Keep that out of the "

@@ -106,8 +106,17 @@ class Replica:
         """Call when others may have changed the model or its optimizers, as while it was parked."""
         self.optimizers.gradients.refresh()
 
-    def update(self, staged: Sequence[Staged], epoch: int, may_be_undone: bool = False) -> None:
-        """Make one update from `staged`, which is empty for a replica without data."""
+    def update(
+        self,
+        staged: Sequence[Staged],
+        epoch: int,
+        notes: dict[str, float] | None = None,
+        may_be_undone: bool = False,
+    ) -> None:
+        """Make one update from `staged`, which is empty for a replica without data.
+
+        `notes` are added to its metrics.
+        """
         worker, tools, bus = self.worker, self._tools, self._peers.bus
         current, step = tools.current, self.steps[worker.index] + 1
         if bus.congested:
@@ -129,6 +138,8 @@ class Replica:
             tools.passes.buffers.save()
 
         report = self.call_the_function(may_be_undone) if screen is None else screen.run(self)
+        if notes:
+            report = report._replace(notes=notes)
         if not current.is_skipped:
             for index, batch in enumerate(current.batches):
                 self.passes.samples += count_rows(batch) or _weight_of(index, report)

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoints.weights import misfits, weights_of
+from ..checkpoints.files import Contents
+from ..checkpoints.weights import load_weights, misfits, weights_of, without_the_base
 from ..events.types import ReplicaEvent
+from ..models.base import Base
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
 from ..models.losses import metric_objects
@@ -31,6 +33,7 @@ class ReplicaSet:
         self.all, self.first = replicas, replicas[0]
         self.thread, self.track = self.first.worker.thread, self.first.worker.track
         self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
+        self.base = Base(self.first.model)
         self.revision = 0
         """How many times a step has been given other weights from outside."""
         self._loss = loss
@@ -92,13 +95,22 @@ class ReplicaSet:
             replica.load_state_dict(state)
         self.revision = states[0]["revision"]
 
+    def fingerprint(self) -> str:
+        return self.base.fingerprint(self.model)
+
+    def without_the_base(self, collect: Callable[[], Contents]) -> Contents:
+        self.base.prepare(self.model)
+        contents = collect()
+        files = {name: without_the_base(each, self.base) for name, each in contents.weights.items()}
+        return contents._replace(weights=files)
+
     def weights(self) -> dict[str, dict[str, Any]]:
         models = [self.model, *(replica.model for replica in self.all[1:])]
         return {_file_name(index): weights_of(model) for index, model in enumerate(models)}
 
     def load_weights(self, files: dict[str, dict[str, Any]]) -> None:
         for index, replica in enumerate(self.all):
-            replica.model.load_state_dict(files[_file_name(index)])
+            load_weights(replica.model, files[_file_name(index)])
 
     def misfits(self, states: list[dict[str, Any]], files: dict[str, Any]) -> list[str]:
         """Why a checkpoint is not for these replicas."""

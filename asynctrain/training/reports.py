@@ -39,6 +39,7 @@ class Report(NamedTuple):
     """In the order of the recipe's optimizers."""
     lr: float
     skipped: bool
+    notes: dict[str, float] | None = None
 
 
 def read_parts(device: Device, parts: list[Scored], *others: float | Tensor) -> list[float]:
@@ -194,13 +195,15 @@ class Reports:
             self._due = time.monotonic() + _GROUP_SECONDS
 
     def _send(self, report: Report) -> None:
-        step, epoch, applied, lr, skipped = report
+        step, epoch, applied, lr, skipped, notes = report
         if len(applied) == 1 and applied[0].optimizer is None:  # As in every default update.
             own, weight = _summarize(applied[0].parts)
             metrics = own.copy()
             loss = metrics.pop("loss", 0.0)
         else:
             loss, weight, metrics = _summarize_by_name(applied)
+        if notes:
+            metrics |= notes
         for name, parts, is_skipped in applied:
             if not is_skipped and self.epoch is not None:
                 self.epoch.add(name, parts)

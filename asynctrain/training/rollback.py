@@ -3,10 +3,13 @@
 import copy
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batch import leaves_of, tensors_in
+from ..checkpoints.weights import load_weights
+from ..models.base import checksum
 from ..models.members import fingerprint_of
+from ..models.memory import is_dense
 from ..models.switches import read_switches
 from .optimizers import states_by_name
 from .replica import Replica
@@ -28,7 +31,7 @@ def roll_back(replica: Replica, weights: dict[str, Any], state: dict[str, Any] |
     """Without a `state`, the optimizers start afresh. The schedules go on in either case."""
     for name, optimization in replica.optimizers.items():
         optimization.roll_back(state and copy.deepcopy(states_by_name(state)[name]))
-    replica.model.load_state_dict(weights)
+    load_weights(replica.model, weights)
 
 
 def describe_all(replica: Replica) -> object:
@@ -47,6 +50,14 @@ def describe_all(replica: Replica) -> object:
         read_switches(model),
         repr([settings, [leaf for leaf in leaves_of(states) if not isinstance(leaf, Tensor)]]),
     )
+
+
+def describe_tensors(model: nn.Module) -> set[tuple[str, str]]:
+    """Each parameter's and buffer's name, with something that differs if its values do."""
+    return {
+        (name, checksum(tensor) if is_dense(tensor) else fingerprint_of([tensor]))
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
 
 
 def untrained_parameters(replica: Replica, known: set[Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """A replica's place in the learning-rate schedule."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from ..runtime.torch_compat import mark_as_stepped
 
 # What stands in a scheduler's saved state for an object that it holds.
 _INNER, _REMADE = "__state_dict__", "__made_by_the_recipe__"
+_BY_GROUP = ("base_lrs", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums")
 
 
 class Schedule:
@@ -26,7 +28,7 @@ class Schedule:
         self.scheduler = scheduler
         self.pace = pace
         self.step = 0
-        self._head_start = 0
+        self._head_start = self._groups = 0
 
     def advance(self) -> None:
         if self.pace is None and self.scheduler is None:
@@ -52,6 +54,9 @@ class Schedule:
 
     def _move_to(self, step: int) -> None:
         if self.scheduler is not None:
+            if self._groups != (groups := len(self.scheduler.optimizer.param_groups)):
+                self._groups = groups
+                _admit_new_groups(self.scheduler)
             # OneCycleLR raises past its end, which is no fault of a replica that follows others.
             follows = self._head_start or self.pace
             last = getattr(self.scheduler, "total_steps", math.inf) - 1 if follows else math.inf
@@ -61,6 +66,28 @@ class Schedule:
                 if group["lr"] < 0:  # A linear decay, past its end.
                     group["lr"] *= 0
         self.step = max(self.step, step)
+
+
+def _admit_new_groups(scheduler: LRScheduler) -> None:
+    """torch's schedulers know only the groups that they were made with. Others follow the first."""
+    optimizer = scheduler.optimizer
+    first, *others = optimizer.param_groups
+    for group in others if "initial_lr" in first else ():
+        if "initial_lr" not in group:
+            group["initial_lr"] = copy.copy(group["lr"])
+            if "max_lr" in first:  # OneCycleLR has put rates of its own in the recipe's place.
+                scale = group["lr"] / (optimizer.defaults["lr"] or 1)
+                group |= {key: first[key] * scale for key in ("initial_lr", "max_lr", "min_lr")}
+            group |= {key: first[key] for key in first.keys() & {"base_momentum", "max_momentum"}}
+    for name, values in vars(scheduler).items():
+        if isinstance(values, list) and values:
+            for inner in (each for each in values if isinstance(each, LRScheduler)):
+                _admit_new_groups(inner)
+            if name in _BY_GROUP:
+                new = optimizer.param_groups[len(values) :]
+                values += [
+                    g.get("initial_lr", g["lr"]) if name == "base_lrs" else values[0] for g in new
+                ]
 
 
 def _capture(value: Any, within: tuple[object, ...]) -> Any:

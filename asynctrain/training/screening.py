@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol, cast
 
+from torch.utils.data import default_collate
+
+from ..batch import copy_batch
 from ..errors import NonFiniteError, StateError, blame
 from ..models.losses import own_state
 from ..models.memory import keep
@@ -69,7 +72,8 @@ class Screen:
         self._intake, self._tools = intake, tools
         self._stateful = own_state(function, tools.model)
         self._parcels: list[list[_Sample]] = []
-        self._failed: list[tuple[int, Exception]] = []
+        self._failed: list[tuple[int, Exception | None]] = []
+        """Those without an error go back to the inbox."""
         self._series = 0
         self._before: tuple[Any, dict[str, Any], list[Any]] = (None, {}, [])
 
@@ -117,11 +121,12 @@ class Screen:
         if report.skipped and not current.has_stepped:
             why = f"update {report.step} was skipped, by a hook or for not being finite"
             trained, failed = [], failed + [(number, StateError(why)) for number in samples]
-        self._series = 0 if trained else self._series + len(self._failed)
+        errors = [error for _, error in self._failed if error is not None]
+        self._series = 0 if trained else self._series + len(errors)
         self._intake.verdicts.add(self._tools.number, report.step, trained, failed)
         self._parcels, self._before = [], (None, {}, [])
         if self._series >= max(_LONG_SERIES, 2 * self._intake.batch_size + 1):
-            cause = self._failed[-1][1]
+            cause = errors[-1]
             kind = NonFiniteError if isinstance(cause, NonFiniteError) else RuntimeError
             error = kind(
                 f"{self._series} samples in a row were bad, so the fault is likely to be in the "
@@ -151,8 +156,10 @@ class Screen:
     def _drop_the_bad(self, replica: Updater) -> bool:
         known, kept = len(self._failed), []
         for parcel in self._parcels:
-            bad = Sifter(parcel, lambda samples: self._trial(replica, samples)).find()
-            self._failed += [(parcel[place][0], error) for place, error in bad.items()]
+            sifter = Sifter(parcel, lambda samples: self._trial(replica, samples))
+            for place, error in (bad := sifter.find()).items():
+                can_wait = place == sifter.lonely and self._intake.batch_size > 1
+                self._failed.append((parcel[place][0], None if can_wait else error))
             kept.append([sample for place, sample in enumerate(parcel) if place not in bad])
         self._parcels = list(filter(None, kept))
         return len(self._failed) > known
@@ -191,8 +198,11 @@ class Screen:
 
     def _collate(self, parcels: list[list[_Sample]]) -> tuple[Any, ...]:
         collate, device = self._intake.collate, self._tools.device
+        lists = [[value for _, value in parcel] for parcel in parcels]
+        if collate is not default_collate:  # It may change them, and may be given them again.
+            lists = [list(map(copy_batch, samples)) for samples in lists]
         with self._tools.passes.random if parcels else nullcontext():
-            batches = [collate([value for _, value in parcel]) for parcel in parcels]
+            batches = list(map(collate, lists))
         return tuple(device.receive(device.stage(batch)) for batch in batches)
 
     def _rewind(self) -> None:

@@ -15,6 +15,8 @@ class Sifter(Generic[T]):
 
     def __init__(self, samples: list[T], trial: Callable[[list[T]], Exception | None]) -> None:
         self._samples, self._trial = samples, trial
+        self.lonely: int | None = None
+        """The place of a good sample that has failed only for having no other beside it."""
 
     def find(self) -> dict[int, Exception]:
         """The bad samples' errors, by their places."""
@@ -33,7 +35,7 @@ class Sifter(Generic[T]):
             else:
                 bad[place] = error
         if len(good) == 1 and (error := self._try(good)) is not None:
-            bad[good[0]] = error
+            bad[good[0]], self.lonely = error, good[0]
         return bad
 
     def _passing_groups(self, failing: list[int]) -> list[list[int]]:

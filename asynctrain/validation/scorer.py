@@ -19,6 +19,7 @@ from ..distributed.coordinator import Coordinator
 from ..errors import blame
 from ..loss import Means, unpack
 from ..metrics import Totals, score_together
+from ..models.base import Base
 from ..models.borrowing import borrowed
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
@@ -102,11 +103,14 @@ class Scorer:
             Forward(self._setup, self._supervisor, "snapshot").enter_eval_mode(model, step)
         return Snapshot(model=model, step=step, revision=revision)
 
-    async def score(self, subject: Subject, step: int) -> dict[str, float] | None:
+    async def score(
+        self, subject: Subject, step: int, base: Base | None = None
+    ) -> dict[str, float] | None:
         """The whole source's loss and metrics, or None if the run was stopped meanwhile."""
         coordinator, means, totals = self._coordinator, Means(), Totals()
         own = partial(weights_of, subject.model)
-        weights = await self.thread.run(coordinator.weights_of_rank_0, own)
+        in_the_base = base.unchanged if base else lambda weights: ()
+        weights = await self.thread.run(coordinator.weights_of_rank_0, own, in_the_base)
         is_whole = bool(coordinator.rank and self._custom) or await self._score_share(
             partial(self._score, subject, weights, means, totals), step
         )

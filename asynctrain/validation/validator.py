@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import anyio
 
 from ..checkpoints.files import Contents
-from ..checkpoints.manifest import PathName
-from ..checkpoints.weights import weights_of
+from ..checkpoints.weights import load_weights, weights_of, without_the_base
 from ..checkpoints.writer import Writer
 from ..distributed.coordinator import Coordinator
 from ..events.bus import Bus
+from ..events.scope import SaveRequest
 from ..events.types import ValidationEnded
-from ..models.members import fingerprint
 from ..models.memory import keep
 from ..runtime.clock import VALIDATION
 from ..training.replica_set import ReplicaSet
@@ -122,7 +121,7 @@ class Validator:
             # No update follows the last score, so it needs no copy either.
             pending = self._make(replicas.step, epoch, policy.in_background and not is_last)
             if pending.subject.is_copy:
-                self._latest = (replicas.step, fingerprint(replicas.model))
+                self._latest = (replicas.step, replicas.fingerprint())
             else:
                 replicas.lend_the_model(policy.with_a_stand_in)
             return pending
@@ -142,7 +141,7 @@ class Validator:
         if self._scorer is None:
             return True
         replicas = self._replicas
-        final = (replicas.step, await replicas.thread.run(fingerprint, replicas.model))
+        final = (replicas.step, await replicas.thread.run(replicas.fingerprint))
         (self._is_owed,) = await self._coordinator.any_of(final != self._latest)
         await self.score_if_owed(epoch, park, is_last=True)
         await self._wait_for_the_scores(park)
@@ -173,11 +172,11 @@ class Validator:
         for step, epoch, *revision in self._unscored:
             pending, weights = self._make(step, epoch, on_a_copy=True), files[f"unscored-{step}"]
             if pending.subject.is_copy:
-                pending.subject.model.load_state_dict(weights)
+                load_weights(pending.subject.model, weights)
                 self._backlog.append(pending._replace(kept=weights, revision=sum(revision)))
         step = self._replicas.step
         if self.history and self.history[-1].step == step and not self._is_owed:
-            self._latest = (step, fingerprint(self._replicas.model))
+            self._latest = (step, self._replicas.fingerprint())
 
     def _earlier(self) -> list[Pending]:
         by_step = {pending.step: pending for pending in list(self._backlog)}
@@ -212,13 +211,13 @@ class Validator:
             self._bus.supervisor.clock["validation"],
         )
         with track.doing(VALIDATION):
-            metrics = await self._scorer.score(subject, step)
+            metrics = await self._scorer.score(subject, step, self._replicas.base)
         if not subject.is_copy:
             self._replicas.take_the_model_back()
         if metrics is None:
             return
         if not subject.is_copy:  # Putting it back has counted as writing to it.
-            self._latest = (step, await thread.run(fingerprint, subject.model))
+            self._latest = (step, await thread.run(self._replicas.fingerprint))
         event = ValidationEnded(step=step, epoch=epoch, metrics=metrics, revision=revision)
         snapshot = cache(partial(self._scorer.snapshot, subject, step, revision))
         scope = bus.scope(
@@ -231,14 +230,17 @@ class Validator:
             self._backlog.popleft()
 
     async def _save(
-        self, pending: Pending, metrics: dict[str, float], folder: PathName, after_hooks: bool
+        self, pending: Pending, metrics: dict[str, float], request: SaveRequest
     ) -> Path:
         def collect() -> Contents:
+            scored = pending.weights()
+            if request.weights == "trainable":
+                scored = without_the_base(scored, self._replicas.base)
             return Contents(
-                pending.step, pending.epoch, metrics, {"model": pending.weights()}, None
+                pending.step, pending.epoch, metrics, {"model": scored}, None, pending.revision
             )
 
         assert self._scorer is not None
-        path = await self._writer.new_path(folder, "best", pending.step)
+        path = await self._writer.new_path(request.folder, "best", pending.step)
         await self._writer.save(path, self._scorer.thread, collect, fatal=True)
         return path

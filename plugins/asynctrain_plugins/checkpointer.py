@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 from asynctrain import (
     Checkpoint,
@@ -46,6 +46,8 @@ class Checkpointer(Plugin):
         best: The name of a validation metric. The weights that score best on it are kept too.
         mode: "min" or "max", for whether `best` is better low or high. By default the metric's name
             decides, as in `EarlyStopping`.
+        weights: "trainable" leaves out whatever is frozen and as it was when the model was built,
+            such as an adapter's base. A resume then needs a recipe that builds the same base.
 
     Raises:
         ValueError: `every` or `keep` is not a positive integer, or `best` has an invalid `mode`.
@@ -62,7 +64,11 @@ class Checkpointer(Plugin):
         keep: int = 2,
         best: str | None = None,
         mode: Mode = None,
+        weights: Literal["all", "trainable"] = "all",
     ) -> None:
+        if weights not in ("all", "trainable"):
+            raise ValueError(f'weights must be "all" or "trainable"; got {weights!r}')
+        self.weights = weights
         self.folder = Path(folder).absolute()
         if isinstance(every, timedelta) and every <= timedelta():
             raise ValueError(f"every must be above 0, such as timedelta(minutes=5); got {every!r}")
@@ -122,7 +128,7 @@ class Checkpointer(Plugin):
                 event.step,
                 ctx.learning_rates if is_idle else None,
             )
-            await ctx.save(self.folder, after_hooks=True)
+            await ctx.save(self.folder, after_hooks=True, weights=self.weights)
 
     @hook(Revised, replica=0)
     def note_other_weights(self, event: Revised, ctx: Context) -> None:
@@ -132,7 +138,7 @@ class Checkpointer(Plugin):
     async def save_best(self, event: ValidationEnded, ctx: Context) -> None:
         self._rates_when_idle = None
         if self._best_score is not None and self._best_score.update(event.metrics):
-            await ctx.save(self.folder)
+            await ctx.save(self.folder, weights=self.weights)
 
     # As an observer, this runs once the new checkpoint is on disk, and does not delay training.
     @observer(CheckpointSaved, lossless=True)
@@ -146,7 +152,9 @@ class Checkpointer(Plugin):
             self._prune_best([each for each in found if not each.resumable], saved)
             return
         older = [each for each in found[: paths.index(event.path) + 1] if each.resumable]
-        newest_of_step = {each.step: each for each in older if each.path not in self._damaged}
+        newest_of_step = {
+            (each.step, each.revision): each for each in older if each.path not in self._damaged
+        }
         kept = list(newest_of_step.values())[-self.keep :]
         for each in older:
             if each not in kept:

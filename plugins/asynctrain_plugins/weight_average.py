@@ -13,7 +13,6 @@ from asynctrain import (
     PostUpdate,
     Revised,
     TrainerEnded,
-    TrainerStarted,
     hook,
 )
 
@@ -29,7 +28,8 @@ class WeightAverage(Plugin):
     frozen throughout is left as it is.
 
     The model gets the average after the last checkpoint and before the final validation, so a
-    resume continues from the raw weights. `run.restore` starts the average afresh.
+    resume continues from the raw weights. `run.restore` starts the average afresh, and `run.edit`
+    does so for the tensors that it changes.
 
     Args:
         decay: How much of the old average each update keeps.
@@ -40,8 +40,6 @@ class WeightAverage(Plugin):
 
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = check_fraction("decay", decay, 0.999)
-        self._averaged: dict[int, dict[str, int]] = {}
-        """For each replica, the identity of the parameter that each name stands for."""
 
     @hook(GradientsReady)
     def include(self, event: GradientsReady, ctx: Context) -> None:
@@ -65,18 +63,8 @@ class WeightAverage(Plugin):
 
     @hook(Revised)
     def forget(self, event: Revised, ctx: Context) -> None:
-        """After a restore, start afresh. After an edit, do so for the layers that it replaced."""
-        known = self._averaged.pop(ctx.replica, {})
-        for name, parameter in ctx.model.named_parameters():
-            if known.get(name, id(parameter)) != id(parameter):
-                ctx.state.pop(name, None)
-        if event.restored:
-            ctx.state.clear()
-        self.note(event, ctx)
-
-    @hook(TrainerStarted)
-    def note(self, event: TrainerStarted | Revised, ctx: Context) -> None:
-        self._averaged[ctx.replica] = {name: id(p) for name, p in ctx.model.named_parameters()}
+        for name in list(ctx.state) if event.restored else event.changed:
+            ctx.state.pop(name, None)
 
     @hook(TrainerEnded)
     def apply(self, event: TrainerEnded, ctx: Context) -> None:

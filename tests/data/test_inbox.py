@@ -5,6 +5,7 @@ import gc
 import math
 import threading
 import weakref
+from collections import Counter
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ from asynctrain import (
     PostUpdate,
     PreUpdate,
     StateError,
+    StepEnded,
     hook,
     load_checkpoint,
 )
@@ -287,3 +289,39 @@ async def test_an_inbox_is_only_for_training():
     for options in ({"batch_size": 0}, {"max_wait": -1}, {"capacity": 0}, {"collate": 3}):
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             Inbox(**options)
+
+
+async def test_collate_may_change_the_samples_that_it_is_given():
+    def collate(samples):
+        return torch.stack([sample.pop("x").div_(2) for sample in samples])
+
+    inbox = Inbox(collate=collate)
+    tickets = [inbox.put_nowait({key: torch.tensor(8.0)}) for key in "xxyx"]
+    inbox.close()
+    assert (await Orchestrator(scalar_recipe()).fit(inbox)).model.w == -4
+    assert [step == 1 for step in await outcomes(tickets)] == [True, True, False, True]
+
+
+async def test_under_batch_norm_a_lone_sample_waits_for_another(orchestrate, tmp_path):
+    inbox, plugins = Inbox(batch_size=2, max_wait=0), [Checkpointer(tmp_path)]
+    tickets = list(map(inbox.put_nowait, GOOD[:3]))
+    async with orchestrate(tiny_recipe(), plugins=plugins).open_run(inbox) as run:
+        await tickets[0].saved()
+        tickets += map(inbox.put_nowait, [BAD["label"][0], GOOD[3], GOOD[4], GOOD[5], GOOD[6]])
+        inbox.close()
+        assert (await run.wait()).samples == 6
+    kinds = Counter(map(type, await outcomes(tickets)))
+    assert kinds == {int: 6, IndexError: 1, StateError: 1}
+
+
+async def test_only_the_checkpointers_saves_count_and_a_paused_run_makes_one(tmp_path):
+    @hook(StepEnded)
+    async def archive(event, ctx):
+        await ctx.save(tmp_path / "archive")
+
+    inbox, plugins = Inbox(max_wait=0), [Checkpointer(tmp_path / "kept"), archive]
+    async with Orchestrator(tally_recipe(), plugins=plugins).open_run(inbox) as run:
+        await (ticket := inbox.put_nowait(0)).trained()
+        await run.pause()
+        inbox.put_nowait(1)
+        assert (await ticket.saved()).parent.name == "kept"

@@ -19,6 +19,7 @@ from helpers import (
     values,
 )
 from torch import nn
+from torch.optim import lr_scheduler as schedulers
 from torch.optim.lr_scheduler import StepLR
 
 from asynctrain import (
@@ -324,3 +325,65 @@ async def test_a_run_goes_on_from_an_older_checkpoint_and_keeps_the_later_ones(t
     assert [each.step for each in found if each.is_set_aside] == [4, 6, 8]
     assert [each.step for each in found if not each.is_set_aside] == [10, 12]
     assert await fit(1, 9, later[-1]) == -9 == await fit(1, 9, tmp_path)
+
+
+@pytest.mark.parametrize("sync", SYNCS)
+async def test_neither_a_sync_nor_an_average_undoes_an_edit(sync):
+    feed, plugins = Feed(), [SYNCS[sync](), WeightAverage(0.99)]
+    orchestrator = Orchestrator(scalar_recipe(), replicas=2, plugins=plugins)
+    async with orchestrator.open_run(aiter(feed)) as run:
+        updates = run.events(PostUpdate)
+        await feed.train(run, values(1, 2, 3, 4), steps=0)
+        for _ in range(4):
+            await anext(updates)
+        await run.edit(lambda ctx: ctx.model.w.data.fill_(100))
+        assert (await feed.finish(run, values(*[0] * 8))).model.w == 100
+
+
+async def test_a_servers_optimizer_does_not_take_an_edit_for_a_gradient():
+    plugins = [server(optimizer=lambda parameters: torch.optim.SGD(parameters, 0.5, 0.9))]
+    orchestrator = Orchestrator(scalar_recipe(), plugins=plugins)
+    async with orchestrator.open_run(values(0, 0, 0), paused=True) as run:
+        await run.edit(lambda ctx: ctx.model.w.data.fill_(100))
+        await run.resume()
+        assert (await run.wait()).model.w == 100
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 0.9**step),
+        lambda optimizer: schedulers.OneCycleLR(optimizer, 0.1, total_steps=20),
+        lambda optimizer: schedulers.CyclicLR(optimizer, 0.01, 0.1, 3),
+        lambda optimizer: schedulers.SequentialLR(
+            optimizer,
+            [schedulers.ConstantLR(optimizer, 1), schedulers.CosineAnnealingLR(optimizer, 9)],
+            [3],
+        ),
+    ],
+)
+async def test_a_group_that_an_edit_adds_follows_the_schedule(scheduler, tmp_path):
+    recipe = tiny_recipe(
+        model=small,
+        optimizer=lambda model: torch.optim.Adam(model[0].parameters(), 0.01),
+        scheduler=scheduler,
+    )
+    rates, data = [], tiny_data(8)
+    note = hook(PostUpdate)(lambda e, ctx: rates.append(ctx.scheduler.get_last_lr()))
+    orchestrator = Orchestrator(recipe, plugins=[note, Checkpointer(tmp_path)])
+    async with orchestrator.open_run(data, max_steps=4, paused=True) as run:
+        await run.edit(lambda c: c.optimizer.add_param_group({"params": c.model[1].parameters()}))
+        await run.resume()
+        await run.wait()
+    await orchestrator.fit(data, resume_from=tmp_path)
+    assert len(rates) == 8 and all(first == pytest.approx(new) for first, new in rates[1:])
+
+
+async def test_a_restore_leaves_the_checkpoint_that_it_undoes(tmp_path):
+    feed, plugins = Feed(), [Checkpointer(tmp_path, every=1, keep=9)]
+    async with Orchestrator(scalar_recipe(), plugins=plugins).open_run(aiter(feed)) as run:
+        saves = run.events(CheckpointSaved)
+        await feed.train(run, values(1, 1))
+        await run.restore((await anext(saves)).path)
+    found = await checkpoints_in(tmp_path)
+    assert [(each.step, each.revision) for each in found] == [(1, 0), (2, 0), (2, 1)]

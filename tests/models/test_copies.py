@@ -87,7 +87,9 @@ def test_a_borrowed_model_that_is_only_read_is_not_copied():
     assert [address(parameter) for parameter in model.parameters()] == before
 
 
-@pytest.mark.parametrize("name", ["_lazy_clone", "_is_cow_tensor", "_storage_Use_Count"])
+@pytest.mark.parametrize(
+    "name", ["_lazy_clone", "_is_cow_tensor", "_data_address", "_storage_Use_Count"]
+)
 @pytest.mark.parametrize("specimen", ["large merging LoRA", "base from NumPy"])
 def test_copies_are_still_right_without_torchs_private_names(name, specimen, monkeypatch):
     monkeypatch.delattr(torch if name == "_lazy_clone" else torch._C, name)

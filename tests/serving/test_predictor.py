@@ -192,3 +192,22 @@ async def test_wrong_options_are_named(options):
     async with serving(id) as run:
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             run.predictor(**options)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda rows: [{"label": str(n)} for n in rows], lambda rows: tuple(map(str, rows))]
+)
+async def test_a_sequence_without_tensors_is_divided_by_rows(form):
+    async with serving(lambda w, x: form(x.tolist())) as run:
+        answers = await asyncio.gather(*map(run.predictor(), torch.arange(3).split(1)))
+    assert [each.output for each in answers] == [form([n]) for n in range(3)]
+
+
+async def test_a_slow_call_does_not_take_the_snapshot_that_is_pinned():
+    async with serving(lambda w, x: x) as run:
+        (predictor := run.predictor()).pin(await run.snapshot())
+        with Gate() as gate:
+            call = asyncio.create_task(run.call(lambda model: gate.hold()))
+            await gate.reached()
+            await predictor(ONE)
+        await call

@@ -40,7 +40,8 @@ class Verdict(NamedTuple):
 
     step: int
     trained: list[int]
-    failed: list[tuple[int, Exception]]
+    failed: list[tuple[int, Exception | None]]
+    """One without an error is good, but cannot make a batch by itself, as under batch norm."""
 
 
 class Ledger:
@@ -53,8 +54,11 @@ class Ledger:
         self.refusal: str | None = None
         """Why it takes no more samples."""
         self.can_save: bool | None = None
-        self.is_closed = self._has_a_run = False
+        self.is_closed = self._has_a_run = self._is_paused = False
         self._waiting: deque[tuple[float, Sample]] = deque()
+        self._taken: dict[int, Sample] = {}
+        self._least = 1
+        """How many samples the model needs in a batch."""
         self._numbers = itertools.count()
         self._period = Period()
         self._being_saved: dict[Path, Period] = {}
@@ -96,35 +100,56 @@ class Ledger:
     def begin(self) -> None:
         if self._has_a_run:
             raise StateError("this Inbox feeds a live run; give each run an Inbox of its own")
-        self._has_a_run, self.can_save = True, None
+        self._has_a_run, self._is_paused, self.can_save, self._least = True, False, None, 1
         self.refusal = self.refusal if self.is_closed else None
 
     async def take(self, batches: int) -> list[list[Sample]]:
         """Up to so many batches, of which the last may be short, or none once it has closed."""
         waiting, size = self._waiting, self.batch_size
         enough = min(batches * size, self.capacity)
-        await self.until(lambda: waiting or self.is_closed)
-        if waiting and len(waiting) < enough:
+        await self.until(
+            lambda: len(waiting) >= self._least or (self.is_closed and not self._taken)
+        )
+        if len(waiting) < self._least:
+            return []
+        if len(waiting) < enough:
             with suppress(TimeoutError):
                 async with asyncio.timeout(waiting[0][0] + self._max_wait - time.monotonic()):
                     await self.until(lambda: len(waiting) >= enough or self.is_closed)
         taken = [waiting.popleft()[1] for _ in range(min(len(waiting), enough))]
+        self._taken.update((sample.number, sample) for sample in taken)
         return [taken[start : start + size] for start in range(0, len(taken), size)]
 
     async def until_a_save_is_wanted(self) -> None:
-        """That is when the run has nothing left to train, and someone waits for `saved`."""
-        await self.until(lambda: self._period.is_wanted and not self.open)
+        """That is when the run is paused or has nothing to train, and someone waits for `saved`."""
+
+        def is_idle() -> bool:
+            return self._is_paused or (not self._taken and len(self._waiting) < self._least)
+
+        await self.until(lambda: self._period.is_wanted and is_idle())
         self._period.is_wanted = False
 
     def on_ready(self, can_save: bool) -> None:
         self.can_save = can_save
         self.wake()
 
+    def on_pause(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        self.wake()
+
     def on_verdict(self, verdict: Verdict) -> None:
         for number in verdict.trained:
+            del self._taken[number]
             self.open.pop(number).nominate((verdict.step, self._period))
         for number, error in verdict.failed:
-            self.open.pop(number).fail(error)
+            sample = self._taken.pop(number)
+            if error is None and self.capacity > 1:
+                self._waiting.appendleft((time.monotonic(), sample))
+                self._least = 2
+            else:
+                self.open.pop(number).fail(
+                    error or StateError("the model needs capacity=2 or more")
+                )
         self.wake()
 
     def on_checkpoint_taken(self, path: Path) -> None:
@@ -155,5 +180,6 @@ class Ledger:
             )
         self.open.clear()
         self._waiting.clear()
+        self._taken.clear()
         self._period, self._being_saved = Period(), {}
         self.wake()

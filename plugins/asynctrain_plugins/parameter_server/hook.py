@@ -20,7 +20,7 @@ from asynctrain import (
 from ..checks import check_count
 from ..compression import Compression, check_compression
 from ..remote.client import RemoteServer, RemoteSession
-from ..tensors import ModelTensors, weight_behind
+from ..tensors import ModelTensors, can_average, weight_behind
 from .messages import Session
 from .replica_state import ReplicaState
 from .server import ParameterServer
@@ -126,8 +126,9 @@ class ParameterServerHook(Plugin):
 
     @hook(Revised, every=lambda self: 1 if isinstance(self.server, ParameterServer) else None)
     def start_again(self, event: Revised, ctx: Context) -> None:
-        """Give the server replica 0's weights, after a restore or an edit that changed shapes."""
-        if ctx.replica == 0 and (event.restored or not self._clients[0].replica.still_fits()):
+        """Give the server the new weights. Pushed as progress, they would be scaled or undone."""
+        if ctx.replica == 0 and (event.restored or event.changed):
+            _merge_into_the_first([self._models[each] for each in range(ctx.replicas)])
             clients, self._clients = list(self._clients.values()), {}
             for client in clients:
                 client.is_closed = True
@@ -136,7 +137,6 @@ class ParameterServerHook(Plugin):
         if ctx.replica not in self._clients:
             for key in ctx.state.keys() - {"frozen"}:
                 del ctx.state[key]
-            self._models[ctx.replica].refresh()
             self.join(event, ctx)
 
     @hook(PreUpdate)
@@ -159,3 +159,13 @@ class ParameterServerHook(Plugin):
 def _leave(clients: list[SyncClient]) -> None:
     for client in clients:
         client.session.leave()
+
+
+def _merge_into_the_first(models: list[ModelTensors]) -> None:
+    """Every replica is parked. The mean keeps what each has learned since it last pushed."""
+    for model in models:
+        model.refresh()
+    for name, own in models[0].trained().items():
+        if can_average(own):
+            others = (each.parameters[name].detach().to(own.device) for each in models[1:])
+            own.detach().add_(sum(other - own.detach() for other in others) / len(models))

@@ -97,12 +97,6 @@ class ReplicaState:
                     "GradientAveraging() or ParameterAveraging(every=10)"
                 )
 
-    def still_fits(self) -> bool:
-        """Return whether the model has the very tensors' shapes that the server was given."""
-        before = {name: tensor.shape for name, tensor in self.model.parameters.items()}
-        self.model.refresh()
-        return before == {name: tensor.shape for name, tensor in self.model.parameters.items()}
-
     def make_push(self, is_last: bool) -> Push:
         """Return the progress since the last push, and move the anchor up to the model.
 

@@ -1,0 +1,1 @@
+"""A source of experience that coroutines gather with recent versions of the model."""

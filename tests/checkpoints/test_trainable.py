@@ -1,0 +1,140 @@
+"""Checkpoints without the frozen base, and what a base costs in a run."""
+
+import asyncio
+
+import pytest
+import torch
+from helpers import assert_same, checkpoints_in, forever, stop_at, stream
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from asynctrain import (
+    CheckpointError,
+    Orchestrator,
+    PreUpdate,
+    Trainer,
+    TrainerEnded,
+    Validation,
+    hook,
+    load_checkpoint,
+)
+from asynctrain.cli.inspection import main as inspect
+from asynctrain.models import base
+from asynctrain.runtime.torch_compat import address_of
+from asynctrain.testing import tiny_data, tiny_recipe
+from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging
+
+DATA, WIDE = tiny_data(6), 2**14
+
+
+def adapted(seed=0):
+    """Its frozen first layer is large enough to be shared, and lies in NumPy's memory."""
+    model = nn.Sequential(nn.Linear(4, WIDE), nn.Dropout(0.1), nn.Linear(WIDE, 3))
+    frozen = torch.randn(WIDE, 4, generator=torch.Generator().manual_seed(seed)) / 99
+    model[0].weight = nn.Parameter(torch.from_numpy(frozen.numpy().copy()), requires_grad=False)
+    nn.init.zeros_(model[0].bias.requires_grad_(False))
+    return model
+
+
+async def names_in(path):
+    return set(await asyncio.to_thread(load_file, path / "model.safetensors"))
+
+
+async def test_a_lora_run_resumes_exactly_and_its_best_weights_load(orchestrate, tmp_path):
+    def lora():
+        config = GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        adapter = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        return get_peft_model(GPT2LMHeadModel(config), adapter)
+
+    recipe = tiny_recipe(model=lora, loss=lambda model, ids: model(ids, labels=ids).loss)
+    data = list(torch.arange(96).remainder(31).view(6, 2, 8))
+    whole = await Orchestrator(recipe, seed=0).fit(data)
+    plugins = [Checkpointer(tmp_path, best="loss", weights="trainable"), stop_at(3)]
+    await Orchestrator(recipe, seed=0, plugins=plugins).fit(data, Validation(data, every=1))
+    for checkpoint in await checkpoints_in(tmp_path):
+        assert all("lora_" in name for name in await names_in(checkpoint.path))
+    resumed = await orchestrate(recipe, seed=0).fit(data, resume_from=tmp_path)
+    assert_same(resumed.model, whole.model)
+    with pytest.raises(CheckpointError, match="another frozen base"):
+        await Orchestrator(recipe, seed=1).fit(data, resume_from=tmp_path)
+
+
+@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.data[5, 1].add_(1e-6),
+        lambda weight: weight.data.neg_(),
+        lambda weight: weight.data.copy_(weight.flip(0)),
+        lambda weight: setattr(weight, "data", weight * 2),
+        lambda weight: weight.requires_grad_(True),
+    ],
+)
+async def test_a_frozen_tensor_that_has_changed_is_saved(change, step, tmp_path):
+    def fit(*plugins, **options):
+        changing = hook(PreUpdate)(lambda e, ctx: e.step == step and change(ctx.model[0].weight))
+        orchestrator = Orchestrator(
+            tiny_recipe(model=adapted), seed=0, plugins=[changing, *plugins]
+        )
+        return orchestrator.fit(DATA, Validation(DATA[:1], every=1), **options)
+
+    await fit(Checkpointer(tmp_path, every=2, weights="trainable"), stop_at(5))
+    newest = (await checkpoints_in(tmp_path))[-1]
+    assert await names_in(newest.path) == {"0.weight", "2.weight", "2.bias"}
+    assert_same((await fit(resume_from=tmp_path)).model, (await fit()).model)
+
+
+@pytest.mark.parametrize("weights", ["all", "trainable"])
+async def test_the_base_is_held_once_and_not_read_again(weights, tmp_path, monkeypatch):
+    reads, places, checksum = [], set(), base.checksum
+    monkeypatch.setattr(base, "checksum", lambda t: reads.append(t.ndim) or checksum(t))
+    note = hook(TrainerEnded)(lambda event, ctx: places.add(address_of(ctx.model[0].weight)))
+    for epochs in (2, 4):
+        reads.clear(), places.clear()
+        plugins = [GradientAveraging(), Checkpointer(tmp_path, every=1, weights=weights), note]
+        orchestrator = Orchestrator(tiny_recipe(model=adapted), replicas=3, plugins=plugins)
+        await orchestrator.fit(DATA, Validation(DATA, every=1), epochs=epochs, resume_from=tmp_path)
+        assert len(places) == 1 and reads.count(2) == 2
+
+
+async def test_a_run_and_a_trainer_save_restore_and_load_without_the_base(tmp_path, capsys):
+    recipe = tiny_recipe(model=adapted)
+    async with Orchestrator(recipe).open_run(stream(DATA, forever)) as run:
+        await run.wait_for_step(6)
+        path, saved = await run.save(tmp_path / "run", weights="trainable"), await run.snapshot()
+        await run.edit(lambda ctx: ctx.model[2].bias.data.zero_())
+        await run.restore(path)
+        assert_same((await run.snapshot()).model, saved.model)
+        with pytest.raises(ValueError, match='"all" or "trainable"'):
+            await run.save(tmp_path, weights="lora")
+    async with Trainer(recipe, resume_from=path) as trainer:
+        path = await trainer.save(tmp_path / "trainer", weights="trainable")
+    assert await names_in(path) == {"2.weight", "2.bias"}
+    await asyncio.to_thread(load_checkpoint, path, model := adapted())
+    assert_same(model, saved.model)
+    bias = (other := adapted(seed=1))[2].bias.clone()
+    with pytest.raises(CheckpointError, match=r"0\.weight is missing or differs"):
+        await asyncio.to_thread(load_checkpoint, path, other)
+    assert torch.equal(other[2].bias, bias)
+    assert await asyncio.to_thread(inspect, [str(path)]) == 0
+    assert "2 frozen tensors are left out" in capsys.readouterr().out
+
+
+def test_a_job_saves_and_scores_without_the_base(children, tmp_path):
+    async def rank(me):
+        def fit(*plugins, **options):
+            plugins = [ParameterAveraging(every=4), *plugins]
+            job = Orchestrator(
+                tiny_recipe(model=adapted), distributed=True, seed=0, plugins=plugins
+            )
+            return job.fit(tiny_data(6, seed=me.rank), Validation(DATA, every=1), **options)
+
+        await fit(Checkpointer(tmp_path, weights="trainable"), stop_at(3))
+        resumed, whole = await fit(resume_from=tmp_path), await fit()
+        assert_same(resumed.model, whole.model)
+        return resumed.history == whole.history
+
+    assert children.job(rank) == [True, True]
+    assert set(load_file(tmp_path / "step-00000003/model.safetensors")) == {"2.weight", "2.bias"}
