@@ -30,7 +30,7 @@ SCRIPTS = [
         "staleness",
         "strategies",
     ),
-    *("wire", "churn", "serving", "service"),
+    *("wire", "churn", "serving", "service", "rollouts", "cartpole", "grpo"),
 ]
 
 

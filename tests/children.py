@@ -1,17 +1,21 @@
 """Real processes that start at once, since they are forked from one that has imported torch."""
 
 import asyncio
+import importlib
 import multiprocessing
 import os
 import socket
 import traceback
 from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
 
 import cloudpickle
 import structlog
 from blockbuster import blockbuster_ctx
 from torch.distributed import TCPStore
 
+from asynctrain.runtime.children.process import ChildProcess
 from asynctrain.testing import no_leaks
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -86,6 +90,30 @@ class Children(ExitStack):
     def job(self, function, *args, size=2):
         """What each rank returns."""
         return [child.recv() for child in self.start_job(function, *args, size=size)]
+
+
+class ForkedProcess(ChildProcess):
+    """An isolated run's child, without the seconds that a new one takes to import torch."""
+
+    def __init__(self, module):
+        self.sock, theirs = socket.socketpair()
+        with theirs:
+            child = _CONTEXT.Process(target=_become, args=(module, theirs, dict(os.environ)))
+            child.start()
+        self._gone, self._process = False, SimpleNamespace(pid=child.pid, wait=partial(_end, child))
+
+
+def _become(module, sock, environment):
+    os.setsid()
+    os.environ.update(environment)
+    importlib.import_module(module).main(sock.detach(), os.getppid())
+
+
+def _end(child):
+    child.join()
+    code = child.exitcode
+    child.close()
+    return code
 
 
 class _Failed(Exception):

@@ -6,7 +6,7 @@ import torch
 import torch._dynamo  # Or whichever test first made an optimizer would import it on its loop.
 import uvloop
 from blockbuster import blockbuster_ctx
-from children import Children
+from children import Children, ForkedProcess
 from helpers import scalar_recipe
 from hypothesis import settings
 
@@ -41,6 +41,13 @@ async def _neither_blocks_nor_leaks():
     async with no_leaks():
         with blockbuster_ctx(["asynctrain", "asynctrain_plugins"]):
             yield
+
+
+@pytest.fixture(autouse=True)
+def _fork_isolated_runs(request, monkeypatch, _fork_server):
+    """The tests of isolation itself start their children as users do."""
+    if request.path.parent.name != "isolation":
+        monkeypatch.setattr("asynctrain.isolation.host.ChildProcess", ForkedProcess)
 
 
 @pytest.fixture(params=["thread", "process"])

@@ -191,6 +191,6 @@ def hear_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def last_number(done):
+def last_number(done, pattern=r"\d\.\d+"):
     assert done.returncode == 0, done.stderr
-    return float(re.findall(r"\d\.\d+", done.stdout)[-1])
+    return float(re.findall(pattern, done.stdout)[-1])

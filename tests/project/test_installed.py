@@ -82,6 +82,7 @@ def test_a_missing_extra_names_the_command(bare):
         ["digits.py", "tables.py", "search.py", "service", "stream.py"], "examples"
     )
     extras |= {"service/send_digits.py": "examples", "finetune.py": "transformers"}
+    extras |= {"ppo.py": "examples", "grpo.py": "transformers"}
     for example, extra in extras.items():
         said = bare.run("python", f"examples/{example}", status=1).stderr
         assert f'pip install ".[{extra}]"' in said and "Traceback" not in said
