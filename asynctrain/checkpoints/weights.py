@@ -94,8 +94,9 @@ def fitted(
             ):
                 raise CheckpointError(
                     'the checkpoint was saved with weights="trainable", for another frozen base: '
-                    f"this model's {name} is missing or differs. Build the model from the same "
-                    "pretrained weights and dtype, or with the same seed. No weight has changed"
+                    f"this model's {name} is missing or differs. It needs a model from the same "
+                    "pretrained weights, dtype and seed, whose base has not been trained since. "
+                    "No weight has changed"
                 )
     metadata = getattr(own, "_metadata", {})
     if versions is not None and versions.keys() != metadata.keys():

@@ -95,7 +95,10 @@ class Assembly:
         await agree_on_the_plan(coordinator, plan, plugins, len(setup.devices))
         if isinstance(plan.source, RolloutSource):
             plan.source.check(
-                plan.accumulate, len(setup.devices), plugins.in_lockstep, supervisor.warn_once
+                plan.accumulate,
+                len(setup.devices),
+                plugins.syncs_independently,
+                supervisor.warn_once,
             )
         # It is closed before the observers are drained, so that they hear of its last checkpoint.
         writer = Writer(bus, coordinator, self._folders)

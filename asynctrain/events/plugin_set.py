@@ -44,8 +44,13 @@ class PluginSet:
     @property
     def in_lockstep(self) -> bool:
         """Whether every replica takes every step."""
+        return self._replicas == 1 or not self.syncs_independently
+
+    @property
+    def syncs_independently(self) -> bool:
+        """Whether a replica, even a lone one, may be given others' weights at any step."""
         syncs = {owner.entry.sync for owner in self.members if isinstance(owner.entry, Plugin)}
-        return self._replicas == 1 or "independent" not in syncs
+        return "independent" in syncs
 
     @property
     def averages_gradients(self) -> bool:

@@ -342,8 +342,8 @@ class IsolatedRun:
     def on_inbox_news(self, news: str, *args: Any) -> None:
         inbox.hear(self._ledger(), news, *args)
 
-    async def on_play(self, worker: int, key: tuple[int, int, int]) -> Any:
-        return await self._players.play(self._connection, worker, key)
+    async def on_play(self, *args: Any) -> Any:
+        return await self._players.play(self._connection, *args)
 
     async def on_stop_playing(self) -> None:
         await self._players.stop()

@@ -38,10 +38,10 @@ class RemotePlayers:
     def begin(self, supervisor: Supervisor) -> None:
         pass
 
-    async def play(self, worker: int, version: Version) -> Any:
+    async def play(self, worker: int, version: Version, seed: int | None) -> Any:
         self._versions[id(version)] = version
         key = (id(version), version.step, version.revision)
-        return await self._connection.ask("play", worker, key)
+        return await self._connection.ask("play", worker, key, seed)
 
     async def stop(self) -> None:
         with suppress(ConnectionEnded):
@@ -58,9 +58,11 @@ class PlayersInTheHost:
         self._players, self._lane, self.stop = players, lane, players.stop
         self._versions: WeakValueDictionary[tuple[int, int, int], Version] = WeakValueDictionary()
 
-    async def play(self, connection: Connection, worker: int, key: tuple[int, int, int]) -> Any:
+    async def play(
+        self, connection: Connection, worker: int, key: tuple[int, int, int], seed: int | None
+    ) -> Any:
         version = self._versions.setdefault(key, _RemoteVersion(connection, self._lane, *key))
-        return await self._players.play(worker, version)
+        return await self._players.play(worker, version, seed)
 
 
 class _RemoteVersion:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import cache
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -32,13 +32,18 @@ class Base:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        once = cache(checksum)  # For tied weights.
+        members = _members(model)
+        frozen = {
+            tensor: checksum(tensor) for tensor in set(members.values()) if _is_frozen(tensor)
+        }
+        if frozen:
+            with suppress(Exception):  # That is for a save to report, if there ever is one.
+                members |= model.state_dict(keep_vars=True)  # A wrapper may have other names there.
         self._checksums = {
-            name: once(tensor)
-            for name, tensor in _members(model).items()
-            if not tensor.requires_grad
-            and is_dense(tensor)
-            and (isinstance(tensor, nn.Parameter) or tensor.nbytes >= LARGE)
+            name: frozen[tensor]
+            for name, tensor in members.items()
+            # peft keeps a frozen original of each new head, which is random in every build.
+            if isinstance(tensor, Tensor) and tensor in frozen and "original_module" not in name
         }
         self._known: dict[tuple[str, torch.device], Tensor] = {}
 
@@ -78,12 +83,20 @@ class Base:
 
 
 def checksum(tensor: Tensor) -> str:
-    """A hash of the row and column sums of its bits, which are quick to take on any device."""
+    """A hash of row and column sums of its bits, which are quick to take on any device."""
     digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
     for chunk in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_CHUNK):
         table = F.pad(chunk, (0, -len(chunk) % _ROW)).view(-1, _ROW).view(torch.int32).long()
-        digest.update(torch.cat([table.sum(1), table.sum(0)]).cpu().numpy().astype("<i8").tobytes())
+        places = torch.arange(table.shape[1], device=table.device)
+        sums = torch.cat([table.sum(1), table.sum(0), (table * places).sum(1)])
+        digest.update(sums.cpu().numpy().astype("<i8").tobytes())
     return digest.hexdigest()[:32]
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    if tensor.requires_grad or not is_dense(tensor):
+        return False
+    return isinstance(tensor, nn.Parameter) or tensor.nbytes >= LARGE
 
 
 def _members(model: nn.Module) -> dict[str, Tensor]:

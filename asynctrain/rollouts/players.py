@@ -1,6 +1,8 @@
 """Running the user's `play`, on the loop of whoever gave it."""
 
 import asyncio
+from collections.abc import Callable, Coroutine, Generator
+from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, proxy
 
@@ -8,6 +10,7 @@ import anyio
 
 from ..batch import copy_batch
 from ..errors import blame
+from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from ..serving.predictor import Predictor
 from .rollouts import Play, Policy, Version, expire
@@ -18,7 +21,7 @@ _UNLIMITED = 2**62
 class Players(Protocol):
     def begin(self, supervisor: Supervisor) -> None: ...
 
-    async def play(self, worker: int, version: Version) -> Any:
+    async def play(self, worker: int, version: Version, seed: int | None) -> Any:
         """The batch, or None if there is none. An error fails the run."""
 
     async def stop(self) -> None:
@@ -37,14 +40,15 @@ class LocalPlayers:
         self._is_stopped = False
 
     def begin(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._copier = supervisor, supervisor.executor("rollout copies")
+        self._supervisor, self._thread = supervisor, supervisor.executor("plays")
         supervisor.defer(self.stop)
 
-    async def play(self, worker: int, version: Version) -> Any:
+    async def play(self, worker: int, version: Version, seed: int | None) -> Any:
+        random = await self._thread.run(RandomStream, seed, self._supervisor.name, "a play")
         if self._is_stopped:
             return None
         policy = Policy(version, self._predictor_of(version), worker)
-        task = asyncio.create_task(self._call(policy))
+        task = asyncio.create_task(_DrawingFrom(random, partial(self._call, policy)).run())
         is_over = self._plays[task] = anyio.Event()
         task.add_done_callback(lambda task: self._plays.pop(task).set())
         await is_over.wait()
@@ -52,7 +56,7 @@ class LocalPlayers:
         if not task.done() or task.cancelled() or task.result() is None:
             return None
         # The worker's next play may write to the same buffers.
-        return await self._copier.run(copy_batch, task.result())
+        return await self._thread.run(copy_batch, task.result())
 
     async def stop(self) -> None:
         if self._is_stopped:
@@ -87,3 +91,31 @@ class LocalPlayers:
             limits = (_UNLIMITED, 0.0, 0, _UNLIMITED)  # The number of workers limits it.
             self._predictors[version] = Predictor(proxy(version), bool, *limits, None, None)
         return self._predictors[version]
+
+
+class _DrawingFrom:
+    """Gives a coroutine's draws a stream, whenever it is the one that the loop is running.
+
+    Otherwise it would draw from the very generator that a training pass is using, or rewinding.
+    """
+
+    def __init__(self, random: RandomStream, start: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        self._random, self._start = random, start
+
+    async def run(self) -> Any:
+        return await self
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        coroutine = self._start()
+        resume: Callable[[Any], Any] = coroutine.send
+        value: Any = None
+        while True:
+            with self._random.for_operators():
+                try:
+                    awaited = resume(value)
+                except StopIteration as end:
+                    return end.value
+            try:
+                resume, value = coroutine.send, (yield awaited)
+            except BaseException as error:
+                resume, value = coroutine.throw, error

@@ -47,9 +47,9 @@ class RolloutSource(Source):
         self.players.begin(supervisor)
 
     def check(
-        self, accumulate: int, replicas: int, in_lockstep: bool, warn: Callable[[str], object]
+        self, accumulate: int, replicas: int, are_independent: bool, warn: Callable[[str], object]
     ) -> None:
-        if replicas > 1 and not in_lockstep:
+        if are_independent:
             raise ValueError(
                 "Rollouts cannot bound the staleness of independent replicas. Use "
                 "GradientAveraging(), or a ParameterServer with staleness=0"
@@ -132,9 +132,10 @@ class _Playing(Pass):
         track.switch(WAITING)
         while (version := await self._unless_closed(self._until_one_may_start)) is not None:
             rollout = self._schedule.start(version.step)
+            seed = self._learner.versions.seed_for_a_play()
             track.switch(PLAYING)
             try:
-                rollout.batch = await self._source.players.play(worker, version)
+                rollout.batch = await self._source.players.play(worker, version, seed)
             finally:
                 if rollout.batch is None:
                     self._schedule.rollouts.remove(rollout)

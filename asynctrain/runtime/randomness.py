@@ -177,6 +177,10 @@ class RandomStream:
         finally:
             _process.unwatched.discard(self)
 
+    def for_operators(self) -> AbstractContextManager[None]:
+        """Like `aside`, for the loop. It leaves out calls such as `manual_seed`, which may wait."""
+        return nullcontext() if self._router is None else self._routed(None)
+
     def draw(self, draw: Draw) -> Any:
         """Run one random operator of a thread that is aside."""
         if self._holds:

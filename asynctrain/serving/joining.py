@@ -142,8 +142,8 @@ def _check_rows(value: Any, rows: int, name: str) -> None:
     if not is_fine:
         raise ValueError(
             f"{name} is {describe(value)}, which cannot be divided among the {rows} row(s) of the "
-            "input. Give the predictor split=, a function (output, inputs) -> list of outputs, or "
-            "have the model leave that field out"
+            "input. Have the model leave that field out, as use_cache=False does for a cache, or "
+            "use call, or give a predictor split=, a function (output, inputs) -> list of outputs"
         )
 
 

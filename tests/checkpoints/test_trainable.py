@@ -8,6 +8,7 @@ from helpers import assert_same, checkpoints_in, forever, stop_at, stream
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from asynctrain import (
@@ -138,3 +139,30 @@ def test_a_job_saves_and_scores_without_the_base(children, tmp_path):
 
     assert children.job(rank) == [True, True]
     assert set(load_file(tmp_path / "step-00000003/model.safetensors")) == {"2.weight", "2.bias"}
+
+
+async def test_a_new_head_is_saved_and_a_wrapped_base_is_not(tmp_path):
+    def make():
+        model = adapted()
+        model[0] = checkpoint_wrapper(model[0])
+        return get_peft_model(
+            model.append(nn.Linear(3, 3)), LoraConfig(target_modules=["2"], modules_to_save=["3"])
+        )
+
+    def same_base():
+        model = make()
+        for parameter in model.base_model.model[2].base_layer.parameters():
+            parameter.data.fill_(0.01)
+        return model
+
+    saver = Checkpointer(tmp_path, weights="trainable")
+    result = await Orchestrator(tiny_recipe(model=same_base), plugins=[saver]).fit(DATA)
+    (saved,) = await checkpoints_in(tmp_path)
+    assert not any(".0." in name for name in await names_in(saved.path))
+    await asyncio.to_thread(load_checkpoint, saved, model := same_base())
+    assert_same(model, result.model)
+
+
+def test_the_checksum_tells_one_permutation_from_another():
+    eye = torch.eye(1024)
+    assert base.checksum(eye) != base.checksum(eye.view(2, 512, 1024).flip(1).view(1024, 1024))

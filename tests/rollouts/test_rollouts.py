@@ -27,6 +27,7 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from asynctrain import (
     Orchestrator,
@@ -180,8 +181,9 @@ async def test_a_run_that_samples_resumes_exactly_whatever_looks_at_it(step, tmp
         return x, torch.multinomial(model(x).softmax(1), 1)[:, 0]
 
     async def play(policy):
-        drawn.append((batch := (await policy.call(sample)).output)[0].sum().item())
-        return batch
+        x, labels = (await policy.call(sample)).output
+        drawn.extend([x.sum().item(), noise := torch.rand(()).item()])
+        return x + noise, labels
 
     def fit(*plugins, **options):
         orchestrator = Orchestrator(tiny_recipe(), seed=0, plugins=plugins)
@@ -189,7 +191,7 @@ async def test_a_run_that_samples_resumes_exactly_whatever_looks_at_it(step, tmp
 
     drawn = []
     whole = await fit()
-    assert len(set(drawn)) == 12
+    assert len(set(drawn)) == 24
     validation = Validation(tiny_data(1), every=1, background=step == 1)
     await fit(Checkpointer(tmp_path, every=1), stop_at(step), validation=validation)
     assert_same((await fit(resume_from=tmp_path)).model, whole.model)
@@ -344,9 +346,9 @@ async def test_what_cannot_work_is_refused_by_name():
         (model := nn.Linear(1, 1)).lock = threading.Lock()
         return model
 
-    independent = Orchestrator(COUNTING, replicas=2, plugins=[server(staleness=1)])
+    independent = Orchestrator(COUNTING, plugins=[server(staleness=1)])
     with pytest.raises(ValueError, match="independent replicas"):
-        await independent.fit(Rollouts(constant))
+        await independent.fit(Rollouts(constant), max_steps=1)
     with pytest.raises(TypeError, match="played with copies of the model"):
         await Orchestrator(scalar_recipe(model=locked)).fit(Rollouts(constant))
     with pytest.raises(TypeError, match="play must be async"):
@@ -372,3 +374,29 @@ def test_each_process_of_a_job_plays_for_itself(children):
 
     (one, own), (other, theirs) = children.job(rank)
     assert one == other == -10 and len({*own, *theirs}) == 10
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+async def test_a_play_that_draws_during_a_pass_does_not_disturb_it(seed):
+    masks, gate, has_drawn = [], Gate(), asyncio.Event()
+
+    def noisy(x):
+        if len(masks) == 2:
+            gate.hold()
+        masks.append(torch.rand(()))
+        return x * masks[-1]
+
+    async def play(policy):
+        if policy.step == 1:
+            await gate.reached()
+            torch.rand(5)
+            has_drawn.set()
+        return ONE
+
+    recipe = scalar_recipe(loss=lambda m, x: checkpoint(noisy, m(x), use_reentrant=False).sum())
+    rollouts = Rollouts(play, max_staleness=1)
+    async with Orchestrator(recipe, seed=seed).open_run(rollouts, max_steps=3) as run:
+        with gate:
+            await has_drawn.wait()
+        await run.wait()
+    assert len(masks) == 6 and masks[::2] == masks[1::2]
