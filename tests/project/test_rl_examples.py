@@ -33,7 +33,8 @@ def rewards(*options, cwd):
     return {int(step or 0): float(reward) for step, reward in found}
 
 
-def test_grpo_resumes_and_writes_an_adapter_that_peft_opens(tmp_path):
+def test_grpo_resumes_and_writes_an_adapter_that_peft_opens(tmp_path, monkeypatch):
+    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)  # Its thread would count as a leak.
     words = ["end", "good", "great", "nice", *"abcdefghijkl"]
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "a"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()

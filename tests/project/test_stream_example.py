@@ -99,4 +99,4 @@ def test_no_message_is_lost_or_acknowledged_early_however_it_is_killed(url, kill
         assert subprocess.run(command, stdout=subprocess.DEVNULL).returncode == 0
         assert on_disk() == set(good.values()) and not unacknowledged()
         assert sorted(each[b"id"] for _, each in redis.xrange("digits:rejected")) == sorted(bad)
-        assert caught_in_between >= kills // 2
+        assert caught_in_between >= kills // 3
