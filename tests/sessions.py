@@ -208,7 +208,9 @@ class Session:
 
         orchestrator, arguments = self.scenario.make(plugins=[follow, look])
         oracle = (await orchestrator.fit(**arguments, max_steps=self.steps)).model
-        if not self.failed and self.cancelled < 2:
+        # A source's error may cut the last update short, even if a stop comes before it is raised.
+        may_be_short = self.scenario.fault == "source" and (self.folder / "fired").exists()
+        if not (self.failed or may_be_short) and self.cancelled < 2:
             assert_same(self.final, oracle)  # 4, and 8: looking has not changed what was trained.
         if (self.scenario.sync, self.scenario.source) == ("none", "list"):
             assert_same(oracle, self.by_hand(rates))  # 3
@@ -217,8 +219,8 @@ class Session:
         self.check_what_was_seen(states)
         saved = [each.path for each in list_checkpoints(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
-            if self.scenario.fault == "source" and f"{self.steps:08d}" in path.name:
-                continue  # The source's error may have cut that update short.
+            if may_be_short and f"{self.steps:08d}" in path.name:
+                continue
             orchestrator, arguments = self.scenario.make(plugins=[follow])
             resumed = await orchestrator.fit(**arguments, max_steps=self.steps, resume_from=path)
             assert_same(resumed.model, oracle)
