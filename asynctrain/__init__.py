@@ -12,7 +12,7 @@ from .data.partitions.shared import SharedState
 from .engine.result import Result, Timings
 from .errors import CheckpointError, NonFiniteError, Overloaded, StateError, WorkerError
 from .events.context import Context
-from .events.plugin import Plugin, hook, observer
+from .events.plugin import Plugin, ShardPlan, hook, observer
 from .events.registry import load_plugin
 from .events.types import (
     CheckpointDue,
@@ -89,6 +89,7 @@ __all__ = [
     "RunEnded",
     "RunEnding",
     "RunStarted",
+    "ShardPlan",
     "SharedState",
     "Snapshot",
     "Span",

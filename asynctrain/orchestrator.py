@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
-from .checkpoints.manifest import PathName
 from .data.inbox.inbox import Inbox
 from .data.source import Batches
 from .distributed.rendezvous import Rank, find_rank
@@ -23,6 +22,7 @@ from .run import Run
 from .runtime.devices import DeviceName
 from .runtime.logs import get_logger
 from .runtime.supervisor import GRACE
+from .storage import PathName
 from .training.recipe import Recipe
 from .training.setup import Setup
 from .validation.evaluation import evaluate

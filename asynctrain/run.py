@@ -2,11 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 from .callables import is_plain
-from .checkpoints.manifest import PathName
 from .engine.lifecycle import Controls, Lifecycle, Phase
 from .engine.result import Result
 from .errors import Over, StateError, check_count, check_rate
@@ -18,6 +16,7 @@ from .events.types import PostUpdate
 from .models.base import Weights, check_weights
 from .serving.served import Served
 from .serving.server import Serving
+from .storage import Location, PathName, locate
 
 T = TypeVar("T")
 
@@ -119,7 +118,7 @@ class Run(Served):
             "set_learning_rate", lambda: self._controls.set_learning_rate(rate, optimizer)
         )
 
-    async def save(self, folder: PathName, *, weights: Weights = "all") -> Path:
+    async def save(self, folder: PathName, *, weights: Weights = "all") -> Location:
         """Put a checkpoint in `folder`, and return its path once it is on disk.
 
         Training waits only for the copy. If the write fails, this raises and the run goes on.
@@ -133,9 +132,7 @@ class Run(Served):
             StateError: If training is over.
         """
         check_weights(weights)
-        return await self._control(
-            "save", lambda: self._controls.save(Path(folder).absolute(), weights)
-        )
+        return await self._control("save", lambda: self._controls.save(locate(folder), weights))
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         """Call `function(ctx)` for each replica, on its thread, between two updates.
@@ -168,7 +165,7 @@ class Run(Served):
             CheckpointError: If it is absent, damaged or another model's. Nothing has changed then.
             StateError: If training is over, or the run has `distributed=True` or a `RemoteServer`.
         """
-        path = Path(checkpoint).absolute()
+        path = locate(checkpoint)
         await self._control("restore", lambda: self._controls.restore(path))
 
     def stop(self, message: str = "stop was called") -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -11,11 +10,11 @@ from torch import nn
 from .callables import accepts, is_async
 from .checkpoints.collector import Collector, Stateful
 from .checkpoints.folders import Folders
-from .checkpoints.manifest import PathName
 from .checkpoints.writer import Writer
 from .distributed.coordinator import Coordinator
 from .distributed.rendezvous import Rank
-from .engine.saving import Outcome, Saver, once_written, resume
+from .engine.resuming import resume
+from .engine.saving import Outcome, Saver, once_written
 from .errors import StateError, blame
 from .events.bus import Bus
 from .events.plugin_set import PluginSet
@@ -36,6 +35,7 @@ from .serving.served import Served
 from .serving.server import Server, Serving
 from .serving.weights import LocalWeights
 from .signals import Election, Latch
+from .storage import Location, PathName, locate
 from .training.building import build_replicas
 from .training.rate import Rates
 from .training.recipe import Recipe, optimizer_names, training_function
@@ -82,7 +82,7 @@ class Trainer(Served):
         grace: float = GRACE,
         resume_from: PathName | None = None,
     ) -> None:
-        self._resume_from = None if resume_from is None else Path(resume_from).absolute()
+        self._resume_from = None if resume_from is None else locate(resume_from)
         self._setup = Setup.checked(recipe, 1, device, threads, plugins, seed, grace, Rank())
         self._supervisor: Supervisor | None = None
         self._running = Latch()
@@ -186,7 +186,7 @@ class Trainer(Served):
             )
         await self._between_updates("update_model", partial(self._load, weights))
 
-    async def save(self, folder: PathName, *, weights: Weights = "all") -> Path:
+    async def save(self, folder: PathName, *, weights: Weights = "all") -> Location:
         """Put a checkpoint in `folder` after the feeds made so far, and return its path.
 
         Later feeds wait only for the copy. A `Trainer` or a run can resume from it.
@@ -200,7 +200,7 @@ class Trainer(Served):
         """
         outcome: Outcome = Election()
         check_weights(weights)
-        path = Path(folder).absolute()
+        path = locate(folder)
         await self._ask("save", lambda: self._saver.from_outside(path, weights, outcome))
         return await once_written(outcome)
 
@@ -252,7 +252,9 @@ class Trainer(Served):
             "rate": rates,
         }
         collector = Collector(parts, [replicas], lambda: (replicas.step, 0, {}, replicas.revision))
-        await replicas.thread.run(resume, collector, replicas, alone, self._resume_from, supervisor)
+        await replicas.thread.run(
+            resume, collector, replicas, None, alone, self._resume_from, supervisor
+        )
         self._saver = Saver(collector, writer, replicas, bus, alone)
         looks = Looks(replicas, wake)
         self._own_server = Server(

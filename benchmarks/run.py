@@ -30,7 +30,17 @@ SCRIPTS = [
         "staleness",
         "strategies",
     ),
-    *("wire", "churn", "serving", "service", "rollouts", "cartpole", "grpo"),
+    *(
+        "sharding",
+        "slow_link",
+        "wire",
+        "churn",
+        "serving",
+        "service",
+        "rollouts",
+        "cartpole",
+        "grpo",
+    ),
 ]
 
 

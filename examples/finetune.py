@@ -1,17 +1,21 @@
-"""Fine-tune distilgpt2 on a text. Ctrl-C stops it, and the same command goes on exactly."""
+"""Fine-tune distilgpt2 on a text. Ctrl-C stops it, and the same command goes on exactly.
+
+To divide the model among processes: torchrun --nproc-per-node 2 finetune.py --shard
+"""
 
 import argparse
 import asyncio
 import math
+import os
 import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
-from asynctrain import Loss, Orchestrator, Recipe, Validation
-from asynctrain_plugins import Checkpointer, Progress, StopOnSignal
+from asynctrain import Loss, Orchestrator, Recipe, Validation, load_checkpoint
+from asynctrain_plugins import Checkpointer, Progress, Sharding, StopOnSignal
 
 try:
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -38,7 +42,14 @@ def token_loss(model, batch) -> Loss:
     return Loss(model(**batch, labels=labels).loss, weight=batch["attention_mask"][:, 1:].sum())
 
 
-async def main(text: Path | None, folder: Path, model: str, steps: int) -> None:
+def is_a_layer(module: torch.nn.Module) -> bool:
+    return type(module).__name__.endswith(("Block", "DecoderLayer"))
+
+
+async def main(text: Path | None, folder: Path, model: str, steps: int, shard: bool) -> None:
+    rank, processes = (int(os.environ.get(*each)) for each in (("RANK", 0), ("WORLD_SIZE", 1)))
+    if shard != (processes > 1):
+        raise SystemExit("Use both or neither: torchrun --nproc-per-node 2 finetune.py --shard")
     tokenizer, paragraphs = AutoTokenizer.from_pretrained(model), read_paragraphs(text)
     tokenizer.pad_token = tokenizer.eos_token
 
@@ -47,8 +58,9 @@ async def main(text: Path | None, folder: Path, model: str, steps: int) -> None:
 
     held_out = paragraphs[:: max(10, len(paragraphs) // 16)]
     rest = [each for each in paragraphs if each not in held_out]
-    train = DataLoader(rest, 2, shuffle=True, collate_fn=pad)
-    validation = Validation(list(DataLoader(held_out, 4, collate_fn=pad)), every=10)
+    train = DataLoader(rest, 2, sampler=DistributedSampler(rest, processes, rank), collate_fn=pad)
+    share = list(DataLoader(held_out, 4, collate_fn=pad))[rank::processes]
+    validation = Validation(share, every=10)
     recipe = Recipe(
         model=lambda: AutoModelForCausalLM.from_pretrained(model),
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), 5e-5),
@@ -58,16 +70,23 @@ async def main(text: Path | None, folder: Path, model: str, steps: int) -> None:
     )
     saved = folder / "checkpoints"
     plugins = [Checkpointer(saved, every=100), StopOnSignal(), Progress()]
-    orchestrator = Orchestrator(recipe, plugins=plugins, seed=0)
+    plugins += [Sharding(blocks=is_a_layer)] if shard else []
+    orchestrator = Orchestrator(recipe, plugins=plugins, seed=0, distributed=shard)
     before = await orchestrator.evaluate(validation)
-    print(f"perplexity as pretrained: {math.exp(before['loss']):.2f}")
     result = await orchestrator.fit(
         train, validation, max_steps=steps, accumulate=2, resume_from=saved
     )
+    if rank:
+        return
+    print(f"perplexity as pretrained: {math.exp(before['loss']):.2f}")
     for score in result.history:
         print(f"perplexity at step {score.step}: {math.exp(score.metrics['loss']):.2f}")
     if result.reason == "finished":
-        for part in (result.model, tokenizer):
+        whole = result.model
+        if shard:  # This process holds only its own shards, and the checkpoint has all of them.
+            whole = await asyncio.to_thread(recipe.model)
+            await asyncio.to_thread(load_checkpoint, saved, whole)
+        for part in (whole, tokenizer):
             await asyncio.to_thread(part.save_pretrained, folder / "model")
         print(f"load it with from_pretrained({str(folder / 'model')!r})")
 
@@ -78,4 +97,5 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, default=Path("finetune-checkpoints"))
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name, or a folder")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--shard", action="store_true", help="among the processes of torchrun")
     asyncio.run(main(**vars(parser.parse_args())))

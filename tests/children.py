@@ -4,14 +4,21 @@ import asyncio
 import importlib
 import multiprocessing
 import os
+import runpy
 import socket
+import subprocess
+import sys
+import tempfile
 import traceback
+import warnings
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import cloudpickle
 import structlog
+import torch
 from blockbuster import blockbuster_ctx
 from torch.distributed import TCPStore
 
@@ -66,9 +73,14 @@ class Child:
 
 
 class Children(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.environment = {}
+
     @staticmethod
     def warm_up():
         heavy = ["asynctrain_plugins", "asynctrain.testing", "torch._dynamo", "pytest"]
+        heavy += ["torch.distributed.fsdp", "torch.distributed.tensor", "torchmetrics"]
         _CONTEXT.set_forkserver_preload(heavy)
         host_a_store()  # The first opens a pipe that libuv keeps for good.
         (first := _CONTEXT.Process()).start()
@@ -76,7 +88,7 @@ class Children(ExitStack):
         first.close()
 
     def start(self, function, *args, **environment):
-        child = Child(function, args, environment)
+        child = Child(function, args, self.environment | environment)
         self.callback(child.close)
         return child
 
@@ -90,6 +102,30 @@ class Children(ExitStack):
     def job(self, function, *args, size=2):
         """What each rank returns."""
         return [child.recv() for child in self.start_job(function, *args, size=size)]
+
+
+def forked_script(script, *arguments, cwd=None, strict=False, seconds=110):
+    """What `helpers.python` does, without the seconds that a new process takes to import torch."""
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        command = [str(each) for each in (script, *arguments)]
+        job = (command, cwd or os.getcwd(), strict, outputs, dict(os.environ))
+        (child := _CONTEXT.Process(target=_run_a_script, args=job)).start()
+        child.join(seconds)
+        child.kill()
+        return subprocess.CompletedProcess(command, _end(child), *(o.read_text() for o in outputs))
+
+
+def _run_a_script(command, cwd, strict, outputs, environment):
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.chdir(cwd)
+    os.environ.update(environment)
+    torch.seed()
+    sys.argv[:], sys.path[0] = command, os.path.dirname(command[0])
+    if strict:
+        warnings.simplefilter("error")
+    runpy.run_path(command[0], run_name="__main__")
 
 
 class ForkedProcess(ChildProcess):

@@ -1,6 +1,7 @@
 import asyncio
 
 import pytest
+import stores
 import structlog
 import torch
 import torch._dynamo  # Or whichever test first made an optimizer would import it on its loop.
@@ -74,6 +75,19 @@ def _fork_server():
 def children(_fork_server, _neither_blocks_nor_leaks):
     with Children() as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    with stores.s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, children):
+    """The URL of an empty folder on a real S3 server, which this test's children can reach."""
+    children.environment |= stores.environment(s3_port)
+    return f"s3://{stores.make_bucket(s3_port)}/run"
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Collecting the states of a run's parts into a checkpoint, and handing them back."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 from torch import nn
@@ -10,6 +9,7 @@ from ..errors import CheckpointError
 from .encoding import check_savable
 from .files import Contents
 from .migrations import migrate
+from .ranks import Saved
 
 
 class Stateful(Protocol):
@@ -24,6 +24,10 @@ class HasWeights(Protocol):
     def weights(self) -> dict[str, dict[str, Any]]: ...
 
     def load_weights(self, files: dict[str, dict[str, Any]], /) -> None: ...
+
+
+Resize = Callable[[list[dict[str, Any]], list[dict[str, Any]]], tuple[dict[str, Any], Any]]
+"""Makes this process's state and weights from those of a job that had another size."""
 
 
 class Collector:
@@ -59,18 +63,21 @@ class Collector:
 
     def restore(
         self,
-        path: Path,
-        contents: Contents,
+        saved: Saved,
         model: nn.Module,
         misfits: Callable[[dict[str, Any], dict[str, Any]], list[str]],
+        resize: Resize,
     ) -> None:
         """The weights go last, so that whatever is refused leaves them as they were."""
-        state, weights = migrate(contents, model)
+        path, ranks = saved.path, [migrate(contents, model) for contents in saved.ranks]
+        state, weights = ranks[0]
         if faults := misfits(state, weights):
             raise CheckpointError(
                 f"the checkpoint {path} is for another model or set-up: {'; '.join(faults)}. Use "
                 "the recipe that made it, or load its model.safetensors and start a new run"
             )
+        if saved.is_resized:
+            state, weights = resize([each for each, _ in ranks], [each for _, each in ranks])
         for key, part in self._parts.items():
             if key in state:  # A Trainer's checkpoint has no data and no validation.
                 part.load_state_dict(state[key])

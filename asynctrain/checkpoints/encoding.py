@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..models.sharded import is_sharded, is_split_by_rows, local, whole
+from .shards import IN_THE_SHARDS, Piece
 
 _TAG = "__asynctrain__"
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
@@ -22,11 +24,13 @@ class Freezer:
     """
 
     def __init__(self) -> None:
+        self.pieces: dict[str, Piece] = {}
+        """This process's rows of the sharded tensors in the last state, by their keys."""
         self._spare: dict[str, Tensor] = {}
         self._used: dict[str, Tensor] = {}
 
     def freeze(self, state: dict[str, Any]) -> dict[str, Any]:
-        self._spare, self._used = self._used, {}
+        self._spare, self._used, self.pieces = self._used, {}, {}
         try:
             return {name: self._copy(value, name) for name, value in state.items()}
         finally:
@@ -35,6 +39,8 @@ class Freezer:
     def _copy(self, value: Any, where: str) -> Any:
         if type(value) in _PLAIN:
             return value
+        if is_sharded(value):
+            return self._copy_sharded(value.detach(), where)
         if isinstance(value, Tensor):
             return self._copy_tensor(value.detach(), where)
         if isinstance(value, np.generic):
@@ -65,6 +71,12 @@ class Freezer:
             "unpickling. Keep state as tensors, arrays, numbers, strings and plain dicts and lists"
         )
 
+    def _copy_sharded(self, tensor: Tensor, where: str) -> Tensor | str:
+        if not is_split_by_rows(tensor):
+            return self._copy_tensor(whole(tensor), where)
+        self.pieces[where] = Piece(self._copy_tensor(local(tensor), where), list(tensor.shape))
+        return IN_THE_SHARDS + where
+
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
         if tensor.layout is not torch.strided:
             return tensor.to("cpu", copy=True)
@@ -79,6 +91,8 @@ class Freezer:
 class _Rehearsal(Freezer):
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
         return tensor
+
+    _copy_sharded = _copy_tensor
 
 
 def check_savable(value: Any, name: str) -> None:

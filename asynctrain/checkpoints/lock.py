@@ -1,11 +1,12 @@
 """Keeping two writers of checkpoints out of one folder."""
 
-import errno
 import os
 from os import PathLike
 from pathlib import Path
 
 from ..errors import CheckpointError
+
+_LOCK_FILE = ".asynctrain.lock"
 
 _held: set[int] = set()
 
@@ -27,30 +28,37 @@ class FolderLock:
     off the loop.
 
     Args:
-        folder: The folder. The lock is the kernel's, on the folder itself, and leaves no file.
+        folder: The folder. The lock is the kernel's, on the folder itself. Windows cannot lock a
+            folder, so there it is on a file in it, `.asynctrain.lock`.
 
     Raises:
         CheckpointError: If someone else holds the lock.
     """
 
     def __init__(self, folder: str | PathLike[str]) -> None:
-        import fcntl  # Here, so that the rest of asynctrain imports where there is none.
+        import filelock  # Here, since most runs never need it.
 
         Path(folder).mkdir(parents=True, exist_ok=True)
-        self._descriptor = os.open(folder, os.O_RDONLY)
+        self._descriptor = -1
+        self._file = filelock.FileLock(Path(folder, _LOCK_FILE), thread_local=False)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not filelock.has_fcntl:
+                self._file.acquire(blocking=False)
+                return
+            _held.add(descriptor := os.open(folder, os.O_RDONLY))
+            self._descriptor = descriptor
+            if not filelock.lock_descriptor(descriptor, blocking=False):
+                raise filelock.Timeout(os.fspath(folder))
         except OSError as error:
-            os.close(self._descriptor)
-            is_taken = error.errno == errno.EAGAIN
-            why = "another run is writing to it" if is_taken else error
+            self.release()
+            why = "another run is writing to it" if isinstance(error, filelock.Timeout) else error
             raise CheckpointError(
                 f"cannot lock {folder}: {why}. Give each run a folder of its own"
             ) from None
-        _held.add(self._descriptor)
 
     def release(self) -> None:
         """Let others have the folder. A second call does nothing."""
+        self._file.release()
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor in _held:
             _held.discard(descriptor)

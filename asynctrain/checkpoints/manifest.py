@@ -6,21 +6,21 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeGuard
 
 from ..errors import CheckpointError
+from ..storage import Location, PathName, StoreError, Url, entries, fetched, locate
 
-PathName: TypeAlias = str | os.PathLike[str]
-
-FORMAT, VERSION = "asynctrain-checkpoint", 2
+FORMAT, VERSION = "asynctrain-checkpoint", 3
 MANIFEST, WEIGHTS, STATE = "manifest.json", "model.safetensors", "state.pt"
-EXTRAS, SET_ASIDE = "extras.pt", "set-aside"
+EXTRAS, SHARDS, SET_ASIDE = "extras.pt", "shards.json", "set-aside"
 PARTIAL = ".asynctrain-partial-"
 NAME = re.compile(r"(step|best)-(\d{8,})(?:\.(\d+))?")
+FILE_NAME = re.compile(r"[a-z0-9-]{1,64}\.[a-z]{1,16}")
 _MAX_BYTES = 2**20
 
 
@@ -35,7 +35,8 @@ class Checkpoint:
     It can be used wherever a path can, such as in `resume_from=` and `load_checkpoint`.
     """
 
-    path: Path
+    path: Location
+    """A `Path` or, on an fsspec store, a URL that has `name`, `parent` and `/` as a path does."""
     version: int
     step: int
     epoch: int
@@ -48,38 +49,56 @@ class Checkpoint:
     """How many edits and restores there had been."""
     is_set_aside: bool = False
     """Whether a run has gone on from an earlier one, so that this is used only if it is named."""
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """The JSON of your own that was saved with it."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
 
     def verify(self) -> None:
         """Raise CheckpointError unless every file is as it was written."""
-        for name, expected in self.files.items():
-            file = self.path / name
-            if not file.is_file():
-                raise damaged(self.path, f"{name} is missing")
-            if (size := file.stat().st_size) != expected["bytes"]:
-                raise damaged(self.path, f"{name} has {size} bytes, not {expected['bytes']}")
-            if _hash_file(file) != expected["sha256"]:
-                raise damaged(self.path, f"{name} has been altered")
+        for name in self.files:
+            with verified(self, name):
+                pass
 
     def set_aside(self, aside: bool = True) -> None:
         """Keep it from being deleted, or taken as its folder's newest. False undoes that."""
         if aside:
-            (self.path / SET_ASIDE).touch()
+            (self.path / SET_ASIDE).write_bytes(b"")
         else:
             (self.path / SET_ASIDE).unlink(missing_ok=True)
 
     def delete(self) -> bool:
         """Remove it, and return True, unless someone has put files of their own in it."""
-        if self.path.is_symlink() or not set(os.listdir(self.path)) <= {MANIFEST, *self.files}:
+        path, own = self.path, [MANIFEST, *self.files]
+        if not entries(path).keys() <= set(own) or (isinstance(path, Path) and path.is_symlink()):
             return False
         # Out of sight first, so that a crash leaves no half of a checkpoint behind.
-        shutil.rmtree(self.path.rename(self.path.with_name(PARTIAL + self.path.name)))
+        if isinstance(path, Url):
+            for name in own:
+                (path / name).unlink()
+        else:
+            shutil.rmtree(path.rename(path.with_name(PARTIAL + path.name)))
         return True
 
 
-def damaged(path: Path, why: str) -> CheckpointError:
+@contextmanager
+def verified(checkpoint: Checkpoint, name: str) -> Iterator[Path]:
+    """One of its files on this machine, once that has proved to be as it was written."""
+    path = checkpoint.path
+    try:
+        expected = checkpoint.files[name]
+        with fetched(path / name) as file:
+            if (size := file.stat().st_size) != expected["bytes"]:
+                raise damaged(path, f"{name} has {size} bytes, not {expected['bytes']}")
+            if describe_file(file) != expected:
+                raise damaged(path, f"{name} has been altered")
+            yield file
+    except (FileNotFoundError, IsADirectoryError):
+        raise damaged(path, f"{name} is missing") from None
+
+
+def damaged(path: Location, why: str) -> CheckpointError:
     return CheckpointError(f"the checkpoint {path} is damaged: {why}. Use another, or a backup")
 
 
@@ -90,55 +109,65 @@ def list_checkpoints(folder: PathName) -> list[Checkpoint]:
         An empty list if the folder does not exist. This reads files, so keep it off the loop.
     """
     found = []
-    for path in scan(Path(folder)):
-        with suppress(CheckpointError):
+    for path in scan(as_given(folder)):
+        try:
             found.append(read_manifest(path))
+        except StoreError:
+            raise
+        except CheckpointError:
+            continue
     return found
 
 
-def scan(folder: Path) -> list[Path]:
-    """Whatever is named as a checkpoint, by step and then revision. File times play no part."""
-    names = [NAME.fullmatch(name) for name in os.listdir(folder)] if folder.is_dir() else []
-    ordered = sorted((int(name[2]), int(name[3] or 0), name[0]) for name in names if name)
-    return [folder / name for _, _, name in ordered]
+def as_given(name: PathName) -> Location:
+    """Like `locate`, but a relative path stays relative."""
+    is_relative = isinstance(place := locate(name), Path) and "://" not in os.fspath(name)
+    return Path(name) if is_relative else place
 
 
-def is_checkpoint(path: Path) -> bool:
+def scan(folder: Location) -> list[Location]:
+    """Whatever is named as a checkpoint, by step and then revision. File times play no part.
+
+    On a store, an upload that has no manifest yet is not there.
+    """
+    names = filter(None, map(NAME.fullmatch, entries(folder)))
+    paths = [folder / n for *_, n in sorted((int(n[2]), int(n[3] or 0), n[0]) for n in names)]
+    return [path for path in paths if isinstance(path, Path) or MANIFEST in entries(path)]
+
+
+def is_checkpoint(path: Location) -> bool:
     """Whether `path` is meant as one checkpoint, whole or not, and not as a folder of them."""
-    holds_parts = not scan(path) and any((path / n).exists() for n in (MANIFEST, WEIGHTS, STATE))
-    return holds_parts or bool(NAME.fullmatch(path.name))
+    if NAME.fullmatch(path.name) or (isinstance(path, Path) and path.is_file()):
+        return True
+    names = entries(path)
+    return not any(map(NAME.fullmatch, names)) and bool(names.keys() & {MANIFEST, WEIGHTS, STATE})
 
 
-def make_manifest(
-    folder: Path, step: int, epoch: int, metrics: Mapping[str, float], revision: int
-) -> str:
+def make_manifest(files: Mapping[str, Any], metrics: Mapping[str, float], **more: Any) -> str:
     fields = {
         "format": FORMAT,
         "version": VERSION,
-        "step": step,
-        "epoch": epoch,
-        "revision": revision,
+        **more,
         "metrics": {
             name: value if math.isfinite(value) else None for name, value in metrics.items()
         },
-        "files": {
-            file.name: {"bytes": file.stat().st_size, "sha256": _hash_file(file)}
-            for file in sorted(folder.iterdir())
-        },
+        "files": dict(sorted(files.items())),
     }
     return json.dumps(fields | {"sha256": _hash_fields(fields)}, indent=2) + "\n"
 
 
-def read_manifest(path: Path) -> Checkpoint:
-    file = path / MANIFEST
-    if not path.is_dir():
+def read_manifest(path: Location) -> Checkpoint:
+    file, sizes = path / MANIFEST, entries(path)
+    if not (sizes or (isinstance(path, Path) and path.is_dir())):
         raise CheckpointError(f"there is no checkpoint at {path}; a checkpoint is a folder")
-    if not file.is_file():
+    if (size := sizes.get(MANIFEST)) is None:
         raise damaged(path, f"{MANIFEST} is missing")
-    if file.stat().st_size > _MAX_BYTES:
+    if size > _MAX_BYTES:
         raise damaged(path, f"{MANIFEST} is larger than {_MAX_BYTES} bytes")
     try:
         fields = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise damaged(path, f"{MANIFEST} is missing") from None
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"{MANIFEST} is not JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
@@ -159,7 +188,8 @@ def read_manifest(path: Path) -> Checkpoint:
         metrics={k: math.nan if v is None else v for k, v in fields["metrics"].items()},
         files=fields["files"],
         revision=fields.get("revision", 0),
-        is_set_aside=(path / SET_ASIDE).exists(),
+        is_set_aside=SET_ASIDE in sizes,
+        metadata=fields.get("metadata", {}),
     )
 
 
@@ -168,6 +198,7 @@ def _is_well_formed(fields: dict[str, Any]) -> bool:
     return (
         all(_is_count(fields.get(name)) for name in ("version", "step", "epoch"))
         and _is_count(fields.get("revision", 0))
+        and isinstance(fields.get("metadata", {}), dict)
         and isinstance(metrics, dict)
         and all(
             isinstance(value, float | None) or (type(value) is int and abs(value) < 1e308)
@@ -176,7 +207,7 @@ def _is_well_formed(fields: dict[str, Any]) -> bool:
         and isinstance(files, dict)
         and WEIGHTS in files
         and all(
-            re.fullmatch(r"[a-z0-9-]{1,64}\.[a-z]{1,16}", name)
+            FILE_NAME.fullmatch(name)
             and isinstance(entry, dict)
             and entry.keys() == {"bytes", "sha256"}
             and _is_count(entry["bytes"])
@@ -193,6 +224,7 @@ def _hash_fields(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
-def _hash_file(file: Path) -> str:
+def describe_file(file: Path) -> dict[str, Any]:
     with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
+        digest = hashlib.file_digest(opened, "sha256").hexdigest()
+    return {"bytes": file.stat().st_size, "sha256": digest}

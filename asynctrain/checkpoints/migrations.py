@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from ..models.members import match_names
+from ..models.sharded import is_sharded, sharded_like
 from .files import Contents
 from .weights import fitted
 
@@ -14,7 +15,9 @@ def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[
     assert contents.state is not None
     state: dict[str, Any] = {"loss": {}} | contents.state
     if "data" in state:  # A Trainer has none.
-        state["data"] = dict.fromkeys(["rows", "random_after", "last_batch"]) | state["data"]
+        state["data"] = (
+            dict.fromkeys(["rows", "random_after", "last_batch", "accumulate"]) | state["data"]
+        )
         state["data"]["epoch"] = contents.epoch
     state["replicas"] = [_defaults(each) | each for each in state["replicas"]]
 
@@ -23,6 +26,9 @@ def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[
     if names := {old: new for old, new in names.items() if old != new}:
         for owner in (state, *state["replicas"]):  # Plugins keep tensors by these names too.
             owner["plugins"] = _rename(owner["plugins"], names)
+    if sharded := {name: p for name, p in model.named_parameters() if is_sharded(p)}:
+        for replica in state["replicas"]:
+            replica["plugins"] = _shard(replica["plugins"], sharded)
     versions = state["module_versions"]
     return state, {name: fitted(model, each, versions) for name, each in contents.weights.items()}
 
@@ -32,7 +38,8 @@ def _defaults(replica: dict[str, Any]) -> dict[str, Any]:
     empty: dict[str, Any] = {
         key: {} for key in ("groups", "settings", "switches", "totals", "held", "update")
     }
-    return empty | {"schedule": [replica["step"], 0], "applies": replica["step"], "revision": 0}
+    counts = {"schedule": [replica["step"], 0], "applies": replica["step"], "revision": 0}
+    return empty | counts | {"inherited": []}
 
 
 def _rename(state: Any, names: dict[str, str]) -> Any:
@@ -41,3 +48,15 @@ def _rename(state: Any, names: dict[str, str]) -> Any:
     if type(state) in (list, tuple):
         return type(state)(_rename(each, names) for each in state)
     return names.get(state, state) if isinstance(state, str) else state
+
+
+def _shard(state: Any, parameters: dict[str, Any]) -> Any:
+    """A plugin's whole tensor that has a parameter's name and shape is sharded as that is."""
+    if type(state) is not dict:
+        return state
+    return {
+        key: sharded_like(parameters[key], part)
+        if key in parameters and getattr(part, "shape", None) == parameters[key].shape
+        else _shard(part, parameters)
+        for key, part in state.items()
+    }

@@ -1,12 +1,23 @@
-"""One checkpoint for a whole job. Rank 0 alone touches the disk, so none need be shared."""
+"""One checkpoint for a whole job, and each process's part of it, however many there are now."""
 
+import os
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..distributed.coordinator import Coordinator
-from ..errors import CheckpointError
+from ..distributed.differences import fill_in_the_same
+from ..storage import Location, locate
 from .encoding import Freezer, thaw
-from .files import Contents, read_newest
+from .files import Contents, read, read_newest
+from .shards import Share
+
+
+class Saved(NamedTuple):
+    path: Location
+    ranks: list[Contents]
+    """This process's own part or, if the job had another number of processes, all of theirs."""
+    is_resized: bool
 
 
 def add_other_ranks(coordinator: Coordinator, frozen: Contents) -> Contents:
@@ -18,19 +29,48 @@ def add_other_ranks(coordinator: Coordinator, frozen: Contents) -> Contents:
 
 
 def read_own(
-    coordinator: Coordinator, path: Path, warn: Callable[[str], object]
-) -> tuple[Path, Contents] | None:
-    """This process's part of the checkpoint `path`, or of the newest whole one in it."""
-    found = None if coordinator.rank else read_newest(path, warn)
+    coordinator: Coordinator, path: Location, warn: Callable[[str], object], share: Share | None
+) -> Saved | None:
+    """What this process needs of the checkpoint `path`, or of the newest whole one in it.
+
+    The processes of a sharded job each read their `share`. Otherwise rank 0 alone reads, so that no
+    disk need be shared.
+    """
+    channel, rank = coordinator.control, coordinator.rank
+    if share is not None:
+        found = read_newest(path, warn, partial(read, share=share), channel)
+    else:
+        found = None if rank else read_newest(path, warn)
     others = found[1].state.pop("ranks", []) if found and found[1].state else []
-    if found and len(others) + 1 != coordinator.size:
-        raise CheckpointError(
-            f"the checkpoint {found[0]} is of a job of {len(others) + 1} process(es), not "
-            f"{coordinator.size}. Start as many, or load its model.safetensors and start a new run"
-        )
-    first = found and {"path": str(found[0]), **found[1]._asdict()}
-    own = coordinator.scatter_differences(first, others, lambda part: Freezer().freeze(part))
-    if own is None:
-        return found
-    fields = thaw(own)
-    return Path(fields.pop("path")), Contents(**fields)
+    is_resized = channel.broadcast(len(others) + 1 != coordinator.size)
+    if share is None and coordinator.needs_consensus:
+        found, others = _scatter(coordinator, found, others, is_resized)
+    if found is None:
+        return None
+    first = found[1]
+    parts = [None, *others] if is_resized else [others[rank - 1] if rank else None]
+    ranks = [first._replace(**fill_in_the_same(part or {}, first._asdict())) for part in parts]
+    return Saved(found[0], ranks, is_resized)
+
+
+def _scatter(
+    coordinator: Coordinator,
+    found: tuple[Location, Contents] | None,
+    others: list[Any],
+    to_all: bool,
+) -> tuple[tuple[Location, Contents] | None, list[Any]]:
+    """Give every process rank 0's part, and how its own differs or, `to_all`, how each does."""
+    channel, rank = coordinator.control, coordinator.rank
+
+    def send(part: Any) -> Any:
+        sent = channel.broadcast(part and Freezer().freeze(part))
+        return thaw(sent) if rank else part
+
+    first = send(found and {"path": os.fspath(found[0]), **found[1]._asdict()})
+    if first is None:
+        return None, []
+    kept = []
+    for index in range(channel.broadcast(len(others))):
+        part = send(None if rank else others.pop(0))
+        kept.append(part if to_all or index + 1 == rank else None)
+    return (locate(first.pop("path")), Contents(**first)), kept

@@ -1,22 +1,24 @@
 """Between a model and the weights in a checkpoint."""
 
 from collections import OrderedDict
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import Any, TypeGuard
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..errors import CheckpointError
+from ..distributed.channel import Channel
+from ..errors import CheckpointError, StateError
 from ..models.base import Base, checksum
 from ..models.copying import copy_model
 from ..models.members import check_fits, match_names, plain_name
-from ..models.memory import LARGE, is_dense, is_same_memory
+from ..models.memory import LARGE, has_the_same_bits, is_dense
+from ..models.sharded import is_sharded, is_sharded_model, sharded_like, whole
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.logs import get_logger
-from .files import read_any
-from .manifest import PathName
+from ..storage import PathName, locate
+from .files import is_a_weight, read, read_any
+from .shards import Share
 
 _LEFT_OUT = "__asynctrain_base__:"
 """In place of a tensor of the base, a checkpoint has this text and then the tensor's checksum."""
@@ -29,7 +31,8 @@ def load_checkpoint(path: PathName, model: nn.Module) -> None:
     files, so keep it off the loop.
 
     Args:
-        path: A checkpoint, such as one from `list_checkpoints`, or a folder of them.
+        path: A checkpoint, such as one from `list_checkpoints`, or a folder of them. It may be
+            sharded, and it may be an fsspec URL.
         model: The module to load them into. For a checkpoint of `weights="trainable"`, it must have
             the same frozen base.
 
@@ -40,7 +43,17 @@ def load_checkpoint(path: PathName, model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_checkpoint takes a path and then a module; got {type(model)}")
     refuse_if_claimed(model)
-    path, contents = read_any(Path(path), get_logger().warning)
+    if is_sharded_model(model):
+        raise StateError(
+            "load_checkpoint needs a plain model. For a sharded one, use Sharding(initialize=path)"
+        )
+    load_share(path, model, Share(), Channel())
+
+
+def load_share(path: PathName, model: nn.Module, share: Share, readers: Channel) -> None:
+    """All the `readers` call this, and each loads its `share` of the weights."""
+    read_one = partial(read, share=share, is_wanted=is_a_weight)
+    path, contents = read_any(locate(path), get_logger().warning, read_one, readers)
     weights = fitted(
         model, contents.weights["model"], (contents.state or {}).get("module_versions")
     )
@@ -62,8 +75,10 @@ def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
     spared = OrderedDict(weights)
     vars(spared).update(getattr(weights, "__dict__", {}))
     for name, own in model.state_dict().items():
-        if _is_large(own) and _is_large(new := weights.get(name)) and _has_the_bits(own, new):
+        if _is_large(own) and _is_large(new := weights.get(name)) and has_the_same_bits(own, new):
             spared[name] = own
+        elif is_sharded(own) and name in weights:
+            spared[name] = sharded_like(own, weights[name])
     model.load_state_dict(spared)
 
 
@@ -89,9 +104,8 @@ def fitted(
     for name, value in result.items():
         if is_left_out(value):
             result[name] = mine = own.get(name)
-            if not (
-                isinstance(mine, Tensor) and is_dense(mine) and _LEFT_OUT + checksum(mine) == value
-            ):
+            is_plain = isinstance(mine, Tensor) and (is_dense(mine) or is_sharded(mine))
+            if not (mine is not None and is_plain and _LEFT_OUT + checksum(whole(mine)) == value):
                 raise CheckpointError(
                     'the checkpoint was saved with weights="trainable", for another frozen base: '
                     f"this model's {name} is missing or differs. It needs a model from the same "
@@ -121,13 +135,5 @@ def misfits(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[str
     return check_fits(trial.state_dict(), weights, dtypes) and faults
 
 
-def _is_large(value: object) -> bool:
+def _is_large(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and is_dense(value) and value.nbytes >= LARGE
-
-
-def _has_the_bits(own: Tensor, new: Any) -> bool:
-    if (own.shape, own.dtype) != (new.shape, new.dtype):
-        return False
-    return is_same_memory(own, new) or torch.equal(
-        *(each.to(own.device).contiguous().view(-1).view(torch.uint8) for each in (own, new))
-    )

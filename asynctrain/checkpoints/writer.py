@@ -1,7 +1,7 @@
 """The checkpoint writer: state is copied at the step, and written on a thread of its own."""
 
+import os
 from collections.abc import Callable
-from pathlib import Path
 
 from ..distributed.coordinator import Coordinator
 from ..errors import blame
@@ -10,22 +10,24 @@ from ..events.types import CheckpointSaved
 from ..runtime.clock import SAVING
 from ..runtime.executor import Executor
 from ..signals import Election
+from ..storage import Location, locate, patiently
 from . import files
 from .encoding import Freezer
 from .files import Contents
 from .folders import Folders
 from .ranks import add_other_ranks
+from .shards import Piece
 
 
 class Writer:
     """Holds at most one copy of each kind, "step" and "best": a save waits for the one before.
 
-    In a job, only rank 0's touches the disk.
+    In a job, only rank 0's writes, unless the model is sharded. Then all have to make every save.
     """
 
     def __init__(self, bus: Bus, coordinator: Coordinator, folders: Folders) -> None:
         self.new_path = folders.new_path
-        self._bus, self._coordinator = bus, coordinator
+        self._bus, self._coordinator, self._folders = bus, coordinator, folders
         self._thread = Executor(f"asynctrain-{bus.supervisor.name}-checkpoints")
         self._freezers = {"step": Freezer(), "best": Freezer()}
         self._writing: dict[str, Election[Exception | None]] = {}
@@ -37,7 +39,7 @@ class Writer:
 
     async def save(
         self,
-        path: Path,
+        path: Location,
         thread: Executor,
         collect: Callable[[], Contents],
         *,
@@ -51,8 +53,8 @@ class Writer:
         """
         kind = path.name.partition("-")[0]
         await self.make_room(kind)
-        contents = await thread.run(self._copy, self._freezers[kind], collect)
-        self._writing[kind] = self._thread.submit(self._write, path, contents, fatal, then)
+        copy = await thread.run(self._copy, self._freezers[kind], collect)
+        self._writing[kind] = self._thread.submit(self._write, path, *copy, fatal, then)
         return self._writing[kind]
 
     async def drain(self) -> None:
@@ -63,29 +65,43 @@ class Writer:
         await self._thread.close()
         self._freezers = {kind: Freezer() for kind in self._freezers}
 
-    def _copy(self, freezer: Freezer, collect: Callable[[], Contents]) -> Contents:
+    def _copy(
+        self, freezer: Freezer, collect: Callable[[], Contents]
+    ) -> tuple[Contents, dict[str, Piece]]:
         contents = collect()
         contents = contents._replace(
             **freezer.freeze({"weights": contents.weights, "state": contents.state})
         )
-        return add_other_ranks(self._coordinator, contents)
+        return add_other_ranks(self._coordinator, contents), freezer.pieces
 
     def _write(
-        self, path: Path, contents: Contents, fatal: bool, then: Callable[[], None]
+        self,
+        path: Location,
+        contents: Contents,
+        pieces: dict[str, Piece],
+        fatal: bool,
+        then: Callable[[], None],
     ) -> Exception | None:
-        if self._coordinator.rank:
+        supervisor, rank = self._bus.supervisor, self._coordinator.rank
+        writers = self._coordinator.writers
+        if rank and writers.size == 1:
             return None
         try:
-            with self._bus.supervisor.clock["checkpoints"].doing(SAVING):
-                files.write(path, contents)
+            with (
+                supervisor.clock["checkpoints"].doing(SAVING),
+                patiently(supervisor.out_of_patience),
+            ):
+                path = locate(writers.broadcast(os.fspath(path)))  # Rank 0 has named it.
+                files.write(self._folders.draft(path), contents, pieces, writers)
         except Exception as error:
             blame(error, f"the checkpoint writer (step {contents.step}, to {path})")
             if fatal:
-                self._bus.supervisor.fail(error)
+                supervisor.fail(error)
             return error
-        then()
-        self._bus.supervisor.tell("saved", step=contents.step, path=str(path))
-        self._bus.announce(
-            CheckpointSaved(step=contents.step, path=path, resumable=contents.state is not None)
-        )
+        if not rank:
+            then()
+            supervisor.tell("saved", step=contents.step, path=str(path))
+            self._bus.announce(
+                CheckpointSaved(step=contents.step, path=path, resumable=contents.state is not None)
+            )
         return None

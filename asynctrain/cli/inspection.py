@@ -1,15 +1,18 @@
 """`asynctrain inspect`."""
 
 import argparse
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
 
 from ..checkpoints.files import read
-from ..checkpoints.manifest import is_checkpoint, read_manifest, scan
+from ..checkpoints.manifest import SHARDS, as_given, is_checkpoint, read_manifest, scan
+from ..checkpoints.shards import read_index
 from ..checkpoints.weights import is_left_out
 from ..errors import CheckpointError
+from ..storage import Location
 from .printing import say
 
 
@@ -18,11 +21,19 @@ def main(arguments: Sequence[str]) -> int:
         prog="asynctrain inspect",
         description="Exits with 1 if any checkpoint is unusable, or there is none.",
     )
-    parser.add_argument("path", type=Path, help="a checkpoint, or a folder of them")
-    path = parser.parse_args(arguments).path
-    paths = [path] if path.is_file() or is_checkpoint(path) else scan(path)
+    parser.add_argument("path", help="a checkpoint, or a folder of them, as a path or a URL")
+    path = as_given(parser.parse_args(arguments).path)
+    try:
+        paths = [path] if is_checkpoint(path) else scan(path)
+    except (CheckpointError, OSError) as error:
+        say(str(error), error=True)
+        return 1
     if not paths:
-        why = "holds no checkpoints" if path.exists() else "does not exist"
+        why = (
+            "does not exist"
+            if isinstance(path, Path) and not path.exists()
+            else "holds no checkpoints"
+        )
         say(f"{path} {why}; give a checkpoint, or the folder that they are saved in", error=True)
     status = 0 if paths else 1
     for each in paths:
@@ -35,9 +46,9 @@ def main(arguments: Sequence[str]) -> int:
     return status
 
 
-def _describe(path: Path) -> Iterator[str]:
+def _describe(path: Location) -> Iterator[str]:
     checkpoint = read_manifest(path)
-    contents = read(checkpoint)
+    contents = read(checkpoint, is_wanted=lambda key: False)  # It may not fit in this machine.
     tensors = [value for value in contents.weights["model"].values() if isinstance(value, Tensor)]
     dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
     size = sum(file["bytes"] for file in checkpoint.files.values())
@@ -48,6 +59,10 @@ def _describe(path: Path) -> Iterator[str]:
         + " and ".join(dtypes),
         "metrics": ", ".join(f"{name} {value:.6g}" for name, value in checkpoint.metrics.items()),
     }
+    if SHARDS in checkpoint.files:
+        fields["shards"] = f"{read_index(checkpoint)[0]}, one from each process"
+    if checkpoint.metadata:
+        fields["metadata"] = json.dumps(checkpoint.metadata)
     if left_out := sum(map(is_left_out, contents.weights["model"].values())):
         fields["base"] = f"{left_out} frozen tensors are left out, and only their checksums kept"
     if (state := contents.state) is not None:

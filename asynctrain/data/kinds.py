@@ -1,11 +1,18 @@
 """The kinds of source, and telling which of them the user has given."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+)
 
 from ..batch import Batch, describe
 from .arrays import Arrays, share_of
@@ -15,7 +22,7 @@ from .partitions.partitions import Partitions
 from .partitions.source import PartitionSource
 from .passes import AsyncPass, IteratorPass
 from .reuse import ReuseCheck
-from .source import Batches, Bookmark, Pass, Reading, Role, Source
+from .source import Batches, Bookmark, Pass, Reading, Role, Source, dealt_anew
 
 
 def make_source(
@@ -52,6 +59,11 @@ class InMemory(Source):
     def length(self) -> int:
         return len(self.batches)
 
+    def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
+        if isinstance(self.batches, Arrays):
+            return dealt_anew(places, rank, size)
+        return super().after_a_resize(places, rank, size)
+
 
 class IndexedLoader(Source):
     """A DataLoader over a map-style dataset."""
@@ -64,6 +76,12 @@ class IndexedLoader(Source):
             return len(self.batches)
         except TypeError:  # A sampler need not have a length.
             return None
+
+    def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
+        if not isinstance(self.batches.sampler, DistributedSampler):
+            return super().after_a_resize(places, rank, size)
+        # It deals rows and not batches, so all go back to the last round that is complete.
+        return replace(dealt_anew(places, size - 1, size), random=None)
 
     def why_inexact(self) -> str | None:
         if self.batches.persistent_workers:
@@ -92,6 +110,11 @@ class Stream(Source):
         if self.has_state or self.is_one_shot:
             return None
         return f"it has no state_dict() and load_state_dict(), so {self._without_a_state}"
+
+    def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
+        if not self.has_state and (self.is_one_shot or self.read_by == "task"):
+            return replace(dealt_anew(places, rank, size), random=None)  # It goes on as it is.
+        return super().after_a_resize(places, rank, size)
 
 
 class AsyncStream(Stream):

@@ -18,7 +18,9 @@ from .source import Bookmark, Source
 class DataProgress:
     """Methods that may run the source's code are for a worker thread, while replicas are parked."""
 
-    def __init__(self, source: Source, seed: int | None, supervisor: Supervisor) -> None:
+    def __init__(
+        self, source: Source, seed: int | None, accumulate: int, supervisor: Supervisor
+    ) -> None:
         self.epoch = 0
         self.in_epoch = False
         self.length: int | None = None
@@ -29,6 +31,7 @@ class DataProgress:
         """The batches that the last pass took from a stream, and did not dispatch."""
         self._start: Bookmark | None = None
         self._source, self._seed, self._supervisor = source, seed, supervisor
+        self._accumulate = accumulate
 
     @property
     def epochs_done(self) -> int:
@@ -65,10 +68,40 @@ class DataProgress:
             name: value for name, value in place.samplers.items() if self._fits(name, value)
         }
         own = {"epoch": self.epoch, "in_epoch": self.in_epoch, "length": self.length}
-        return own | {"rows": self._rows} | vars(place) | {"samplers": samplers}
+        saved = {"samplers": samplers, "state": self._source.to_save(place.state)}
+        return own | {"rows": self._rows, "accumulate": self._accumulate} | vars(place) | saved
+
+    def resized(self, states: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
+        """This process's state, from those of a job that had another number of processes."""
+        source, places = self._source, [_place_in(state) for state in states]
+        place = Bookmark(samplers=places[rank].samplers if rank < len(places) else {})
+        if states[0]["in_epoch"] and any(each.batches for each in places):
+            found = source.after_a_resize(places, rank, size)
+            if isinstance(found, Bookmark):
+                place = found
+            elif not rank:
+                self._supervisor.log().warning(
+                    f"{source.name} begins epoch {states[0]['epoch']} again, and so repeats rows, "
+                    f"since {found}. Arrays and Partitions go on where they were"
+                )
+        return states[0] | vars(place) | {"length": self.length}
+
+    def describe_the_change(self, state: dict[str, Any], then: int, now: int, replicas: int) -> str:
+        """Of the global batch, for a job that had `then` processes of so many `replicas`."""
+        before = then * replicas * (state["accumulate"] or self._accumulate)
+        after = now * replicas * self._accumulate
+        size = getattr(self._source.batches, "batch_size", None)
+        rows = f" ({after * size} rows in place of {before * size})" if type(size) is int else ""
+        if before == after:
+            return f"An update has {after} batches, as it had before"
+        return (
+            f"The global batch changes: an update has {after} batches in place of {before}{rows}. "
+            "The learning rate and its schedule stay as they were; to keep the batch, change "
+            "accumulate="
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        source, place = self._source, Bookmark(**{f.name: state[f.name] for f in fields(Bookmark)})
+        source, place = self._source, _place_in(state)
         self.epoch, self.in_epoch = state["epoch"], state["in_epoch"]
         if self.in_epoch:
             self._start = place
@@ -104,6 +137,10 @@ class DataProgress:
             self._supervisor.warn_once(warning, topic="samplers")
             return False
         return True
+
+
+def _place_in(state: dict[str, Any]) -> Bookmark:
+    return Bookmark(**{each.name: state[each.name] for each in fields(Bookmark)})
 
 
 async def measure(

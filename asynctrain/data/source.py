@@ -152,9 +152,26 @@ class Source:
         if self.has_state and bookmark.state is not None:
             self.batches.load_state_dict(copy.deepcopy(bookmark.state))
 
+    def to_save(self, state: Any) -> Any:
+        """A position's state as a checkpoint is to hold it."""
+        return state
+
+    def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
+        """Where one of `size` processes goes on, in an epoch that others have come so far in.
+
+        If there is no such place, it says why.
+        """
+        return "each process reads a share of its own, and those shares have changed"
+
     def emptiness(self) -> ValueError:
         """The error for when it gives no batch."""
         return ValueError(
             f"{self.name} is empty: it gave no batches. Check that it has data, that an earlier "
             "pass has not used it up, and that drop_last does not drop its only batch"
         )
+
+
+def dealt_anew(places: list[Bookmark], rank: int, size: int) -> Bookmark:
+    """For batches that are dealt to the processes in turn: those that were trained come first."""
+    done = sum(place.batches for place in places)
+    return Bookmark(len(range(rank, done, size)), places[0].random, places[0].samplers)

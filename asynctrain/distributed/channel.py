@@ -15,6 +15,7 @@ from torch import Tensor
 from ..batch import describe
 from ..errors import Aborted, WorkerError
 from ..runtime.supervisor import Supervisor
+from ..runtime.torch_compat import start_all_gather, start_reduce_scatter
 from .rendezvous import Rank
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ _GRACES = 10
 
 class Channel:
     """The collectives of a process that is alone, and so agrees with itself."""
+
+    rank, size = 0, 1
 
     def any_of(self, *flags: object) -> list[bool]:
         """For each flag, whether any process has raised it."""
@@ -42,6 +45,9 @@ class Channel:
     def broadcast(self, value: T) -> T:
         """Rank 0's value, or a copy of it."""
         return value
+
+    def broadcast_tensor(self, tensor: Tensor, root: int = 0) -> None:
+        """Give a contiguous tensor the values that it has in the process `root`."""
 
 
 class JobChannel(Channel):
@@ -59,6 +65,10 @@ class JobChannel(Channel):
         # Kept here and not in variables, where an error's traceback would hold their sockets open.
         self._under_way: deque[Any] = deque()
 
+    @property
+    def is_open(self) -> bool:
+        return self._gloo is not None
+
     def use_nccl(self) -> None:
         store = dist.PrefixStore(f"{self._name}-nccl", self._store)
         self._nccl = vars(dist)["ProcessGroupNCCL"](store, self.rank, self.size)
@@ -69,13 +79,46 @@ class JobChannel(Channel):
         return [count > 0 for count in votes.tolist()]
 
     def all_reduce(self, flat: Tensor) -> None:
-        group = self._nccl if flat.is_cuda and self._nccl is not None else self._gloo
+        if is_nccl := self._goes_by_nccl(flat):
+            self.any_of(True)  # NCCL would not notice that a peer has gone, and gloo does.
+        group = self._nccl if is_nccl else self._gloo
         buckets = flat.split(_BUCKET_BYTES // flat.element_size())
         options = _patient(dist.AllreduceOptions())
         self._under_way += [group.allreduce([bucket], options) for bucket in buckets]
-        is_nccl = group is self._nccl
         del group
         self._wait(is_nccl)
+
+    def broadcast_tensor(self, tensor: Tensor, root: int = 0) -> None:
+        if tensor.numel():
+            options = _patient(dist.BroadcastOptions())
+            options.rootRank = root
+            self._under_way.append(self._gloo.broadcast([_bytes_of(tensor)], options))
+            self._wait()
+
+    def all_gather_into(self, flat: Tensor, own: Tensor) -> None:
+        """Fill `flat` with every process's `own`, in order. Under NCCL, it only starts that."""
+        if self._goes_by_nccl(flat):
+            start_all_gather(self._nccl, flat, own).wait()  # That orders the streams.
+            return
+        for root, part in enumerate(flat.chunk(self.size)):  # gloo's own would copy all of it.
+            self.broadcast_tensor(part.copy_(own) if root == self.rank else part, root)
+
+    def reduce_scatter(self, own: Tensor, flat: Tensor) -> None:
+        """Fill `own` with this process's stretch of the sum of `flat`, or start that."""
+        if self._goes_by_nccl(flat):
+            start_reduce_scatter(self._nccl, own, flat).wait()
+            return
+        # gloo's own is an all-reduce of a copy, which sends twice as much.
+        parts, arrived = flat.chunk(self.size), torch.empty_like(own, device="cpu")
+        own.copy_(parts[self.rank])
+        for shift in range(1, self.size):
+            to, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
+            sizes = [[own.nbytes * (n == peer) for n in range(self.size)] for peer in (source, to)]
+            tensors = _bytes_of(arrived), _bytes_of(parts[to].cpu())
+            options = _patient(dist.AllToAllOptions())
+            self._under_way.append(self._gloo.alltoall_base(*tensors, *sizes, options))
+            self._wait()
+            own.add_(arrived.to(own.device))
 
     def all_gather(self, value: T, *, only_at_first: bool = False) -> list[T]:
         own, counts = _encode(value), torch.zeros(self.size, dtype=torch.int64, device="cpu")
@@ -98,24 +141,31 @@ class JobChannel(Channel):
         size = torch.tensor([0 if self.rank else len(data)], device="cpu")
         self.all_reduce(size)
         data = data.new_empty(int(size)) if self.rank else data
-        self._under_way.append(self._gloo.broadcast([data], _patient(dist.BroadcastOptions())))
-        self._wait()
+        self.broadcast_tensor(data)
         return _decode(data, value) if self.rank else value
 
-    def close(self) -> None:
-        if (failure := self._supervisor.failure) is not None:
+    def tell_of_a_failure(self) -> None:
+        if (failure := self._supervisor.failure) is not None and self.is_open:
             with suppress(RuntimeError):
                 self._store.compare_set("failure", "", f"rank {self.rank} failed: {failure!r}")
+
+    def abort_nccl(self) -> None:
+        """End the kernels that wait for a peer, which would hold up every wait for the device."""
+        if (nccl := self._nccl) is not None:
+            self._nccl = None
+            nccl.abort()
+
+    def close(self) -> None:
+        self.tell_of_a_failure()
         if self._supervisor.aborted:
-            # Nothing but a timeout ends a collective that is under way.
-            for peer in set(range(self.size)) - {self.rank}:
-                with suppress(RuntimeError):
-                    nothing = [torch.zeros(1, device="cpu")]
-                    self._gloo.recv(nothing, peer, 1).wait(timedelta(milliseconds=1))
+            break_off(self._gloo)
         if self._nccl is not None:
             self._nccl.abort() if self._supervisor.aborted else self._nccl.shutdown()
         self._under_way.clear()
         self._gloo = self._nccl = self._store = None
+
+    def _goes_by_nccl(self, tensor: Tensor) -> bool:
+        return tensor.is_cuda and self._nccl is not None
 
     def _wait(self, is_nccl: bool = False) -> None:
         began, works = time.monotonic(), self._under_way
@@ -139,6 +189,18 @@ class JobChannel(Channel):
         is_late = supervisor.hurried and time.monotonic() - began > _GRACES * supervisor.grace
         if supervisor.aborted or is_late:
             raise Aborted
+
+
+def break_off(group: Any) -> None:
+    """Close a gloo group's connections. Only a timeout ends a collective that is under way."""
+    for peer in set(range(group.size())) - {group.rank()}:
+        with suppress(RuntimeError):
+            group.recv([torch.zeros(1, device="cpu")], peer, 1).wait(timedelta(milliseconds=1))
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """gloo knows only some dtypes."""
+    return tensor.view(-1).view(torch.uint8)
 
 
 def _patient(options: Any) -> Any:

@@ -11,11 +11,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..errors import StateError
 from ..models.members import check_fits
+from ..models.memory import LARGE, is_dense
+from ..runtime.executor import Executor
 from ..runtime.randomness import derive_seed
 from ..runtime.supervisor import Supervisor
-from .channel import Channel, JobChannel
-from .differences import digests, fill_in_the_same, leave_out_the_same
+from ..runtime.torch_compat import let_go_of_the_group
+from . import default_group
+from .channel import Channel, JobChannel, break_off
+from .differences import digests, leave_out_the_same
 from .rendezvous import JoinOrder, Rank, rendezvous
 
 T = TypeVar("T")
@@ -25,7 +30,8 @@ class Coordinator:
     """Answers for a run that has one process, mostly by doing nothing.
 
     The async methods are for the loop, and the others for a worker thread. `control` carries the
-    run's own decisions, and `replicas` carries what hooks exchange.
+    run's own decisions, `replicas` carries what replicas and their hooks exchange, and `writers`
+    joins those who write a checkpoint together.
     """
 
     needs_consensus = False
@@ -35,7 +41,7 @@ class Coordinator:
 
     def __init__(self, rank: Rank) -> None:
         self.rank, self.size, self.local_rank = rank
-        self.control = self.replicas = Channel()
+        self.control = self.replicas = self.writers = Channel()
 
     async def join(self, call: str) -> None:
         """Wait for every process to make this call, such as "fit"."""
@@ -62,6 +68,10 @@ class Coordinator:
     def broadcast_model(self, model: nn.Module, device: torch.device) -> None:
         """Give every process rank 0's weights, and choose what will carry their sums."""
 
+    def prepare_for_shards(self, device: torch.device) -> Any:
+        """Have every process write checkpoints, and return the job's DeviceMesh, if it has one."""
+        return None
+
     def weights_of_rank_0(
         self,
         own: Callable[[], dict[str, Any]],
@@ -74,19 +84,18 @@ class Coordinator:
         """On rank 0, how the nest of each other rank differs from its own."""
         return []
 
-    def scatter_differences(self, first: Any, others: list[Any], pack: Callable[[Any], Any]) -> Any:
-        """Undo `gather_differences`: give each other rank its nest, packed. Rank 0 gets None."""
-        return None
-
 
 class JobCoordinator(Coordinator):
     needs_consensus = True
     poll_interval = 0.05
+    _store: Any
+    _mesh: Any = None
 
     def __init__(self, rank: Rank, supervisor: Supervisor) -> None:
         super().__init__(rank)
         self._rank, self._supervisor = rank, supervisor
         self._channels: list[JobChannel] = []
+        self._watched: list[Executor] = []
         supervisor.rank = self.rank
 
     async def join(self, call: str) -> None:
@@ -95,6 +104,10 @@ class JobCoordinator(Coordinator):
         self._thread = self._supervisor.executor("coordinator")
         self._supervisor.defer(lambda: self._thread.submit(self._close))
         await self._thread.run(self._open, turn, call)
+        rescuer = self._supervisor.executor("rescue")
+        self._supervisor.defer(self._watched.clear)
+        self._watched.append(rescuer)
+        self._supervisor.watch(self._rescue_if_aborted)
 
     async def any_of(self, *flags: object) -> list[bool]:
         return await self._thread.run(self.control.any_of, *flags)
@@ -115,11 +128,26 @@ class JobCoordinator(Coordinator):
     def broadcast_model(self, model: nn.Module, device: torch.device) -> None:
         named = (*model.named_parameters(), *model.named_buffers())
         own = {name: tensor.detach() for name, tensor in named if not is_lazy(tensor)}
-        first = self.control.broadcast(own)
-        if faults := check_fits(own, first, dtypes=True):
-            raise ValueError(f"rank 0 has another model than rank {self.rank}: {'; '.join(faults)}")
-        for name, tensor in own.items() if self.rank else ():
-            tensor.copy_(first[name])
+        forms = {name: (list(t.shape), t.dtype, t.is_meta) for name, t in own.items()}
+        first = self.control.broadcast(forms)
+        theirs = {name: torch.empty(s, dtype=d, device="meta") for name, (s, d, _) in first.items()}
+        faults = check_fits(own, theirs, dtypes=True) or [
+            f"{name} is on the meta device in only one"
+            for name in own
+            if forms[name] != first[name]
+        ]
+        for rank, found in enumerate(self.control.all_gather(faults)):
+            if found:
+                raise ValueError(f"rank 0 has another model than rank {rank}: {'; '.join(found)}")
+        large = [n for n in first if is_dense(own[n]) and own[n].nbytes >= LARGE]
+        for name in large:  # One at a time, so that no process holds a second model.
+            self.control.broadcast_tensor(copy := own[name].cpu().contiguous())
+            if self.rank and copy is not own[name]:
+                own[name].copy_(copy)
+        rest = {name: t for name, t in own.items() if not (t.is_meta or name in large)}
+        for name, value in self.control.broadcast(rest).items():
+            if self.rank:
+                own[name].copy_(value)
         # NCCL refuses a GPU that two processes share.
         is_gpu = device.type == "cuda" and dist.is_nccl_available()
         gpus = self.control.all_gather(
@@ -127,6 +155,18 @@ class JobCoordinator(Coordinator):
         )
         if all(gpus) and len(set(gpus)) == len(gpus):
             self._channels[1].use_nccl()
+
+    def prepare_for_shards(self, device: torch.device) -> Any:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        group: Any = dist.group.WORLD
+        self._supervisor.claims.take([group], "a job can train one sharded model at a time")
+        self.writers = JobChannel(self._supervisor, self._rank, self._store, "writers")
+        self._channels.append(self.writers)
+        # torch caches by a mesh's looks, and would hand this run's tensors an earlier run's group.
+        name = self.control.broadcast(f"shards_{self._supervisor.name}")
+        self._mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
+        return self._mesh
 
     def weights_of_rank_0(
         self,
@@ -147,29 +187,40 @@ class JobCoordinator(Coordinator):
         thinned = leave_out_the_same(nest, own, self.control.broadcast(own))
         return self.control.all_gather(thinned if self.rank else None, only_at_first=True)[1:]
 
-    def scatter_differences(self, first: Any, others: list[Any], pack: Callable[[Any], Any]) -> Any:
-        own = None
-        if (first := self.control.broadcast(first and pack(first))) is not None:
-            for rank in range(1, self.size):
-                part = self.control.broadcast(None if self.rank else pack(others.pop(0)))
-                own = first | fill_in_the_same(part, first) if rank == self.rank else own
-        return own
-
     def _open(self, turn: JoinOrder, call: str) -> None:
         # gloo's threads inherit this. Its poller spins on a lock, and would do so for a whole time
         # slice if it could preempt the holder: 2 ms a collective on busy cores, in place of 0.6.
         if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        store = rendezvous(self._rank, turn, call, self._supervisor.out_of_patience)
+        gives_up, place = self._supervisor.out_of_patience, (self.rank, self.size)
+        store = self._store = rendezvous(self._rank, turn, call, gives_up)
         for name in ("control", "replicas"):
             self._channels.append(JobChannel(self._supervisor, self._rank, store, name))
         self.control, self.replicas = self._channels
+        default_group.join(
+            self, dist.PrefixStore("default", store), place, self.control.any_of, gives_up
+        )
         turn.end()
 
+    def _rescue_if_aborted(self) -> None:
+        """Free a replica that waits in torch's own group or for NCCL, which heed no flag."""
+        if self._supervisor.aborted and self._watched:
+            with suppress(IndexError, StateError):  # Another thread was first, or the run is over.
+                self._watched.pop().submit(self._rescue)
+
+    def _rescue(self) -> None:
+        self._channels[0].tell_of_a_failure()
+        self._channels[1].abort_nccl()
+        if (group := default_group.held_only_by(self)) is not None:
+            break_off(group)
+
     def _close(self) -> None:
+        let_go_of_the_group(self._mesh)
+        self._store = self._mesh = None
         for channel in self._channels:
             channel.close()
+        default_group.leave(self)
 
 
 def make_coordinator(rank: Rank, supervisor: Supervisor) -> Coordinator:

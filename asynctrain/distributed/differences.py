@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SAME = "__asynctrain_as_on_rank_0__"
+SAME = "__asynctrain_as_on_rank_0__"
 
 
 def digests(nest: Any) -> Any:
@@ -19,13 +19,13 @@ def digests(nest: Any) -> Any:
 def leave_out_the_same(nest: Any, own_digests: Any, first_digests: Any) -> Any:
     """The nest, with a marker in place of each tensor that rank 0 has in the same place."""
     is_same = _pair(own_digests, first_digests, lambda own, first: own is not None and own == first)
-    return _pair(nest, is_same, lambda value, same: _SAME if same else value)
+    return _pair(nest, is_same, lambda value, same: SAME if same else value)
 
 
 def fill_in_the_same(nest: Any, first: Any) -> Any:
     """Undo `leave_out_the_same`, given rank 0's nest."""
     return _pair(
-        nest, first, lambda own, base: base if isinstance(own, str) and own == _SAME else own
+        nest, first, lambda own, base: base if isinstance(own, str) and own == SAME else own
     )
 
 

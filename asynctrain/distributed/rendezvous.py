@@ -15,6 +15,7 @@ from typing import ClassVar, NamedTuple
 import torch.distributed as dist
 
 from ..errors import Aborted, WorkerError
+from . import default_group
 
 _JOIN_SECONDS = 300
 _RULE = "Every process has to make the same calls of fit, open_run and evaluate, in the same order"
@@ -40,7 +41,7 @@ class Rank(NamedTuple):
 
 def find_rank() -> Rank:
     names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    if dist.is_initialized():
+    if default_group.is_the_programs():
         rank, size = dist.get_rank(), dist.get_world_size()
     elif missing := [name for name in names if name not in os.environ]:
         raise ValueError(
@@ -106,7 +107,7 @@ def rendezvous(rank: Rank, turn: JoinOrder, call: str, give_up: Callable[[], boo
 
 
 def _connect(rank: Rank, pause: Callable[[str], None]) -> "dist.Store":
-    if dist.is_initialized() and dist.group.WORLD is not None:
+    if default_group.is_the_programs() and dist.group.WORLD is not None:
         return dist.group.WORLD.get_group_store()
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if rank.number == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":

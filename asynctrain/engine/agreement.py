@@ -85,7 +85,7 @@ class DataSeed:
         return self._shared
 
     def load_state_dict(self, shared: int | None) -> None:
-        self._shared = shared
+        self._shared = self._shared if shared is None else shared  # One process has none.
 
 
 def _draw(supervisor: Supervisor) -> int | None:

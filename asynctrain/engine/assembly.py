@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..checkpoints.collector import Collector
@@ -27,6 +26,7 @@ from ..rollouts.versions import Versions
 from ..runtime.randomness import derive_seed
 from ..serving.server import Server
 from ..serving.weights import LocalWeights
+from ..storage import Location
 from ..training.building import build_replicas
 from ..training.rate import Rates
 from ..training.recipe import optimizer_names, training_function
@@ -41,9 +41,10 @@ from .epochs import Epochs
 from .lifecycle import Lifecycle
 from .parking import Parking
 from .plan import Plan
+from .resuming import resume
 from .revising import Reviser
 from .run_events import RunEvents
-from .saving import CollectiveSaver, Saver, resume
+from .saving import CollectiveSaver, Saver
 
 PluginStates = Callable[[], Awaitable[dict[str, Any]]]
 
@@ -61,7 +62,7 @@ class Parts:
     epochs: Epochs
     reviser: Reviser
     alarms: Alarms
-    resumed_from: Path | None
+    resumed_from: Location | None
 
 
 class Assembly:
@@ -100,10 +101,17 @@ class Assembly:
                 plugins.syncs_independently,
                 supervisor.warn_once,
             )
+        if plugins.shard_plan is not None and coordinator.needs_consensus:
+            if isinstance(plan.source, RolloutSource):
+                raise ValueError(
+                    "Rollouts play on a snapshot of the whole model, and under Sharding no process "
+                    "has one. Use GradientAveraging(), or sample inside the update function"
+                )
+            await self._folders.check_shared(coordinator)
         # It is closed before the observers are drained, so that they hear of its last checkpoint.
         writer = Writer(bus, coordinator, self._folders)
 
-        progress = DataProgress(plan.source, setup.seed, supervisor)
+        progress = DataProgress(plan.source, setup.seed, plan.accumulate, supervisor)
         pace = None if plugins.in_lockstep else plan.pace
         built = await build_replicas(
             setup,
@@ -135,7 +143,7 @@ class Assembly:
             lambda: (replicas.step, progress.epoch, validator.metrics, replicas.revision),
         )
         resumed_from = await thread.run(
-            resume, collector, replicas, coordinator, plan.resume_from, supervisor
+            resume, collector, replicas, progress, coordinator, plan.resume_from, supervisor
         )
         if resumed_from and plan.goes_on:  # A stream is given as many epochs again.
             plan.epochs += progress.epochs_done
@@ -225,8 +233,8 @@ class Assembly:
     ) -> Dispatcher:
         plan, epoch, steps = self._plan, progress.epoch, replicas.first.steps
         start = await replicas.thread.run(progress.find_the_start)
-        if self._folders.expects_saves:
-            self._folders.expects_saves = False
+        if self._folders.reserved:
+            self._folders.reserved.clear()
             await replicas.thread.run(collector.check_savable)
         size = plan.accumulate * (len(replicas.all) if self.plugins.in_lockstep else 1)
         order = Order(

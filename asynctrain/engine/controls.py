@@ -1,7 +1,6 @@
 """How a run in this process is steered: what changes or saves it is served while it is parked."""
 
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from ..checkpoints.files import read_any
 from ..data.source import Source
@@ -11,6 +10,7 @@ from ..events.types import CheckpointDue
 from ..models.base import Weights
 from ..runtime.executor import run_once
 from ..signals import Election
+from ..storage import Location
 from ..training.rate import Rates
 from .assembly import Parts
 from .lifecycle import Lifecycle, Phase
@@ -71,7 +71,7 @@ class LocalControls:
 
         await self._parking.requests.ask(set_it)
 
-    async def save(self, folder: Path, weights: Weights) -> Path:
+    async def save(self, folder: Location, weights: Weights) -> Location:
         outcome: Outcome = Election()
 
         async def copy() -> None:
@@ -88,7 +88,7 @@ class LocalControls:
         reviser.check("edit")
         await self._with_the_models(lambda: reviser.edit(function))
 
-    async def restore(self, path: Path) -> None:
+    async def restore(self, path: Location) -> None:
         parts, supervisor = self._parts, self._supervisor
         parts.reviser.check("restore")
         found = await run_once(read_any, path, supervisor.log().warning)

@@ -15,7 +15,7 @@ from ..events.types import EpochEnded, EpochStarted, StepEnded
 from ..runtime.clock import DATA, SYNC
 from ..training.replica import Replica
 from ..training.replica_set import ReplicaSet
-from ..training.reports import merge_means, merge_totals
+from ..training.reports import merge_means, merge_totals, with_the_inherited
 from ..validation.validator import Validator
 from .parking import Parking
 from .plan import Plan
@@ -146,7 +146,8 @@ class Epochs:
     async def _end_the_epoch(self) -> None:
         replicas, epoch = self.replicas, self.progress.epoch
         own = [replica.reports.state_dict() for replica in replicas.all]
-        shares = [share for process in await self.coordinator.all_gather(own) for share in process]
+        everyone = await self.coordinator.all_gather(with_the_inherited(own))
+        shares = [share for process in everyone for share in process]
         metrics = merge_means(shares, list(replicas.first.optimizers))
         if any(share["totals"] for share in shares):
             metrics |= await replicas.thread.run(self._score_totals, shares)

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum, auto
-from pathlib import Path
 from typing import Protocol
 
 from ..events.context import Context
 from ..models.base import Weights
 from ..runtime.supervisor import Supervisor
 from ..serving.server import Serving
+from ..storage import Location
 from .result import Result
 
 
@@ -51,11 +51,11 @@ class Controls(Protocol):
 
     async def set_learning_rate(self, lr: float, optimizer: str | None) -> None: ...
 
-    async def save(self, folder: Path, weights: Weights) -> Path: ...
+    async def save(self, folder: Location, weights: Weights) -> Location: ...
 
     async def edit(self, function: Callable[[Context], object]) -> None: ...
 
-    async def restore(self, path: Path) -> None: ...
+    async def restore(self, path: Location) -> None: ...
 
 
 class Lifecycle:

@@ -1,9 +1,7 @@
 """What a run was asked to do, checked before anything starts."""
 
 import math
-from pathlib import Path
 
-from ..checkpoints.manifest import PathName
 from ..data.inbox.inbox import Inbox
 from ..data.kinds import make_source
 from ..data.source import Batches, Source
@@ -12,6 +10,7 @@ from ..errors import check_count
 from ..rollouts.players import LocalPlayers
 from ..rollouts.rollouts import Rollouts
 from ..rollouts.source import RolloutSource
+from ..storage import PathName, locate
 from ..validation.options import Validation, source_of
 
 
@@ -33,7 +32,7 @@ class Plan:
         self.is_steered = is_steered
         """Whether anyone has a handle on the run, and so may ask it for something."""
         self.counts = (epochs, max_steps, accumulate, prefetch)
-        self.resume_from = None if resume_from is None else Path(resume_from).absolute()
+        self.resume_from = None if resume_from is None else locate(resume_from)
         source: Source
         if isinstance(train, Rollouts):
             source = RolloutSource(LocalPlayers(train.play), train.workers, train.max_staleness)

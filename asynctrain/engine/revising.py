@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..checkpoints.files import Contents
@@ -16,6 +15,7 @@ from ..events.plugin_set import PluginSet
 from ..events.types import Revised
 from ..runtime.randomness import RandomStream, derive_seed
 from ..serving.server import Server
+from ..storage import Location
 from ..training.replica import Replica
 from ..training.replica_set import ReplicaSet
 from ..training.rollback import (
@@ -76,7 +76,7 @@ class Reviser:
             )
         await self._announce(restored=False, changed=frozenset(changed))
 
-    async def restore(self, path: Path, contents: Contents) -> None:
+    async def restore(self, path: Location, contents: Contents) -> None:
         replicas = self._replicas
         weights, state = await replicas.thread.run(self._fit, path, contents)
         try:
@@ -106,7 +106,9 @@ class Reviser:
             )
         return {name for name, _ in before ^ describe_tensors(model)}
 
-    def _fit(self, path: Path, contents: Contents) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    def _fit(
+        self, path: Location, contents: Contents
+    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
         first, state = self._replicas.first, None
         if contents.state is None:
             weights = fitted(first.model, contents.weights["model"], None)

@@ -1,15 +1,13 @@
 """Taking a run's checkpoints at a moment when all of its state agrees."""
 
+import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import anyio
 
 from ..checkpoints.collector import Collector
-from ..checkpoints.manifest import PathName
-from ..checkpoints.ranks import read_own
 from ..checkpoints.writer import Writer
 from ..distributed.coordinator import Coordinator
 from ..errors import CheckpointError
@@ -17,36 +15,19 @@ from ..events.bus import Bus
 from ..events.scope import SaveRequest
 from ..models.base import Weights
 from ..runtime.clock import SAVING
-from ..runtime.supervisor import Supervisor
 from ..signals import Election
+from ..storage import Location, PathName, locate
 from ..training.replica_set import ReplicaSet
 
-Outcome: TypeAlias = Election[tuple[Path, Election[Exception | None]]]
+Outcome: TypeAlias = Election[tuple[Location, Election[Exception | None]]]
 """Where a checkpoint will be, and the signal of its write's end."""
 
 
-async def once_written(outcome: Outcome) -> Path:
+async def once_written(outcome: Outcome) -> Location:
     path, written = outcome.winner
     if (error := await written.wait()) is not None:
         raise error
     return path
-
-
-def resume(
-    collector: Collector,
-    replicas: ReplicaSet,
-    coordinator: Coordinator,
-    path: Path | None,
-    supervisor: Supervisor,
-) -> Path | None:
-    """Give each part its saved state, on replica 0's thread. Returns the checkpoint, if any."""
-    if not (found := path and read_own(coordinator, path, supervisor.log().warning)):
-        return None
-    collector.restore(
-        *found, replicas.model, lambda state, files: replicas.misfits(state["replicas"], files)
-    )
-    supervisor.tell("resumed", step=replicas.step, path=str(found[0]))
-    return found[0]
 
 
 class Saver:
@@ -69,13 +50,13 @@ class Saver:
         tell: Callable[..., None] = lambda *news: None,
     ) -> None:
         self.last_saved: tuple[int, ...] | None = None
-        self._tell, self._for_a_resume = tell, set[Path]()
-        self.put_off: list[tuple[Path, Weights, Outcome | None]] = []
+        self._tell, self._for_a_resume = tell, set[Location]()
+        self.put_off: list[tuple[Location, Weights, Outcome | None]] = []
         self._collector, self._writer, self._replicas = collector, writer, replicas
         self._bus, self._coordinator = bus, coordinator
         self._reporting, self._plugins_elsewhere = reporting or anyio.Lock(), plugins_elsewhere
 
-    async def from_a_hook(self, request: SaveRequest) -> Path:
+    async def from_a_hook(self, request: SaveRequest) -> Location:
         path = await self._new_path(request.folder)
         if request.is_for_a_resume:
             self._for_a_resume.add(path)
@@ -97,11 +78,11 @@ class Saver:
         while self.put_off:
             await self._save(*self.put_off.pop(0)[:2], fatal=True)
 
-    async def _new_path(self, folder: PathName) -> Path:
+    async def _new_path(self, folder: PathName) -> Location:
         return await self._writer.new_path(folder, "step", self._replicas.step)
 
     async def _save(
-        self, path: Path, weights: Weights, *, fatal: bool
+        self, path: Location, weights: Weights, *, fatal: bool
     ) -> Election[Exception | None]:
         with self._replicas.track.doing(SAVING):
             await self._writer.make_room("step")
@@ -125,7 +106,7 @@ class Saver:
 class CollectiveSaver(Saver):
     """Every process takes part in a save that any has asked for, so each waits for `catch_up`."""
 
-    async def from_a_hook(self, request: SaveRequest) -> Path:
+    async def from_a_hook(self, request: SaveRequest) -> Location:
         return await super().from_a_hook(request._replace(after_hooks=True))
 
     async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
@@ -136,11 +117,11 @@ class CollectiveSaver(Saver):
         if not (await coordinator.any_of(asked))[0]:
             return
         everyone = await coordinator.all_gather(
-            [(str(path.parent), weights, bool(caller)) for path, weights, caller in asked]
+            [(os.fspath(path.parent), weights, bool(caller)) for path, weights, caller in asked]
         )
         wishes = [wish for theirs in everyone for wish in theirs]
         for folder in dict.fromkeys(wish[0] for wish in wishes):
-            own = [(path, caller) for path, _, caller in asked if str(path.parent) == folder]
+            own = [(path, caller) for path, _, caller in asked if os.fspath(path.parent) == folder]
             _, kinds, has_a_caller = zip(*(w for w in wishes if w[0] == folder), strict=True)
             path = own[0][0] if own else await self._new_path(folder)
             written = await self._save(
@@ -148,8 +129,10 @@ class CollectiveSaver(Saver):
             )
             if any(has_a_caller):
                 error = await written.wait()
-                name, why = (await coordinator.all_gather((str(path), error and repr(error))))[0]
+                name, why = (
+                    await coordinator.all_gather((os.fspath(path), error and repr(error)))
+                )[0]
                 ended: Election[Exception | None] = Election()
                 ended.nominate(error or (CheckpointError(f"on rank 0, {why}") if why else None))
                 for outcome in filter(None, (caller for _, caller in own)):
-                    outcome.nominate((Path(name), ended))
+                    outcome.nominate((locate(name), ended))

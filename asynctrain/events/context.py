@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..models.base import Weights
 from ..models.snapshot import Snapshot
+from ..storage import Location
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -104,7 +104,7 @@ class Context(Protocol):
 
     async def save(
         self, folder: str | PathLike[str], *, after_hooks: bool = False, weights: Weights = "all"
-    ) -> Path:
+    ) -> Location:
         """Copy the run's state now, write it in the background, and return where it will be.
 
         With `after_hooks` the copy is made once this event's other hooks have run too. On
@@ -168,6 +168,18 @@ class Context(Protocol):
         """Call `function` on the replica's second thread, while its updates go on.
 
         Jobs run in order. The run waits for them after the lifespans have exited.
+        """
+
+    def before_last_backward(self, function: Callable[[float, float], object]) -> bool:
+        """On TrainerStarted: let a sync plugin begin its exchange during the backward pass.
+
+        `function(weight, factor)` is then called just before each update's last backward pass, and
+        must not block. GradientsReady will have that weight, and the gradients that the pass leaves
+        times that factor. An update whose last batch has no weight makes no call.
+
+        Returns:
+            False if it will never be called, since something else could change the gradients first:
+            an update function, a closure, a second optimizer, or an earlier hook on GradientsReady.
         """
 
     def park_until(self, future: Future[Any]) -> None:

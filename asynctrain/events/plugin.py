@@ -5,7 +5,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from os import PathLike
 from typing import Any, Literal, TypeAlias, TypeVar, cast
+
+from torch import nn
 
 from ..callables import is_async
 from ..errors import check_count, check_positive
@@ -14,6 +17,23 @@ from .types import ReplicaEvent, Span
 
 F = TypeVar("F", bound=Callable[..., Any])
 Every: TypeAlias = int | timedelta | Callable[[Any], int | timedelta | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardPlan:
+    """How a lock-step sync plugin wants the model divided among the processes of a job.
+
+    The run then computes the gradients of all processes' batches together, so the plugin has only
+    buffers left to keep equal.
+
+    Attributes:
+        is_block: Whether a module's weights are to be gathered on their own, when it is called.
+        initialize: What gives values to a model on the `meta` device: a function of the model, or
+            the path of a checkpoint.
+    """
+
+    is_block: Callable[[nn.Module], object]
+    initialize: Callable[[Any], object] | str | PathLike[str] | None = None
 
 
 class Plugin:
@@ -26,10 +46,14 @@ class Plugin:
         sync: "lockstep" if it has every replica take every step, and "independent" if not. It is
             None for a plugin that does not keep replicas in agreement.
         first_rank_only: Whether only the first process of a job is to run it.
+        shard_plan: For a sync plugin that shards the model, how it is to be sharded.
+        needs_whole_weights: Whether it cannot work on shards, and so is refused beside such a one.
     """
 
     sync: Literal["lockstep", "independent"] | None = None
     first_rank_only = False
+    shard_plan: ShardPlan | None = None
+    needs_whole_weights = False
 
     @property
     def name(self) -> str:

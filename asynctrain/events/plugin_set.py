@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import blame
 from ..runtime.claims import Claims
 from ..runtime.executor import run_once
-from .plugin import Plugin
+from .plugin import Plugin, ShardPlan
 from .registry import PluginEntry, Registered, load_plugin, register
 from .types import GradientsReady
 
@@ -53,9 +53,14 @@ class PluginSet:
         return "independent" in syncs
 
     @property
+    def shard_plan(self) -> ShardPlan | None:
+        plans = (getattr(owner.entry, "shard_plan", None) for owner in self.members)
+        return next(filter(None, plans), None)
+
+    @property
     def averages_gradients(self) -> bool:
         """Whether a lock-step sync plugin acts on gradients, so that all replicas step alike."""
-        return any(
+        return self.shard_plan is None and any(
             getattr(owner.entry, "sync", None) == "lockstep"
             and _has_a_hook_on(owner, GradientsReady)
             for owner in self.members

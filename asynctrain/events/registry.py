@@ -177,6 +177,12 @@ def _check_together(registered: list[Registered], replicas: int) -> None:
     syncs = [plugin.name for plugin in plugins if plugin.sync]
     if len(syncs) > 1:
         raise ValueError(f"{' and '.join(syncs)} would each keep the replicas in sync; keep one")
+    for sharder in (plugin for plugin in plugins if plugin.shard_plan and replicas > 1):
+        for plugin in (each for each in plugins if each.needs_whole_weights):
+            raise ValueError(
+                f"{plugin.name} needs whole weights, and under {sharder.name} no process has them. "
+                f"Leave it out, or use GradientAveraging() in place of {sharder.name}"
+            )
     if replicas > 1 and not syncs:
         raise ValueError(
             f"replicas={replicas} needs a sync plugin, or each would train a model of its own. "

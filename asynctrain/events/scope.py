@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from torch import nn
@@ -15,6 +14,7 @@ from ..models.snapshot import Snapshot
 from ..runtime.clock import Track
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
+from ..storage import Location
 from .context import Context
 from .registry import Handler, Registered
 from .types import CheckpointDue
@@ -36,7 +36,7 @@ class SaveRequest(NamedTuple):
     """Whether its plugin keeps the run's checkpoints, and not merely copies of them."""
 
 
-Save: TypeAlias = Callable[[SaveRequest], Awaitable[Path]]
+Save: TypeAlias = Callable[[SaveRequest], Awaitable[Location]]
 
 
 class RateControl(Protocol):
@@ -132,7 +132,7 @@ class PluginContext:
 
     async def save(
         self, folder: Folder, *, after_hooks: bool = False, weights: Weights = "all"
-    ) -> Path:
+    ) -> Location:
         check_weights(weights)
         if self._save is None:
             raise StateError(

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
+
+from ..storage import Location
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +89,7 @@ class RunStarted(Event):
     epochs: int | None
     total_steps: int | None
     validates: bool
-    resumed_from: Path | None = None
+    resumed_from: Location | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +184,7 @@ class CheckpointSaved(Event):
     """A checkpoint is whole and on disk. One that is not `resumable` holds the weights alone."""
 
     step: int
-    path: Path
+    path: Location
     resumable: bool = True
 
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import anyio
@@ -35,6 +34,7 @@ from ..runtime.executor import run_once
 from ..serving.looks import Live, Look
 from ..serving.server import Server
 from ..signals import Election
+from ..storage import Location
 from ..training.rate import NO_OPTIMIZER
 from ..training.recipe import Name, check_name
 from ..training.setup import Setup
@@ -194,14 +194,14 @@ class IsolatedRun:
     async def set_learning_rate(self, lr: float, optimizer: Name) -> None:
         await self._control("set_learning_rate", lr, optimizer)
 
-    async def save(self, folder: Path, weights: Weights) -> Path:
-        return cast(Path, await self._control("save", folder, weights))
+    async def save(self, folder: Location, weights: Weights) -> Location:
+        return cast(Location, await self._control("save", folder, weights))
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         await self._control("edit", function)
         self.serving.keep(None)
 
-    async def restore(self, path: Path) -> None:
+    async def restore(self, path: Location) -> None:
         await self._control("restore", path)
         self.serving.keep(None)
 

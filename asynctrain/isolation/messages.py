@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack, unpack
 from ..runtime.randomness import RandomStream
+from ..storage import Location
 from ..training.recipe import Name, Recipe, make_model
 from ..training.setup import Setup
 from ..validation.options import Validation
@@ -34,7 +34,7 @@ Status = tuple[int, int, Mapping[Name, float], str | None]
 class Request(NamedTuple):
     parts: tuple[str, bytes]
     counts: tuple[int | None, int | None, int, int]
-    resume_from: Path | None
+    resume_from: Location | None
     paused: bool
     host_has_state: bool
     torch_settings: tuple[torch.dtype, int, bool, bool, str]

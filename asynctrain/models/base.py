@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..runtime.torch_compat import copy_on_write
 from .members import fingerprint_of
 from .memory import LARGE, find_blocks, is_dense, is_same_memory
+from .sharded import is_sharded, whole
 
 Weights: TypeAlias = Literal["all", "trainable"]
 """Whether a checkpoint holds the base."""
@@ -29,13 +30,14 @@ class Base:
 
     It reads it once more when it is first asked, and keeps a copy on write. From then on, a tensor
     of the model or of any copy is known to be unchanged if it still lies in that memory.
+
+    The processes of a sharded job have to make it, and to ask what is `unchanged`, together.
     """
 
     def __init__(self, model: nn.Module) -> None:
         members = _members(model)
-        frozen = {
-            tensor: checksum(tensor) for tensor in set(members.values()) if _is_frozen(tensor)
-        }
+        distinct = dict.fromkeys(members.values())
+        frozen = {tensor: checksum(whole(tensor)) for tensor in distinct if _is_frozen(tensor)}
         if frozen:
             with suppress(Exception):  # That is for a save to report, if there ever is one.
                 members |= model.state_dict(keep_vars=True)  # A wrapper may have other names there.
@@ -63,10 +65,13 @@ class Base:
     def fingerprint(self, model: nn.Module) -> str:
         """Differs if the weights have been written to since it was last taken."""
         self.prepare(model)
-        unchanged = self.unchanged(members := _members(model))
+        members = _members(model)
+        unchanged = self.unchanged({n: t for n, t in members.items() if not is_sharded(t)})
         return fingerprint_of(tensor for name, tensor in members.items() if name not in unchanged)
 
-    def _is_unchanged(self, name: str, tensor: object) -> bool:
+    def _is_unchanged(self, name: str, tensor: Any) -> bool:
+        if is_sharded(tensor):
+            return checksum(whole(tensor)) == self._checksums[name]
         if not (isinstance(tensor, Tensor) and is_dense(tensor)):
             return False
         key = (name, tensor.device)
@@ -94,7 +99,7 @@ def checksum(tensor: Tensor) -> str:
 
 
 def _is_frozen(tensor: Tensor) -> bool:
-    if tensor.requires_grad or not is_dense(tensor):
+    if tensor.requires_grad or not (is_dense(tensor) or is_sharded(tensor)):
         return False
     return isinstance(tensor, nn.Parameter) or tensor.nbytes >= LARGE
 

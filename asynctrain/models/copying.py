@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..errors import StateError
 from ..runtime.torch_compat import add_gradient_hooks, base_of, gradient_hooks
 from .graph import IMMUTABLE, LINKS, Graph, global_variables
 from .independence import CannotCopy, check_the_classes, check_the_copy
 from .losses import held_by, is_a_setting, own_state, places_of_hooks
 from .memo import Globals, Memo
 from .memory import Block, find_blocks
+from .sharded import is_sharded_model
 
 Purpose: TypeAlias = Literal["replica", "snapshot", "stand-in"]
 
@@ -51,6 +53,11 @@ def copy_model(
     of the loss's state. A "stand-in" is a snapshot that is dropped before the next update, so it
     shares trainable tensors too.
     """
+    if is_sharded_model(model):
+        raise StateError(
+            "under Sharding no process has the whole model, so there can be no snapshot, "
+            "prediction or call. Save a checkpoint, and load_checkpoint it into a plain model"
+        )
     try:
         copier = _Copier(model, purpose, loss, function)
         twin = copy.deepcopy(model, copier)

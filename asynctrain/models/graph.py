@@ -15,7 +15,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..runtime.torch_compat import gradient_hooks
 
@@ -31,7 +31,8 @@ _RUNNING = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 # Objects of these packages stand for something that is going on, and lead to all of the process.
 _LIVE = re.compile(
     r"(_?asyncio|_io|_?socket|_thread|anyio|concurrent|logging|multiprocessing|_?queue|structlog"
-    r"|threading|uvloop|asynctrain\.(engine|isolation|run|runtime|signals|testing|trainer))\b"
+    r"|threading|torch\.distributed\.(_composable|device_mesh|fsdp)|uvloop"
+    r"|asynctrain\.(engine|isolation|run|runtime|sharding|signals|testing|trainer))\b"
 )
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -157,6 +158,8 @@ def _references(node: Any) -> list[Any]:
 def is_opaque(node: object) -> bool:
     """Whether it is of a kind that is not looked into."""
     kind = type(node)
+    if issubclass(kind, nn.Module) and kind.__name__.startswith("FSDP"):
+        return False  # `fully_shard` has given a block a class of torch's own.
     return _is_live(str(kind.__module__)) or issubclass(kind, _NOT_DATA + _RUNNING)
 
 

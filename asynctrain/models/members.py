@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..runtime.claims import Claims
 from ..runtime.torch_compat import count_writes, live_members, persistent_buffers
+from .sharded import is_sharded_model, local
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -54,10 +55,26 @@ def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
     return {name: by_plain_name.get(plain_name(name), name) for name in saved}
 
 
-def claim_model(claims: Claims, model: nn.Module) -> None:
-    """Take `model` for one run, and put a root that is in eval mode into train mode."""
+def check_has_values(model: nn.Module) -> None:
+    if is_sharded_model(model):
+        raise ValueError(
+            "this model has been sharded by an earlier run. Give model= a function that makes a "
+            "new one, and go on from a checkpoint with resume_from="
+        )
+    if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
+        raise ValueError(
+            f"{name} is on the meta device, and so has no values. To train such a model, use "
+            "Sharding(initialize=), and to score it, evaluate(model=result.model)"
+        )
+
+
+def claim_model(claims: Claims, model: nn.Module, parts: bool = True) -> None:
+    """Take `model` for one run, and put a root that is in eval mode into train mode.
+
+    Its trainable `parts` are taken too, unless they are about to be replaced by their shards.
+    """
     claims.take(
-        [model, *(parameter for parameter in model.parameters() if parameter.requires_grad)],
+        [model, *(p for p in model.parameters() if p.requires_grad and parts)],
         "this model, or a trainable part of it, is in a live run. End that run first, or give "
         "model= a function that makes a new one",
     )
@@ -71,7 +88,7 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def fingerprint_of(tensors: Iterable[Tensor]) -> str:
-    tensors = [tensor for tensor in tensors if not is_lazy(tensor)]
+    tensors = [local(tensor) for tensor in tensors if not is_lazy(tensor)]
     # The version misses writes through .data, which the sum does not. As text, NaN equals NaN.
     return repr([(count_writes(tensor), _bits(tensor.detach()).sum().item()) for tensor in tensors])
 

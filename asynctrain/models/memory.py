@@ -147,6 +147,14 @@ def is_same_memory(one: Tensor, other: Tensor) -> bool:
     return first[0] is not None and first == second
 
 
+def has_the_same_bits(one: Tensor, other: Tensor) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return is_same_memory(one, other) or torch.equal(
+        *(each.to(one.device).contiguous().view(-1).view(torch.uint8) for each in (one, other))
+    )
+
+
 def _adopt(foreign: list[Block]) -> None:
     """Move a frozen base that is mapped from a file, as by `from_pretrained`, into torch's memory.
 

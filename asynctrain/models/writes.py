@@ -1,10 +1,9 @@
 """Finding out which frozen parameters have been written to, without reading all of them."""
 
-import torch
 from torch import Tensor, nn
 
 from ..runtime.torch_compat import is_unwritten_copy
-from .memory import find_blocks, is_dense, keep
+from .memory import find_blocks, has_the_same_bits, is_dense, keep
 
 
 class WriteWatch:
@@ -37,7 +36,7 @@ class WriteWatch:
                 parameter.untyped_storage() is noted[0] and is_unwritten_copy(parameter)
             ):
                 # Some operators ask for the right to write, and then only read.
-                if _has_the_same_bits(parameter.detach(), noted[1]):
+                if has_the_same_bits(parameter.detach(), noted[1]):
                     untouched[parameter] = _note(parameter)
                 else:
                     del untouched[parameter]
@@ -45,9 +44,3 @@ class WriteWatch:
 
 def _note(parameter: Tensor) -> tuple[object, Tensor]:
     return parameter.untyped_storage(), keep(parameter.detach())
-
-
-def _has_the_same_bits(one: Tensor, other: Tensor) -> bool:
-    return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device) and (
-        torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (one, other)))
-    )

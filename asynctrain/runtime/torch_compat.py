@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -246,6 +246,41 @@ def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keep a scheduler from warning that it is stepped before its optimizer has been."""
     vars(optimizer)["_opt_called"] = True
+
+
+# Process groups, and collectives on a back end that is in none.
+
+
+def start_all_gather(backend: Any, flat: Tensor, own: Tensor) -> Any:
+    if hasattr(backend, "_allgather_base"):
+        return backend._allgather_base(flat, own)
+    return backend.allgather([list(flat.chunk(backend.size()))], [own])
+
+
+def start_reduce_scatter(backend: Any, own: Tensor, flat: Tensor) -> Any:
+    if hasattr(backend, "_reduce_scatter_base"):
+        return backend._reduce_scatter_base(own, flat)
+    return backend.reduce_scatter([own], [list(flat.chunk(backend.size()))])
+
+
+@contextmanager
+def without_its_group(mesh: Any) -> Iterator[None]:
+    """Have `fully_shard` keep a group that has only a rank and a size, which is all that it needs.
+
+    With the real one, a model would keep its run's sockets open for as long as it lives.
+    """
+    place = torch.distributed.HashStore(), mesh.get_local_rank(), mesh.size()
+    vars(mesh)["get_group"] = lambda *dimension: torch.distributed.ProcessGroup(*place)
+    vars(mesh)["get_local_rank"] = lambda *dimension: place[1]
+    try:
+        yield
+    finally:
+        del vars(mesh)["get_group"], vars(mesh)["get_local_rank"]
+
+
+def let_go_of_the_group(mesh: Any) -> None:
+    """torch's caches keep every mesh, which would keep its ended group's sockets open."""
+    getattr(mesh, "_pg_registry", {}).clear()
 
 
 # DataLoaders.

@@ -37,7 +37,8 @@ _WEIGHT = attrgetter("weight")
 class Accumulator:
     """With `averages`, a sync plugin is going to average the gradients by their `Pending.weight`.
 
-    If it `is_custom`, a user's function reads the gradients, so there always are some.
+    If it `is_custom`, a user's function reads the gradients, so there always are some. If the model
+    `is_sharded`, they are those of all processes' batches, even where this one had none.
     """
 
     def __init__(
@@ -49,11 +50,13 @@ class Accumulator:
         *,
         averages: bool,
         is_custom: bool,
+        is_sharded: bool,
     ) -> None:
         self.pending: dict[Name, Pending] = {}
         self._passes, self._optimizers, self._lockstep = passes, optimizers, lockstep
         self._averages, self._is_custom = averages, is_custom
         self._current = current
+        self._weight_behind = attrgetter("total" if is_sharded else "weight")
         self._is_clear = False
 
     def begin_an_update(self) -> None:
@@ -104,7 +107,7 @@ class Accumulator:
             )
             if only is None and each.name is not None:
                 each.gradients.refresh()
-            if self._is_custom and not now.weight:
+            if self._is_custom and not self._weight_behind(now):
                 each.gradients.fill_with_zeros()
 
     def take(self, optimization: Optimization) -> Pending:
@@ -112,7 +115,7 @@ class Accumulator:
         pending = self.pending.pop(optimization.name)
         if self._is_custom or optimization.name is not None:
             optimization.gradients.refresh()
-        if self._is_custom and not pending.weight:
+        if self._is_custom and not self._weight_behind(pending):
             optimization.gradients.drop()  # With zeros, momentum would still move the weights.
         return pending
 
@@ -144,7 +147,7 @@ class Accumulator:
                         f"would mix their gradients. Call update.apply({waiting.name!r}) first, "
                         "or give one update.backward(loss) the sum of both losses"
                     )
-        adding = [each for each in chosen if self.pending.get(each.name, _NOTHING).weight]
+        adding = [o for o in chosen if self._weight_behind(self.pending.get(o.name, _NOTHING))]
         return {p: grad for each in adding for p, grad in each.gradients.take().items()}
 
     def _weigh(

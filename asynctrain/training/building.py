@@ -10,14 +10,16 @@ from ..distributed.coordinator import Coordinator
 from ..distributed.replica_group import ReplicaGroup
 from ..errors import blame
 from ..events.bus import Bus
+from ..events.plugin import ShardPlan
 from ..events.plugin_set import PluginSet
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
 from ..models.losses import bypass_warning
-from ..models.members import claim_model
+from ..models.members import check_has_values, claim_model
 from ..runtime.openmp import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
+from ..sharding.building import shard
 from .context import Peers
 from .optimization import Shared
 from .rate import Rates
@@ -48,6 +50,8 @@ async def build_replicas(
     how often it has used the schedule's optimizer.
     """
     supervisor, count = bus.supervisor, len(setup.devices)
+    if plugins.shard_plan is not None:
+        _check_for_shards(setup)
     release_openmp_threads()  # The loop's own, which the host may have left in preparing its data.
     workers = [Worker(supervisor, i, coordinator.rank * count + i, wake) for i in range(count)]
     for worker, device in zip(workers, setup.devices, strict=True):
@@ -58,7 +62,7 @@ async def build_replicas(
 
     # Every copy is made before any optimizer, whose function may add hooks to its own model.
     builders = [_Builder(setup, supervisor, worker) for worker in workers]
-    await workers[0].thread.run(builders[0].make_model, coordinator)
+    await workers[0].thread.run(builders[0].make_model, coordinator, plugins.shard_plan)
     first_on = {workers[0].device.where: builders[0]}
     for worker, builder in zip(workers[1:], builders[1:], strict=True):
         # A copy shares the frozen base of the replica that it is made from, if it is on its device.
@@ -83,6 +87,16 @@ async def build_replicas(
     return replicas
 
 
+def _check_for_shards(setup: Setup) -> None:
+    if len(setup.devices) > 1:
+        raise ValueError(
+            "Sharding divides the model among processes, each of which has one replica. Leave out "
+            "replicas=, pass distributed=True, and start more processes with torchrun"
+        )
+    if setup.recipe.compile and setup.replicas > 1:
+        raise ValueError("compile= does not work with Sharding; leave it out")
+
+
 def _pace_of(pace: Pace, steps: list[int], applies: list[int], updating: int) -> int:
     return pace([step + (index == updating) for index, step in enumerate(steps)], list(applies))
 
@@ -99,12 +113,18 @@ class _Builder:
         self._function = training_function(setup.recipe)
         self._supervisor, self._worker = supervisor, worker
 
-    def make_model(self, coordinator: Coordinator) -> None:
+    def make_model(self, coordinator: Coordinator, plan: ShardPlan | None) -> None:
         self._open_streams()
+        device = self._worker.device.where
         with self._users_code():
-            self._adopt(make_model(self._recipe))
-            # Before an optimizer can copy the weights.
-            coordinator.broadcast_model(self._model, self._worker.device.where)
+            model = make_model(self._recipe)
+            if plan is None:
+                self._adopt(model)
+                coordinator.broadcast_model(model, device)  # Before an optimizer can copy weights.
+            else:
+                claim_model(self._supervisor.claims, model, parts=False)
+                shard(model, plan, coordinator, device, seeded=self._seed is not None)
+                self._model = model
 
     def copy_model(self, source: "_Builder") -> None:
         self._open_streams()
@@ -145,6 +165,7 @@ class _Builder:
             self._building = RandomStream(seed, *where, worker.device.where)
 
     def _adopt(self, model: nn.Module) -> None:
+        check_has_values(model)
         claim_model(self._supervisor.claims, model)
         self._model = model.to(self._worker.device.where)
 

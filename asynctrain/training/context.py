@@ -114,6 +114,14 @@ class ReplicaContext(PluginContext):
     def offload(self, function: Callable[..., T], /, *args: Any) -> Future[T]:
         return self._worker.offload(self._owner.name, partial(function, *args))
 
+    def before_last_backward(self, function: Callable[[float, float], object]) -> bool:
+        first = [owner for owner, _ in self._peers.bus.hooks.on(GradientsReady)][:1]
+        is_default = self._writes is None and list(self._optimizers) == [None]
+        if not is_default or self._optimizers.first.needs_a_closure or first != [self._owner]:
+            return False
+        self._update.before_last_backward = function
+        return True
+
     def park_until(self, future: Future[Any]) -> None:
         self._worker.park_until(future)
 

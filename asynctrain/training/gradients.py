@@ -76,11 +76,16 @@ class Gradients:
         if values := self.values():
             torch._foreach_mul_(values, factor)
 
-    def clip(self, max_norm: float) -> None:
-        """The arithmetic of clip_grad_norm_, which refuses sparse gradients."""
+    def clip(self, max_norm: float) -> Tensor | None:
+        """The arithmetic of clip_grad_norm_, which refuses sparse gradients. Returns the norm."""
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        if values := self.values():
-            norm = nn.utils.get_total_norm(values)
-            torch._foreach_mul_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+        if not (values := self.values()):
+            return None
+        norm = self.total_norm(values)
+        torch._foreach_mul_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+        return norm
+
+    def total_norm(self, values: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(values)

@@ -1,12 +1,15 @@
 """An optimizer's parameter groups by name, so that saved state goes to the right parameters."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..batch import map_tensors
 from ..models.members import plain_name
+from ..models.sharded import is_sharded, sharded_like
 
 _OUTSIDE, _REPLACED = "<a tensor outside the model, number {}>", "<a replaced parameter>"
 
@@ -61,6 +64,11 @@ class Groups:
         for index, (theirs, ours) in enumerate(zip(saved["now"], self._names(), strict=True)):
             if theirs != ours:
                 _reorder(state["param_groups"][index], theirs, ours)
+        for saved_group, group in zip(state.get("param_groups", ()), groups, strict=False):
+            for number, parameter in zip(saved_group["params"], group["params"], strict=True):
+                if is_sharded(parameter) and number in state["state"]:
+                    shard = partial(sharded_like, parameter)
+                    state["state"][number] = map_tensors(state["state"][number], shard)
         self._optimizer.load_state_dict(state)
         self._built = saved["built"]
         for name, tensor in self._outside.items():

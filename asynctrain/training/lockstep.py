@@ -1,5 +1,6 @@
 """Keeping replicas in step with each other while each runs its own copy of an update function."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from ..batch import copy_batch
@@ -70,11 +71,15 @@ class Lockstep:
         has_data, skips = zip(*everyone, strict=True)
         if any(skips) or all(has_data) or not any(has_data):
             return batches, any(skips)
+        return self.lend(batches, has_data), False
+
+    def lend(self, batches: tuple[Any, ...], has_data: Sequence[bool]) -> tuple[Any, ...]:
+        """These `batches` or, if there are none, copies of the first replica's that has some."""
         lender, device = has_data.index(True), self._worker.device
         lent = copy_batch(batches) if lender == self._worker.number else None
         is_a_job = self._group.spans_processes
         lent = self.meet("a stand-in batch", to_plain(lent) if is_a_job else lent)[lender]
         if batches:
-            return batches, False
+            return batches
         stand_ins = copy_batch(from_plain(lent) if is_a_job else lent)
-        return tuple(device.receive(device.stage(batch)) for batch in stand_ins), False
+        return tuple(device.receive(device.stage(batch)) for batch in stand_ins)

@@ -1,6 +1,6 @@
 """All the optimizers of one replica."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -22,14 +22,15 @@ class Optimizers(dict[Name, Optimization]):
         members: Members,
         random: RandomStream,
         shared: Mapping[Name, Shared],
+        make_gradients: Callable[..., Gradients],
     ) -> None:
         self.bare = {name: make_optimizer(recipe, name, model) for name in shared}
         """The user's own objects."""
         check_trains_the_model(self.bare.values(), model)
-        self.gradients = Gradients(members, list(self.bare.values()))
+        self.gradients = make_gradients(members, list(self.bare.values()))
         """Those of the model, and of whatever else any optimizer holds."""
         for name, optimizer in self.bare.items():
-            own = self.gradients if name is None else Gradients(None, [optimizer])
+            own = self.gradients if name is None else make_gradients(None, [optimizer])
             self[name] = Optimization(recipe, name, model, optimizer, own, random, shared[name])
         self.first = next(iter(self.values()))
 

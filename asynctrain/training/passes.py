@@ -74,7 +74,7 @@ class Passes:
         is_read, backward = not self._device.is_async, backward or self._run_backward
         with self._with_the_generator(loss, batches, is_the_only_one):
             model = self._model if self._compiled is None else self._compiled.for_an_update()
-            for batch in batches:
+            for number, batch in enumerate(batches, 1):
                 backup = self.buffers if is_the_only_one and not parts else self._batch_buffers
                 if backup is self._batch_buffers:
                     backup.save()
@@ -90,6 +90,8 @@ class Passes:
                         continue
                     guess, total = guess or weight * len(batches), total + weight
                     factor = scale * (weight / guess)
+                    if self._current.before_last_backward is not None and number == len(batches):
+                        self._current.before_last_backward(total, guess / total / scale)
                     backward(value if factor == 1 else value * factor)
                     if self._compiled is not None:
                         more_follow = len(batches) > 1 or not is_the_only_one

@@ -20,12 +20,14 @@ from ..runtime.clock import COMPUTING
 from ..runtime.devices import Staged
 from ..runtime.executor import await_on_loop
 from ..runtime.randomness import RandomStream
+from ..sharding.shards import shards_of
 from .accumulator import Accumulator
 from .announcer import Announcer
 from .applier import Applier, Station
 from .context import Peers, ReplicaContext
 from .draws import Draws
 from .function_state import load_state, save_state
+from .gradients import Gradients
 from .lockstep import Lockstep, TrialOver
 from .optimization import Shared
 from .optimizers import Optimizers
@@ -33,6 +35,7 @@ from .passes import Passes
 from .recipe import Name, Recipe
 from .reports import Report, Reports
 from .screening import Intake, Screen
+from .sharded import ShardedGradients, ShardedLockstep, ShardedPasses
 from .update import Tools, Update, run_function
 from .worker import UpdateInProgress, Worker
 
@@ -59,20 +62,28 @@ class Replica:
     ) -> None:
         self.model, self.worker, self.steps, self._peers = model, worker, peers.steps, peers
         members, is_custom = Members(model), recipe.update is not None
-        optimizers = self.optimizers = Optimizers(recipe, model, members, random, shared)
+        shards = self.shards = shards_of(model)
+        make_gradients = Gradients if shards is None else partial(ShardedGradients, shards)
+        optimizers = Optimizers(recipe, model, members, random, shared, make_gradients)
         current, warn = UpdateInProgress(worker.number), peers.bus.supervisor.warn_once
-        passes = self.passes = Passes(recipe, model, members, worker.device, random, current, warn)
+        must_agree = _must_agree(peers, optimizers, is_custom or bool(intake))
+        for_passes = (recipe, model, members, worker.device, random, current, warn)
+        if shards is None:
+            lockstep, passes = Lockstep(peers.group, worker, must_agree), Passes(*for_passes)
+        else:
+            lockstep = ShardedLockstep(shards, peers.group, worker)
+            passes = ShardedPasses(shards, lockstep, *for_passes)
+        self.optimizers, self.passes = optimizers, passes
         self.reports = Reports(peers.bus, worker.device, worker.number)
         self._function = function if is_custom else partial(_minimize, function)
+        if shards is not None:
+            self._function = shards.computing(lambda: current.is_in_a_hook)(self._function)
         self._switches = Switches(model)
         self._writes = WriteWatch(model) if is_custom else None
         self._plugin_states: dict[str, dict[str, Any]] = {}
         in_context = (peers, worker, model, optimizers, current, self._writes, self._plugin_states)
         scope = Scope(worker.thread, worker.track, partial(ReplicaContext, *in_context))
         self._announcer = Announcer(peers, worker.index, scope, self.reports, current)
-        lockstep = Lockstep(
-            peers.group, worker, _must_agree(peers, optimizers, is_custom or bool(intake))
-        )
         averages = lockstep.is_active and peers.averages_gradients
         self._tools = Tools(
             model,
@@ -83,7 +94,13 @@ class Replica:
             passes,
             optimizers,
             Accumulator(
-                passes, optimizers, lockstep, current, averages=averages, is_custom=is_custom
+                passes,
+                optimizers,
+                lockstep,
+                current,
+                averages=averages,
+                is_custom=is_custom,
+                is_sharded=shards is not None,
             ),
             Applier(
                 recipe,

@@ -1,11 +1,13 @@
 """The replicas of one process, as the rest of a run sees them while they are parked."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..checkpoints.files import Contents
 from ..checkpoints.weights import load_weights, misfits, weights_of, without_the_base
@@ -14,11 +16,11 @@ from ..models.base import Base
 from ..models.copying import copy_model
 from ..models.independence import CannotCopy
 from ..models.losses import metric_objects
-from ..models.memory import keep
+from ..models.memory import has_the_same_bits, is_dense, keep
 from ..runtime.supervisor import Supervisor
 from .loss_state import LossState
 from .replica import Replica
-from .reports import with_prefix
+from .reports import NO_SCORES, inherit, with_prefix
 
 
 class ReplicaSet:
@@ -32,6 +34,7 @@ class ReplicaSet:
     ) -> None:
         self.all, self.first = replicas, replicas[0]
         self.thread, self.track = self.first.worker.thread, self.first.worker.track
+        self.shards = self.first.shards
         self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
         self.base = Base(self.first.model)
         self.revision = 0
@@ -95,6 +98,21 @@ class ReplicaSet:
             replica.load_state_dict(state)
         self.revision = states[0]["revision"]
 
+    def resized(
+        self, ranks: list[list[dict[str, Any]]], rank: int, size: int
+    ) -> list[dict[str, Any]]:
+        """This process's state, from those of a job that had another number of processes.
+
+        A new process starts as rank 0 was. Rank 0 keeps the counts of those that are gone.
+        """
+        if rank >= len(ranks):
+            fresh = {"random": None, "samples": 0} | NO_SCORES
+            return [state | copy.deepcopy(fresh) for state in ranks[0]]
+        first, *rest = ranks[rank]
+        gone = [state for states in ranks[size:] for state in states if not rank]
+        samples = first["samples"] + sum(state["samples"] for state in gone)
+        return [first | {"samples": samples, "inherited": inherit(first, gone)}, *rest]
+
     def fingerprint(self) -> str:
         return self.base.fingerprint(self.model)
 
@@ -123,3 +141,17 @@ class ReplicaSet:
 
 def _file_name(index: int) -> str:
     return f"replica-{index}" if index else "model"
+
+
+def mean_of(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]:
+    """Rank 0's weights, or a mean where the processes had their own, as between two averages."""
+    for file, weights in ranks[0].items():
+        for name, first in weights.items():
+            each = [files.get(file, weights)[name] for files in ranks]
+            if _is_inexact(first) and not all(has_the_same_bits(first, other) for other in each):
+                weights[name] = torch.stack(each).mean(0)
+    return ranks[0]
+
+
+def _is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and is_dense(value) and value.is_floating_point()

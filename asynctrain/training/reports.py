@@ -95,6 +95,8 @@ class EpochScores:
         self.totals = Totals()
         self.held = Counter[str]()
         """How many bytes of batches each metric object keeps. Past a limit, it is dropped."""
+        self.inherited: list[dict[str, Any]] = []
+        """What replicas had scored whose processes are gone since a resume."""
         self._warn = warn
 
     def add(self, optimizer: Name, parts: list[Scored]) -> None:
@@ -108,12 +110,13 @@ class EpochScores:
         self.means.add(metrics, weight)
 
     def state_dict(self) -> dict[str, Any]:
-        totals = self.totals.state_dict()
-        return {"means": self.means.entries, "totals": totals, "held": dict(self.held)}
+        own: dict[str, Any] = {"means": self.means.entries, "totals": self.totals.state_dict()}
+        return own | {"held": dict(self.held), "inherited": self.inherited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.means.entries, self.held = state["means"], Counter(state["held"])
         self.totals.load_state_dict(state["totals"])
+        self.inherited = state["inherited"]
 
     def _observe(self, name: str, observation: Observation) -> None:
         if self.held[name] > _MAX_HELD:
@@ -128,6 +131,22 @@ class EpochScores:
                 "MB in this epoch, so EpochEnded will not report it. Updates and validations still "
                 "do. Many metrics keep a fixed amount if they are given thresholds="
             )
+
+
+NO_SCORES: dict[str, Any] = {"means": {}, "totals": {}, "held": {}, "inherited": []}
+
+
+def inherit(heir: dict[str, Any], gone: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The scores that one replica's state is to carry, if it takes over from others."""
+    shares = with_the_inherited(gone)
+    return [
+        *heir["inherited"],
+        *({k: each[k] for k in ("means", "totals", "held")} for each in shares),
+    ]
+
+
+def with_the_inherited(shares: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [each for share in shares for each in (share, *share["inherited"])]
 
 
 def merge_means(shares: list[dict[str, Any]], optimizers: list[Name]) -> dict[str, float]:

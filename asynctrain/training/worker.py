@@ -91,6 +91,8 @@ class UpdateInProgress:
     """The optimizers of the pass that was not finite."""
     weights_before: str | None = None
     """A fingerprint from before that function, to tell whether it has moved any by hand."""
+    before_last_backward: Callable[[float, float], object] | None = None
+    """A sync plugin's function, of the update's weight and the factor that its gradients lack."""
 
     def where(self) -> str:
         return f"(replica {self.replica}, step {self.step})"

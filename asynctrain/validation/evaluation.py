@@ -6,9 +6,11 @@ from torch import nn
 
 from ..data.partitions.source import load_partitions
 from ..distributed.coordinator import make_coordinator
+from ..models.members import check_has_values
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
+from ..sharding.shards import shards_of
 from ..training.recipe import make_model
 from ..training.setup import Setup
 from .options import Validation, source_of
@@ -32,6 +34,10 @@ async def evaluate(
         with RandomStream(setup.seed, supervisor.name, "evaluate", gives_up, where).aside():
             model = make_model(setup.recipe) if given is None else given
         refuse_if_claimed(model)
+        if (shards := shards_of(model)) is None:
+            check_has_values(model)
+        else:
+            shards.connect(coordinator.replicas)
         subject = scorer.subject(model, on_a_copy=True)
         if subject.is_copy:
             return subject._replace(model=subject.model.to(where))

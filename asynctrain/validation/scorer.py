@@ -30,6 +30,7 @@ from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast
 from ..runtime.supervisor import Supervisor
 from ..serving.forward import Forward
 from ..serving.server import warn_of_no_copy
+from ..sharding.shards import Shards, shards_of
 from ..training.recipe import autocast, training_function
 from ..training.setup import Setup
 from .options import Validation, scoring_function
@@ -82,7 +83,7 @@ class Scorer:
 
     def subject(self, model: nn.Module, on_a_copy: bool) -> Subject:
         """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not."""
-        if on_a_copy:
+        if on_a_copy and shards_of(model) is None:
             try:
                 copy, function = copy_model(
                     model, "snapshot", training_function(self._setup.recipe), self._function
@@ -108,12 +109,17 @@ class Scorer:
     ) -> dict[str, float] | None:
         """The whole source's loss and metrics, or None if the run was stopped meanwhile."""
         coordinator, means, totals = self._coordinator, Means(), Totals()
-        own = partial(weights_of, subject.model)
-        in_the_base = base.unchanged if base else lambda weights: ()
-        weights = await self.thread.run(coordinator.weights_of_rank_0, own, in_the_base)
-        is_whole = bool(coordinator.rank and self._custom) or await self._score_share(
-            partial(self._score, subject, weights, means, totals), step
-        )
+        weights, shards = None, shards_of(subject.model)
+        if shards is None:
+            own = partial(weights_of, subject.model)
+            in_the_base = base.unchanged if base else lambda weights: ()
+            weights = await self.thread.run(coordinator.weights_of_rank_0, own, in_the_base)
+        score = partial(self._score, subject, weights, means, totals)
+        if is_whole := bool(coordinator.rank and self._custom):  # Rank 0 has all the batches.
+            if shards is not None:
+                await self.thread.run(_send_weights, shards)
+        else:
+            is_whole = await self._score_share(score, step)
         shares = await coordinator.all_gather(
             (means.entries, totals.state_dict()) if is_whole else None
         )
@@ -175,6 +181,7 @@ class Scorer:
         random = RandomStream(
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
         )
+        shards, is_stopped = shards_of(model), False
         with (
             nullcontext() if is_copy else borrowed(model, training_function(self._setup.recipe)),
             sparing_the_autocast_cache(),
@@ -185,10 +192,16 @@ class Scorer:
             if weights is not None:
                 model.load_state_dict(weights, strict=False)
             model.eval()
-            if self._custom:
-                means.add(_as_numbers(function(model, batches)), 1)
-            else:
-                self._add_losses(subject, batches, means, totals, step)
+            with nullcontext() if shards is None else shards.scoring():
+                try:
+                    if self._custom:
+                        means.add(_as_numbers(function(model, batches)), 1)
+                    else:
+                        self._add_losses(subject, batches, means, totals, step)
+                except _Stopped:  # Other processes may still need this one's shards.
+                    is_stopped = True
+        if is_stopped:
+            raise _Stopped
 
     def _add_losses(
         self, subject: Subject, batches: Iterator[Any], means: Means, totals: Totals, step: int
@@ -217,6 +230,11 @@ class Scorer:
             raise _Stopped
         if not dispatcher.batches and self._custom:  # Before it computes anything from no batches.
             raise self._source.emptiness()
+
+
+def _send_weights(shards: Shards) -> None:
+    with torch.no_grad(), shards.scoring():
+        pass
 
 
 def _as_numbers(scores: Any) -> dict[str, float]:

@@ -1,10 +1,10 @@
 """A run's validation: when its weights are scored, and when training waits for that."""
 
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
@@ -16,8 +16,10 @@ from ..distributed.coordinator import Coordinator
 from ..events.bus import Bus
 from ..events.scope import SaveRequest
 from ..events.types import ValidationEnded
+from ..models.base import Weights
 from ..models.memory import keep
 from ..runtime.clock import VALIDATION
+from ..storage import Location
 from ..training.replica_set import ReplicaSet
 from .scorer import Scorer, Subject
 
@@ -78,6 +80,7 @@ class Validator:
         self._scorer, self._policy, self._replicas = scorer, policy, replicas
         self._bus, self._coordinator, self._writer = bus, coordinator, writer
         self._backlog: deque[Pending] = deque()
+        self._put_off: list[tuple[Location, Weights]] = []
         self._unscored: list[list[int]] = []
         self._is_owed = self._is_busy = False
         self._version: tuple[int, ...] | None = None
@@ -163,6 +166,12 @@ class Validator:
         if self._scorer is not None:
             self.history.extend(ValidationEnded(**event) for event in state["history"])
             self._is_owed, self._unscored = state["owed"], state["unscored"]
+        if self._unscored and self._policy.is_inline:  # They are from a run in one process.
+            steps, self._unscored = [each[0] for each in self._unscored], []
+            if not self._coordinator.rank:
+                self._bus.supervisor.log().warning(
+                    f"the steps {steps} were waiting for their scores, and a job does not get them"
+                )
 
     def weights(self) -> dict[str, dict[str, Any]]:
         return {f"unscored-{pending.step}": pending.weights() for pending in self._earlier()}
@@ -227,20 +236,40 @@ class Validator:
         async with self.reporting:
             self.history.append(event)
             await bus.emit_and_wait(event, scope)
+            if self._replicas.shards is not None:
+                await self._save_together(pending, metrics)
             self._backlog.popleft()
 
     async def _save(
         self, pending: Pending, metrics: dict[str, float], request: SaveRequest
-    ) -> Path:
+    ) -> Location:
+        path = await self._writer.new_path(request.folder, "best", pending.step)
+        if self._replicas.shards is None:
+            await self._write(path, pending, metrics, request.weights)
+        else:
+            self._put_off.append((path, request.weights))
+        return path
+
+    async def _save_together(self, pending: Pending, metrics: dict[str, float]) -> None:
+        """Sharded weights are saved by all processes, if a hook in any has asked for that."""
+        asked, self._put_off = self._put_off, []
+        wishes = [(os.fspath(path.parent), weights) for path, weights in asked]
+        everyone = await self._coordinator.all_gather(wishes)
+        own = {os.fspath(path.parent): path for path, _ in asked}
+        for folder, weights in dict(wish for theirs in everyone for wish in theirs).items():
+            path = own.get(folder) or await self._writer.new_path(folder, "best", pending.step)
+            await self._write(path, pending, metrics, weights)
+
+    async def _write(
+        self, path: Location, pending: Pending, metrics: dict[str, float], weights: Weights
+    ) -> None:
         def collect() -> Contents:
             scored = pending.weights()
-            if request.weights == "trainable":
+            if weights == "trainable":
                 scored = without_the_base(scored, self._replicas.base)
             return Contents(
                 pending.step, pending.epoch, metrics, {"model": scored}, None, pending.revision
             )
 
         assert self._scorer is not None
-        path = await self._writer.new_path(request.folder, "best", pending.step)
         await self._writer.save(path, self._scorer.thread, collect, fatal=True)
-        return path

@@ -2,6 +2,7 @@
 
 from .averaging.gradients import GradientAveraging
 from .averaging.parameters import ParameterAveraging
+from .averaging.sharding import Sharding
 from .checkpointer import Checkpointer
 from .compression import Compression, Quantize, Threshold, TopK
 from .early_stopping import EarlyStopping
@@ -29,6 +30,7 @@ __all__ = [
     "Quantize",
     "ReduceOnPlateau",
     "RemoteServer",
+    "Sharding",
     "StopOnSignal",
     "TensorBoard",
     "Threshold",

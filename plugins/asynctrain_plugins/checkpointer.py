@@ -4,9 +4,9 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from asynctrain import (
     Checkpoint,
@@ -39,7 +39,7 @@ class Checkpointer(Plugin):
     If `resume_from` names an older checkpoint of the folder, later ones are set aside and kept.
 
     Args:
-        folder: Where to save.
+        folder: Where to save: a path, or an fsspec URL such as "s3://bucket/run".
         every: The number of updates between saves, or a `timedelta`, by which even an idle run
             saves whatever is new. By default it saves at the end of each epoch.
         keep: How many of the newest resumable checkpoints to keep.
@@ -69,7 +69,7 @@ class Checkpointer(Plugin):
         if weights not in ("all", "trainable"):
             raise ValueError(f'weights must be "all" or "trainable"; got {weights!r}')
         self.weights = weights
-        self.folder = Path(folder).absolute()
+        self.folder = folder if "://" in fspath(folder) else Path(folder).absolute()
         if isinstance(every, timedelta) and every <= timedelta():
             raise ValueError(f"every must be above 0, such as timedelta(minutes=5); got {every!r}")
         is_a_count = not (every is None or isinstance(every, timedelta))
@@ -79,7 +79,7 @@ class Checkpointer(Plugin):
         self._saved_at: int | None = None
         self._rates_when_idle: object = None
         """The learning rates at the last save, if that was an idle run's and nothing is new."""
-        self._damaged: set[Path] = set()
+        self._damaged: set[object] = set()
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
@@ -90,7 +90,7 @@ class Checkpointer(Plugin):
     @hook(RunStarted)
     def survey(self, event: RunStarted, ctx: Context) -> None:
         """Refuse a folder that is ahead of this run, and read the best score so far from it."""
-        self._set_aside_the_later(event.resumed_from)
+        self._set_aside_the_later(event)
         found = self._list()
         for later in (each for each in found[::-1] if each.resumable and each.step > event.step):
             if _is_intact(later):  # Pruning would delete one run's checkpoints or the other's.
@@ -163,12 +163,13 @@ class Checkpointer(Plugin):
     def _list(self) -> list[Checkpoint]:
         return [each for each in list_checkpoints(self.folder) if not each.is_set_aside]
 
-    def _set_aside_the_later(self, resumed_from: Path | None) -> None:
+    def _set_aside_the_later(self, event: RunStarted) -> None:
         """A run that was resumed from this folder passed over whole checkpoints only if told to."""
-        if resumed_from is None or resumed_from.parent.resolve() != self.folder.resolve():
+        found = [] if event.resumed_from is None else list_checkpoints(self.folder)
+        paths = [_resolved(each.path) for each in found]
+        if event.resumed_from is None or (own := _resolved(event.resumed_from)) not in paths:
             return
-        found = list_checkpoints(self.folder)
-        place = [each.path.name for each in found].index(resumed_from.name)
+        place = paths.index(own)
         later = [each for each in found[place + 1 :] if not each.is_set_aside]
         found[place].set_aside(False)
         if any(each.resumable and _is_intact(each) for each in later):
@@ -185,6 +186,10 @@ class Checkpointer(Plugin):
                 margin = saved.metrics[best.metric] - each.metrics.get(best.metric, math.nan)
                 if each.path != saved.path and best.sign * margin >= 0:
                     each.delete()
+
+
+def _resolved(path: Any) -> object:
+    return path.parent.resolve() / path.name
 
 
 def _is_intact(checkpoint: Checkpoint) -> bool:

@@ -275,8 +275,8 @@ async def test_a_damaged_checkpoint_does_not_count_among_those_kept(tmp_path):
 
 async def test_a_newer_format_is_refused_even_in_a_folder(tmp_path):
     await fit(Checkpointer(tmp_path), steps=6)
-    edit_manifest(version=3)(tmp_path / step(6))
-    with pytest.raises(CheckpointError, match=r"format version 3.*upgrade"):
+    edit_manifest(version=4)(tmp_path / step(6))
+    with pytest.raises(CheckpointError, match=r"format version 4.*upgrade"):
         await fit(resume_from=tmp_path)
 
 
@@ -369,11 +369,11 @@ async def test_what_lightning_would_resume_from_gets_a_warning(tmp_path, logs, n
 async def test_a_best_checkpoint_is_not_overwritten_in_memory_by_the_next(tmp_path, monkeypatch):
     gate, write, written = Gate(), files.write, []
 
-    def slowly(path, contents):
+    def slowly(draft, contents, *rest):
         gate.hold()
         if contents.state is None:
             written.append((contents.step, contents.weights["model"]["w"].item()))
-        write(path, contents)
+        write(draft, contents, *rest)
 
     monkeypatch.setattr(files, "write", slowly)
     recorder = Recorder(ValidationEnded)

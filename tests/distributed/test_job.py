@@ -36,7 +36,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from asynctrain import (
     Arrays,
-    CheckpointError,
     EpochEnded,
     Loss,
     Orchestrator,
@@ -340,9 +339,6 @@ def test_a_stopped_job_resumes_exactly_with_no_shared_disk(children, sync, tmp_p
         assert_same(ours[0], theirs[0])
         assert ours[1:] == theirs[1:]
     assert names_in(tmp_path / "broken") == ["0"]
-    alone = Orchestrator(tiny_recipe()).fit(tiny_data(), resume_from=tmp_path / "broken/0")
-    with pytest.raises(CheckpointError, match=r"job of 2 process\(es\), not 1"):
-        asyncio.run(alone)
 
 
 def test_progress_and_logs_appear_once(children, tmp_path):

@@ -6,16 +6,18 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from children import free_port
 from helpers import assert_same, plain_loop, python
+from nets import gathered
 from torch import nn
 
-from asynctrain import Arrays, Orchestrator, PostUpdate, hook
+from asynctrain import Arrays, Orchestrator, PostUpdate, TrainerEnded, hook
 from asynctrain.testing import tiny_data, tiny_recipe
-from asynctrain_plugins import Checkpointer, GradientAveraging
+from asynctrain_plugins import Checkpointer, GradientAveraging, Sharding
 
-LINEAR = tiny_recipe(model=lambda: nn.Linear(4, 3).double())
+LINEAR = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 3)).double())
 SHARES = [
     [(x.double(), y) for n in sizes for x, y in tiny_data(1, batch_size=n, seed=n)]
     for sizes in ([3, 1, 4], [9, 2])
@@ -31,8 +33,9 @@ def torchrun(*arguments):
     return done
 
 
-def test_one_large_batch_and_an_exact_resume_after_a_killed_rank(tmp_path):
-    done = torchrun("--max-restarts=1", __file__, tmp_path)
+@pytest.mark.parametrize("sync", ["sharded", pytest.param("whole", marks=pytest.mark.slow)])
+def test_one_large_batch_and_an_exact_resume_after_a_killed_rank(tmp_path, sync):
+    done = torchrun("--max-restarts=1", __file__, tmp_path, sync)
     assert done.stdout.count("killing") == 1
     rounds = [[batch for share in SHARES for batch in share[n : n + 1]] for n in range(3)]
     large = [tuple(map(torch.cat, zip(*batches, strict=True))) for batches in rounds]
@@ -43,11 +46,15 @@ def test_one_large_batch_and_an_exact_resume_after_a_killed_rank(tmp_path):
         assert first_step >= 7
 
 
-async def one_rank(folder, rank, is_restarted):
+async def one_rank(folder, rank, is_restarted, is_sharded):
     async def fit(recipe, source, *plugins, **options):
-        plugins = [GradientAveraging(), *plugins]
-        orchestrator = Orchestrator(recipe, distributed=True, plugins=plugins, seed=0)
-        return (await orchestrator.fit(source, **options)).model.state_dict()
+        sync, kept = Sharding(blocks=nn.Linear) if is_sharded else GradientAveraging(), {}
+        keep = hook(TrainerEnded)(lambda event, ctx: kept.update(gathered(ctx.model)))
+        orchestrator = Orchestrator(
+            recipe, distributed=True, plugins=[sync, keep, *plugins], seed=0
+        )
+        await orchestrator.fit(source, **options)
+        return kept
 
     steps = []
 
@@ -68,4 +75,4 @@ async def one_rank(folder, rank, is_restarted):
 
 if __name__ == "__main__":
     restarts, rank = (int(os.environ[name]) for name in ("TORCHELASTIC_RESTART_COUNT", "RANK"))
-    asyncio.run(one_rank(Path(sys.argv[1]), rank, restarts > 0))
+    asyncio.run(one_rank(Path(sys.argv[1]), rank, restarts > 0, sys.argv[2] == "sharded"))

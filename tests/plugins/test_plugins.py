@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import Boom, scalar_recipe, server, stop_at, values
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
 
 import asynctrain_plugins
 from asynctrain import (
@@ -30,6 +31,7 @@ from asynctrain_plugins import (
     ParameterAveraging,
     Progress,
     ReduceOnPlateau,
+    Sharding,
     StopOnSignal,
     TensorBoard,
     Timeline,
@@ -45,6 +47,7 @@ BUNDLED = {
     "ParameterServerHook": lambda folder: server(every=3),
     "Progress": lambda folder: Progress(),
     "ReduceOnPlateau": lambda folder: ReduceOnPlateau("loss", mode="max", patience=1, factor=0.5),
+    "Sharding": lambda folder: Sharding(blocks=nn.Linear),
     "StopOnSignal": lambda folder: StopOnSignal(),
     "TensorBoard": lambda folder: TensorBoard(folder),
     "Timeline": lambda folder: Timeline(folder / "trace.json"),

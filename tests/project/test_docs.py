@@ -1,8 +1,10 @@
 """The manual's programs and the examples run as written."""
 
 import re
+from pathlib import Path
 
 import pytest
+from children import forked_script
 from helpers import ROOT, last_number, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,8 +18,12 @@ BLOCKS = {
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_runs(name, tmp_path):
     (script := tmp_path / "block.py").write_text(BLOCKS[name])
-    runner = ["-m", "pytest", "-q"] if "def test_" in BLOCKS[name] else ["-W", "error"]
-    done = python(*runner, script, cwd=tmp_path)
+    if "def test_" in BLOCKS[name]:
+        done = forked_script(Path(pytest.__file__).with_name("__main__.py"), script, cwd=tmp_path)
+    elif name == "README-0":  # One of them starts as a user's program does.
+        done = python("-W", "error", script, cwd=tmp_path)
+    else:
+        done = forked_script(script, cwd=tmp_path, strict=True)
     assert done.returncode == 0 and done.stdout, done.stdout + done.stderr
     if name == "README-0":
         assert last_number(done) > 0.9
@@ -30,12 +36,12 @@ def test_links_lead_somewhere():
 
 
 def test_digits():
-    done = python(ROOT / "examples/digits.py")
+    done = forked_script(ROOT / "examples/digits.py")
     assert last_number(done) >= 0.95 and "epoch 30/30" in done.stderr
 
 
 def test_fashion_mnist_says_how_to_get_its_data(tmp_path):
-    done = python(ROOT / "examples/fashion_mnist.py", "--data", tmp_path)
+    done = forked_script(ROOT / "examples/fashion_mnist.py", "--data", tmp_path)
     assert done.returncode == 1 and "apt-get install dataset-fashion-mnist" in done.stderr
 
 
@@ -50,7 +56,7 @@ def test_fashion_mnist(model, target):
 
 @pytest.mark.parametrize("steps", [60, pytest.param(4000, marks=pytest.mark.slow)])
 def test_the_gan_draws_digits(steps, tmp_path):
-    done = python(ROOT / "examples/gan.py", "--steps", str(steps), cwd=tmp_path)
+    done = forked_script(ROOT / "examples/gan.py", "--steps", str(steps), cwd=tmp_path)
     recognised = last_number(done)
     assert (tmp_path / "gan.png").read_bytes().startswith(b"\x89PNG")
     assert "critic/loss" in done.stderr and (steps == 60 or recognised >= 0.85)

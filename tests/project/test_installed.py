@@ -144,3 +144,13 @@ def test_distilgpt2_learns_resumes_exactly_and_loads_again(full):
     assert one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
     again = full.run(*command[:2], "--steps", "1", "--model", "whole/model").stdout
     assert f"as pretrained: {last:.2f}" in again
+
+
+def test_distilgpt2_learns_when_it_is_sharded(full):
+    job = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = ["examples/finetune.py", "--steps", "10", "--folder", "sharded"]
+    print(said := full.run("torchrun", *job, *command, "--shard").stdout)
+    first, last = map(float, re.findall(r"perplexity .*: (.*)", said))
+    assert first > last
+    again = full.run("python", command[0], "--steps", "1", "--model", "sharded/model").stdout
+    assert f"as pretrained: {last:.2f}" in again

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from children import forked_script
 from helpers import ROOT, last_number, python
 from peft import PeftModel
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -13,7 +14,7 @@ PPO, GRPO = ROOT / "examples" / "ppo.py", ROOT / "examples" / "grpo.py"
 
 
 def test_ppo_begins_to_learn_and_plots_its_returns(tmp_path):
-    assert last_number(python(PPO, "--updates", "30", cwd=tmp_path), r"[\d.]+") > 40
+    assert last_number(forked_script(PPO, "--updates", "30", cwd=tmp_path), r"[\d.]+") > 40
     assert (tmp_path / "ppo.png").read_bytes().startswith(b"\x89PNG")
 
 

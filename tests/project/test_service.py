@@ -10,7 +10,8 @@ import sys
 from contextlib import asynccontextmanager, contextmanager
 
 import httpx
-from helpers import ROOT, Boom, names_in, python
+from children import forked_script
+from helpers import ROOT, Boom, names_in
 from playwright.async_api import async_playwright, expect
 
 from asynctrain.testing import failing
@@ -40,7 +41,7 @@ def service(folder, *options, ending=signal.SIGTERM):
 def test_it_learns_serves_saves_on_shutdown_and_resumes(isolation, tmp_path):
     with service(tmp_path, "--isolation", isolation, "--capacity", "1024") as client:
         assert client.post("/predict", json=SAMPLE).json()["step"] == 0
-        sent = python(SERVICE / "send_digits.py", "--url", str(client.base_url))
+        sent = forked_script(SERVICE / "send_digits.py", "--url", str(client.base_url))
         assert int(re.match(r"(\d+) of 200 right", sent.stdout)[1]) >= 180, sent
         assert client.post("/rate", json={"lr": 0.002}).status_code == 200
         paused = client.post("/pause").json()
@@ -115,7 +116,7 @@ async def test_only_good_versions_are_served_and_the_page_rolls_back(tmp_path):
     with service(tmp_path) as client:
         async with open_the_page(client) as page:
             untrained, serving = predict(), page.get_by_role("row").filter(has_text="serving")
-            python(SERVICE / "send_digits.py", "--url", str(client.base_url))
+            forked_script(SERVICE / "send_digits.py", "--url", str(client.base_url))
             await expect(serving).to_contain_text(re.compile(r"9\d\.\d%"))
             await expect(page.locator("#traffic")).to_contain_text("201 predictions")
             assert client.get("/status").json()["passes"] < 201

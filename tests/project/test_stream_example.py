@@ -8,8 +8,8 @@ import sys
 import time
 
 import pytest
-from children import free_port
-from helpers import ROOT, counted, python, tally_recipe
+from children import forked_script, free_port
+from helpers import ROOT, counted, tally_recipe
 from redis import Redis
 
 from asynctrain import list_checkpoints, load_checkpoint
@@ -55,8 +55,8 @@ def url(tmp_path):
 
 
 def test_it_runs_as_its_header_says(url, tmp_path):
-    assert "sent 1797" in python(EXAMPLE, "send", "--url", url).stdout
-    done = python(EXAMPLE, "learn", "--url", url, "--until-empty", cwd=tmp_path)
+    assert "sent 1797" in forked_script(EXAMPLE, "send", "--url", url).stdout
+    done = forked_script(EXAMPLE, "learn", "--url", url, "--until-empty", cwd=tmp_path)
     assert "1780 messages saved, 17 rejected" in done.stdout, done.stderr
 
 

@@ -1,7 +1,8 @@
 import runpy
 
 import pytest
-from helpers import ROOT, python
+from children import forked_script
+from helpers import ROOT
 
 EXAMPLE = ROOT / "examples/tables.py"
 
@@ -12,7 +13,7 @@ def read():
 
 
 def test_it_learns_from_csv_and_parquet_files():
-    done = python("-W", "error", EXAMPLE)
+    done = forked_script(EXAMPLE, strict=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[-1]) >= 0.95 and "parts 6  rows 427" in done.stderr
 

@@ -1,7 +1,6 @@
 """What users see of an inbox."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch.utils.data import default_collate
@@ -9,6 +8,7 @@ from torch.utils.data import default_collate
 from ...batch import copy_batch
 from ...callables import is_plain
 from ...errors import Overloaded, StateError, check_count, check_seconds
+from ...storage import Location
 from .ledger import Ledger, Outcome
 
 
@@ -28,7 +28,7 @@ class Ticket:
         """
         return (await self._outcome.wait())[0]
 
-    async def saved(self) -> Path:
+    async def saved(self) -> Location:
         """Wait until a resumable checkpoint with its update is on disk, and return its path.
 
         This is the moment to acknowledge a message. If the run falls idle meanwhile, it saves.

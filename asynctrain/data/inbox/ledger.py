@@ -6,11 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import StateError
 from ...signals import Election
+from ...storage import Location
 
 _NO_CHECKPOINTER = (
     "ticket.saved() needs a run that saves. Add Checkpointer(folder) to plugins=, or wait for "
@@ -22,7 +22,7 @@ class Period:
     """Stands for all the samples that were trained between two checkpoints, and holds none."""
 
     def __init__(self) -> None:
-        self.path: Election[Path] = Election()
+        self.path: Election[Location] = Election()
         self.is_wanted = False
         """Whether someone has begun to wait for it, and the run has not been told yet."""
 
@@ -61,7 +61,7 @@ class Ledger:
         """How many samples the model needs in a batch."""
         self._numbers = itertools.count()
         self._period = Period()
-        self._being_saved: dict[Path, Period] = {}
+        self._being_saved: dict[Location, Period] = {}
         self._sleepers: dict[asyncio.Future[None], Callable[[], object]] = {}
 
     def add(self, value: Any) -> Outcome:
@@ -86,7 +86,7 @@ class Ledger:
             if not sleeper.done() and condition():
                 sleeper.set_result(None)
 
-    async def saved(self, outcome: Outcome) -> Path:
+    async def saved(self, outcome: Outcome) -> Location:
         await self.until(lambda: self.can_save is not None or outcome.is_decided)
         if self.can_save is False:
             raise StateError(_NO_CHECKPOINTER)
@@ -152,10 +152,10 @@ class Ledger:
                 )
         self.wake()
 
-    def on_checkpoint_taken(self, path: Path) -> None:
+    def on_checkpoint_taken(self, path: Location) -> None:
         self._being_saved[path], self._period = self._period, Period()
 
-    def on_checkpoint_saved(self, path: Path) -> None:
+    def on_checkpoint_saved(self, path: Location) -> None:
         self._being_saved.pop(path).path.nominate(path)
 
     def on_restore(self) -> None:

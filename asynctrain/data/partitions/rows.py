@@ -22,9 +22,11 @@ class Rows:
             index: [leaf for leaf in leaves_of(data) if leaf is not None]
             for index, data in parts.items()
         }
-        self._starts, self._length = {}, 0
+        self.spans: dict[int, slice] = {}
+        """Where the rows of each part lie."""
+        self._length = 0
         for index, arrays in self._waiting.items():
-            self._starts[index] = self._length
+            self.spans[index] = slice(self._length, self._length + arrays[0].shape[0])
             self._length += arrays[0].shape[0]
         first = next(iter(parts.values()))
         self._arrays = [self._make_room(n, is_sparse) for n in range(len(arrays))]
@@ -49,12 +51,21 @@ class Rows:
         order, bounds = self.arrange(check_count("batch_size", batch_size), draw_seed(shuffle))
         return (self[order[start:end]] for start, end in pairwise(bounds))
 
-    def arrange(self, batch_size: int, seed: int | None) -> tuple[Tensor, list[int]]:
+    def arrange(
+        self, batch_size: int, seed: int | None, left_out: Tensor | None = None
+    ) -> tuple[Tensor, list[int]]:
         """An order of the rows, and the places in it at which batches begin and end."""
+        if left_out is not None and left_out.all():
+            return torch.arange(0), [0]
         if self._groups is None:
-            bounds = list(range(0, self._length, batch_size))
-            return permutation(self._length, seed), [*bounds, self._length]
+            order = permutation(self._length, seed)
+            order = order if left_out is None else order[~left_out[order]]
+            return order, [*range(0, len(order), batch_size), len(order)]
         by_group, sizes = self._groups
+        if left_out is not None:
+            kept = ~left_out[by_group]
+            ids = torch.repeat_interleave(sizes)[kept]
+            by_group, sizes = by_group[kept], ids.unique_consecutive(return_counts=True)[1]
         turns = permutation(len(sizes), seed)
         bounds, end = [0], 0
         for size in sizes[turns].tolist():
@@ -73,7 +84,7 @@ class Rows:
         """Move a part to its place, let go of it, and return how many bytes it had."""
         if index not in self._waiting:
             return 0
-        start, nbytes = self._starts[index], sum(array.nbytes for array in self._waiting[index])
+        start, nbytes = self.spans[index].start, sum(each.nbytes for each in self._waiting[index])
         for room, array in zip(self._arrays, self._waiting.pop(index), strict=True):
             if room is array:
                 continue

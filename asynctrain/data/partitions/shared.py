@@ -131,7 +131,7 @@ class SharedState:
             own = [index for index in sorted(self._parts) if (index >= self._split) == validation]
             parts = {index: self._parts.pop(index) for index in own}
             ids = [self._ids(part, part.codes) for part in parts.values() if part.codes is not None]
-            data = {index: part.data for index, part in parts.items()}
+            data = {index - self._split * validation: part.data for index, part in parts.items()}
             rows = Rows(data, torch.cat(ids) if ids else None, self.is_sparse.winner)
             setattr(self, "validation_dataset" if validation else "dataset", rows)
 
@@ -140,10 +140,11 @@ class SharedState:
 
     def _fill(self, indices: tuple[int, ...]) -> None:
         for index in indices:
-            rows = self.validation_dataset if index >= self._split else self.dataset
+            validation = index >= self._split
+            rows = self.validation_dataset if validation else self.dataset
             with self._turn:
                 if rows is not None and not self._failed:
-                    self._freed.add(rows.put(index))
+                    self._freed.add(rows.put(index - self._split * validation))
             self.data_prepared.count_down()
 
 

@@ -9,7 +9,8 @@ from ...distributed.coordinator import Coordinator
 from ...runtime.supervisor import Supervisor
 from ...signals import Election
 from ..arrays import draw_seed
-from ..source import END, Pass, Position, Reading, Role, Source
+from ..source import END, Bookmark, Pass, Position, Reading, Role, Source, dealt_anew
+from . import trained
 from .loading import LoaderPool, Preparation, Site
 from .options import Options
 from .rows import Rows
@@ -26,6 +27,8 @@ class PartitionSource(Source):
     def __init__(self, options: Options, role: Role, share: slice) -> None:
         super().__init__(replace(options, parts=options.parts[share]), role)
         self.read_by = "replica" if options.window is None else "thread"
+        self.numbers = range(len(options.parts))[share]
+        """Those of its parts among the parts of the whole job."""
         self.rows: Rows | None = None
         self.is_empty = False
 
@@ -36,6 +39,17 @@ class PartitionSource(Source):
         if self.rows is None:
             return 0 if self.is_empty else None
         return self.rows.count(self.batches.batch_size, self.batches.shuffle)
+
+    def to_save(self, state: Any) -> Any:
+        describe = state and state.get("trained")
+        return state | {"trained": describe()} if callable(describe) else state
+
+    def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
+        states = [place.state for place in places if place.state]
+        if not all("trained" in state for state in states):
+            return "its checkpoint is of an older format, which does not say which rows are done"
+        done = trained.merge([state["trained"] for state in states])
+        return replace(dealt_anew(places, rank, size), state={"before": done, "trained": done})
 
     def emptiness(self) -> ValueError:
         return ValueError(
@@ -95,7 +109,7 @@ class _WindowPass(Pass):
         if self._batches is None:
             options, start = self._source.batches, self._reading.start.state
             self._batches = cut_windows(
-                options, self._draw_seed(), self._load, start, self._compare
+                options, self._draw_seed(), self._load, start, self._compare, self._source.numbers
             )
         batch, self._place = next(self._batches, (END, self._place))
         return batch

@@ -1,10 +1,14 @@
 """One epoch over `Partitions`: the order of its windows, and of the rows in each."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from ...runtime.randomness import derive_seed
 from ..arrays import permutation
+from . import trained
 from .options import Options
 from .rows import Rows
 
@@ -15,15 +19,22 @@ def cut_windows(
     load: Callable[[list[list[int]], int], Iterator[Rows | None]],
     start: dict[str, Any] | None = None,
     compare: Callable[[str, str], object] = lambda then, now: None,
+    numbers: Sequence[int] | None = None,
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yield each batch with the place after it, which counts whole windows and then batches.
 
     `load(windows, first)` gives the rows of each window from the `first` on. When the epoch goes
-    on from `start`, `compare` is told how the data was cut then, and how it is cut now.
+    on from `start`, `compare` is told how the data was cut then, and how it is cut now. What
+    `start` has under "before" was trained by other processes, and is left out. It knows the parts
+    by their `numbers` in the whole job. A place's "trained" is a function that adds to that.
     """
     start, count, size = start or {}, len(options.parts), options.window
+    numbers, before = numbers or range(count), start.get("before", {})
     turns = permutation(count, derive_seed(seed, "parts") if size else None).tolist()
-    windows = [turns[n : n + size] for n in range(0, count, size)] if size else [turns]
+    windows = [turns]
+    if size:
+        turns = [turn for turn in turns if not trained.finished(before, numbers[turn])]
+        windows = [turns[n : n + size] for n in range(0, len(turns), size)]
     window, skip = start.get("windows", 0), start.get("batches", 0)
     cut = f"{count} parts, batch_size={options.batch_size}, window={size}"
     compare(start.get("cut", cut), cut)
@@ -31,8 +42,12 @@ def cut_windows(
         if skip:
             compare(f"{start['rows']} rows", f"{len(rows or ())} rows")
         if rows is not None:
+            spans = {numbers[windows[window][index]]: span for index, span in rows.spans.items()}
+            left_out = trained.as_mask(before, spans, len(rows))
             own_seed = derive_seed(seed, window) if size else seed
-            order, bounds = rows.arrange(options.batch_size, own_seed)
+            order, bounds = rows.arrange(options.batch_size, own_seed, left_out)
+            whole = [numbers[turn] for turn in turns[: window * (size or 0)]]
+            describe = partial(trained.add, before, whole, spans, len(rows))
             for done in range(skip + 1, len(bounds)):
                 ended, batches = divmod(done, len(bounds) - 1)
                 place = {
@@ -40,7 +55,13 @@ def cut_windows(
                     "batches": batches,
                     "cut": cut,
                     "rows": len(rows),
+                    "before": before,
+                    "trained": partial(_so_far, describe, order, bounds[done]),
                 }
                 yield rows[order[bounds[done - 1] : bounds[done]]], place
         window, skip = window + 1, 0
         del rows  # Before a third window is begun.
+
+
+def _so_far(describe: Callable[[Tensor], Any], order: Tensor, count: int) -> Any:
+    return describe(order[:count])

@@ -40,9 +40,11 @@ class Averaging(Plugin):
         if event.restored:
             ctx.state.pop("weight", None)
 
-    def _reducer(self, ctx: Context, purpose: str | None = None) -> Reducer:
+    def _reducer(
+        self, ctx: Context, purpose: str | None = None, kind: type[Reducer] = Reducer
+    ) -> Reducer:
         """Each purpose has a buffer of its own, so that no exchange carries another's tensors."""
         key = "layout" if purpose is None else f"layout of {purpose}"
         if (ctx.replica, key) not in self._reducers:
-            self._reducers[ctx.replica, key] = Reducer(ctx, self._models[ctx.replica], key)
+            self._reducers[ctx.replica, key] = kind(ctx, self._models[ctx.replica], key)
         return self._reducers[ctx.replica, key]

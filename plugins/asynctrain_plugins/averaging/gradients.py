@@ -1,5 +1,8 @@
 """Averaging the replicas' gradients at every step."""
 
+from functools import partial
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +10,8 @@ from asynctrain import Context, GradientsReady, PostUpdate, TrainerStarted, hook
 
 from ..tensors import ModelTensors, as_real, can_average, weight_behind
 from .base import Averaging
-from .reducer import broadcast_counters, split_buffers
+from .buckets import BucketReducer
+from .reducer import Reducer, broadcast_counters, split_buffers
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
@@ -18,6 +22,9 @@ class GradientAveraging(Averaging):
     Each replica's gradients count by the loss weight behind them, so the update equals that of one
     large batch. Floating-point buffers are averaged too. If one replica skips an update, all do.
     Whatever an update function has moved by hand is averaged after it, if the replicas' differ.
+
+    In a job with one replica in each process, the exchange begins during the backward pass, if the
+    recipe has no update function and no other hook on GradientsReady comes before this plugin.
 
     With several replicas, an embedding that has `max_norm` fails the run with a ValueError.
     """
@@ -34,11 +41,17 @@ class GradientAveraging(Averaging):
                     "or use ParameterAveraging(every=1)"
                 )
 
+        if _kind_for(ctx) is BucketReducer:
+            ctx.before_last_backward(partial(self._begin_early, ctx))
+
+    def _begin_early(self, ctx: Context, weight: float, factor: float) -> None:
+        cast(BucketReducer, self._reducer(ctx, None, BucketReducer)).begin(weight, factor)
+
     @hook(GradientsReady)
     def average(self, event: GradientsReady, ctx: Context) -> None:
         if ctx.replicas == 1:
             return
-        reducer = self._reducer(ctx, event.optimizer and repr(event.optimizer))
+        reducer = self._reducer(ctx, event.optimizer and repr(event.optimizer), _kind_for(ctx))
         model = reducer.model
         new = model.refresh()
         parameters = model.parameters
@@ -90,6 +103,11 @@ class GradientAveraging(Averaging):
                 reducer.divide(name, reducer.weight, into=tensor)
         if unequal - averaged.keys():
             broadcast_counters(ctx, model, weight)
+
+
+def _kind_for(ctx: Context) -> type[Reducer]:
+    """Replicas that share a process already keep its cores busy during a backward pass."""
+    return BucketReducer if ctx.replicas == ctx.world_size else Reducer
 
 
 def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:

@@ -19,7 +19,7 @@ class Reducer:
 
     The tensors share one flat buffer, which grows when a replica first contributes a new one.
     Replicas may contribute different tensors, as when only some of them use a branch of the model.
-    The buffer ends in a header, so the same all-reduce also sums the flags and the weights. The
+    The buffer has a header, so the same all-reduce also sums the flags and the weights. The
     layout is kept in the plugin's state, under `key`.
     """
 
@@ -30,6 +30,8 @@ class Reducer:
         """For each tensor in the last all-reduce, the weight of the replicas that had it."""
         self.is_anyone_idle = False
         self._ctx, self.model, self._key = ctx, model, key
+        self._filled: dict[str, bool] = {}
+        """The tensors that are in the buffer ahead of time, and whether each had any values."""
         self._allocate(ctx.state.get(key, {}))
 
     def all_reduce(self, tensors: Mapping[str, Tensor], weight: float, flag: bool = False) -> bool:
@@ -39,16 +41,18 @@ class Reducer:
         """
         local = {name: as_real(tensor) for name, tensor in tensors.items()} if weight else {}
         while True:
-            new = {n: list(t.shape) for n, t in local.items() if self._shapes.get(n) != t.shape}
-            shares = [0.0 if new or name not in local else weight for name in self._sums]
+            is_new = self._is_outdated(local)
+            shares = [0.0 if is_new or name not in local else weight for name in self._sums]
             for (name, view), share in zip(self._sums.items(), shares, strict=True):
+                if name in self._filled:
+                    continue
                 if share:
                     torch.mul(local[name].to(view), weight, out=view)
                 else:
                     view.zero_()
-            header = [bool(new), flag, not weight, weight, *shares]
+            header = [is_new, flag, not weight, weight, *shares]
             self._header.copy_(torch.tensor(header, dtype=self._header.dtype))
-            self._ctx.all_reduce(self._flat)
+            self._exchange()
             is_new, flagged, idle, self.weight, *shares = self._header.tolist()
             if not is_new:
                 break
@@ -76,6 +80,13 @@ class Reducer:
                 has_overflowed = mean.isinf() & (wide * self.weights[name] == mean)
                 own.copy_(own.where(wide.isclose(mean, rounding, 0) | has_overflowed, mean))
 
+    def _is_outdated(self, local: dict[str, Tensor]) -> bool:
+        """Whether all replicas will have to agree on the layout, and sum again."""
+        return any(self._shapes.get(name) != tensor.shape for name, tensor in local.items())
+
+    def _exchange(self) -> None:
+        self._ctx.all_reduce(self._flat)
+
     def _extend_layout(self, local: dict[str, Tensor]) -> None:
         """Agree with the other replicas on a layout that includes everyone's tensors."""
         shapes: dict[str, list[int]] = {}
@@ -91,13 +102,12 @@ class Reducer:
     def _allocate(self, shapes: dict[str, list[int]]) -> None:
         # The layout is checkpointed. Across processes, an element's position decides the order of
         # its sum, so an exact resume needs the same positions.
+        # Parameters come last, so that their end of the buffer can be sent while the rest waits.
+        shapes = dict(sorted(shapes.items(), key=lambda entry: entry[0] in self.model.parameters))
         layout, self._ctx.state[self._key] = Layout(shapes), shapes
-        size, model = layout.size + 4 + len(shapes), self.model
-        self._flat = torch.empty(size, dtype=model.dtype, device=model.device)
-        self._sums, self._header = (
-            layout.views(self._flat[: layout.size]),
-            self._flat[layout.size :],
-        )
+        head, model = 4 + len(shapes), self.model
+        self._flat = torch.empty(head + layout.size, dtype=model.dtype, device=model.device)
+        self._header, self._sums = self._flat[:head], layout.views(self._flat[head:])
         self._shapes = {name: view.shape for name, view in self._sums.items()}
 
 

@@ -1,0 +1,191 @@
+"""Computing with a sharded model: when its weights may be gathered, and what its passes need."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..batch import tensors_in
+from ..checkpoints.shards import Share
+from ..distributed.channel import Channel, JobChannel
+from ..errors import StateError
+from ..models.sharded import from_rows, is_sharded
+from ..runtime.torch_compat import add_gradient_hooks, gradient_hooks
+from .exchange import Exchange
+
+_ATTRIBUTE = "_asynctrain_shards"
+
+
+class Root(nn.Module):
+    """Holds the weights that are in no block, so that they are whole for all of a loss's call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Callable[[], Tensor | None]) -> Tensor | None:
+        return compute()
+
+
+def shards_of(model: nn.Module) -> "Shards | None":
+    return vars(model).get(_ATTRIBUTE)
+
+
+class Shards:
+    """One thread uses it at a time. `root` and `blocks` have been through `fully_shard`."""
+
+    def __init__(self, root: Root, blocks: dict[str, Any], mesh: Any, channel: JobChannel) -> None:
+        self.exchange = Exchange(channel, blocks | {"": root})
+        self.share = Share(channel.rank, channel.size, partial(from_rows, mesh))
+        self.outputs: list[Tensor] = []
+        """What the model has returned to the loss that is being called."""
+        self.reached: set[str] = set()
+        """The parameters that a batch with a weight has given a gradient."""
+        self._root: Any = root
+        self._parameters = dict(root.model.named_parameters())
+        self._watched: set[str] = set()
+        self._is_refused: Callable[[], bool] = lambda: True
+        self._has_the_root = self._has_borrowed_the_root = False
+        self._depth = 0
+        vars(root.model)[_ATTRIBUTE] = self
+        self._set_up(list(blocks.values()), mesh.device_type)
+        for name, module in _outside_the_blocks(root.model, set(blocks.values())):
+            module.register_forward_pre_hook(self._enter, prepend=True)
+            module.register_forward_hook(self._leave, always_call=True)
+            if name in blocks:
+                module.register_forward_pre_hook(partial(self._watch_the_gradients, name))
+
+    def connect(self, channel: Channel) -> None:
+        """For another job of the same processes, once the run that sharded the model has ended."""
+        if (channel.rank, channel.size) != self.share[:2]:
+            raise StateError(
+                f"this model is sharded over {self.share.size} processes, all of which have to "
+                "evaluate it together. Use an Orchestrator that has distributed=True"
+            )
+        self.exchange.channel = cast(JobChannel, channel)
+
+    @contextmanager
+    def computing(self, is_refused: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Let the model be called. Whoever has finished must then `wait_for_the_others`."""
+        before, self._is_refused = self._is_refused, is_refused
+        try:
+            yield
+        finally:
+            self._is_refused = before
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """All processes enter this together, and may then call the model as often as each likes."""
+        with self.computing(), self._with_the_root():
+            self._root.unshard()
+            yield
+            self.exchange.wait_for_the_others()
+
+    @contextmanager
+    def passing(self) -> Iterator[None]:
+        """Wrap the forward and backward passes that all processes make together."""
+        self.reached.clear()
+        with self._with_the_root():
+            yield
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        def with_the_root() -> Tensor:
+            self._watch_the_gradients("", self._root.model)
+            return compute()
+
+        self._root.reshard()  # The last batch may have had no backward pass.
+        try:
+            value: Tensor = self._root(with_the_root)
+        finally:
+            self.outputs.clear()
+        return value
+
+    def backward(self, value: Tensor, contributes: bool) -> None:
+        exchange = self.exchange
+        exchange.is_in_backward, exchange.contributes = True, contributes
+        if exchange.with_gradients:
+            exchange.with_gradients.clear()
+        try:
+            value.backward()
+        finally:
+            exchange.is_in_backward = False
+
+    def _set_up(self, blocks: list[Any], device_type: str) -> None:
+        for index, block in enumerate(blocks):
+            # torch would prefetch by the order of earlier calls, which differs between processes.
+            # On a CPU nothing runs beside the pass, so a prefetch would only take memory.
+            before = index if device_type == "cpu" else max(index - 1, 0)
+            block.set_modules_to_backward_prefetch([blocks[before]])
+        self._root.set_modules_to_backward_prefetch([self._root])
+        for unit in (*blocks, self._root):
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        if hasattr(self._root, "set_reduce_scatter_unused_params"):
+            self._root.set_reduce_scatter_unused_params(True)
+        else:
+            self.exchange.with_gradients = set()
+        with torch.no_grad():  # The first module that is called becomes torch's root.
+            self._root(lambda: None)
+        self._root.reshard()
+
+    @contextmanager
+    def _with_the_root(self) -> Iterator[None]:
+        self._has_the_root = True
+        try:
+            yield
+        finally:
+            self._has_the_root = False
+            self._root.reshard()
+
+    def _enter(self, module: nn.Module, args: object) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        if self._is_refused():
+            raise StateError(
+                "a sharded model can be called only by the loss, the update function, validation "
+                "and evaluate, in which all processes take part. Elsewhere, save a checkpoint and "
+                "load_checkpoint it into a plain model"
+            )
+        if not self._has_the_root:  # An update function has called it outside any loss.
+            self._has_borrowed_the_root = True
+            self._root.unshard()
+
+    def _leave(self, module: nn.Module, args: object, output: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        if self._has_borrowed_the_root:
+            self._has_borrowed_the_root = False
+            self._root.reshard()
+        elif torch.is_grad_enabled() and not self.exchange.is_in_backward:
+            self.outputs += [each for each in tensors_in(output) if each.requires_grad]
+
+    def _watch_the_gradients(self, prefix: str, unit: nn.Module, args: object = None) -> None:
+        """A pass computes with whole parameters of torch's making, which lack the user's hooks."""
+        if prefix in self._watched:
+            return
+        self._watched.add(prefix)
+        for name, parameter in unit.named_parameters(prefix):
+            can_learn = parameter.is_floating_point() or parameter.is_complex()
+            if can_learn and not is_sharded(parameter):
+                add_gradient_hooks(parameter, [("register_hook", partial(self._arrive, name))])
+
+    def _arrive(self, name: str, gradient: Tensor) -> Tensor:
+        if self.exchange.contributes:
+            self.reached.add(name)
+        if self.exchange.with_gradients is not None:
+            self.exchange.with_gradients.add(name)
+        for method, hook in gradient_hooks(self._parameters[name]):
+            if method == "register_hook" and (changed := hook(gradient)) is not None:
+                gradient = changed
+        return gradient
+
+
+def _outside_the_blocks(model: nn.Module, blocks: set[nn.Module]) -> list[tuple[str, nn.Module]]:
+    """The modules that a loss may call directly: all but what lies within a block."""
+    within = {inner for block in blocks for inner in block.modules()} - blocks
+    return [(name, each) for name, each in model.named_modules() if each not in within]

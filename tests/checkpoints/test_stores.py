@@ -1,0 +1,238 @@
+"""Checkpoints under fsspec URLs: on fsspec's store in memory, and on a real S3 server."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from helpers import assert_same, messages, scalar_recipe, stop_at, values
+from stores import Proxy, environment
+from torch import nn
+
+from asynctrain import (
+    CheckpointError,
+    CheckpointSaved,
+    Inbox,
+    Orchestrator,
+    RunStarted,
+    Trainer,
+    list_checkpoints,
+    load_checkpoint,
+    storage,
+)
+from asynctrain.checkpoints import drafts
+from asynctrain.cli import main
+from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
+from asynctrain_plugins import Checkpointer
+
+off_the_loop = asyncio.to_thread
+
+
+def fit(*plugins, steps=3, **options):
+    return Orchestrator(scalar_recipe(), plugins=plugins).fit(
+        values(1, 1, 1), max_steps=steps, **options
+    )
+
+
+async def names(folder):
+    return [each.path.name for each in await off_the_loop(list_checkpoints, folder)]
+
+
+async def files(folder):
+    def find():
+        fs, path = fsspec.url_to_fs(folder)
+        fs.invalidate_cache()
+        return sorted(name.partition("/run/")[2] for name in fs.find(path))
+
+    return await off_the_loop(find)
+
+
+async def put(url, data):
+    await off_the_loop(storage.Url(url).write_bytes, data)
+
+
+async def a_resume_is_exact_and_the_old_are_pruned(folder):
+    def run(*plugins, **options):
+        orchestrator = Orchestrator(tiny_recipe(), seed=0, plugins=plugins)
+        return orchestrator.fit(tiny_data(4), tiny_data(1, seed=1), epochs=3, **options)
+
+    recorder = Recorder(RunStarted, CheckpointSaved)
+    for plugins in ([stop_at(5)], [recorder]):
+        resumed = await run(Checkpointer(folder, best="loss"), *plugins, resume_from=folder)
+    assert_same(resumed.model, (await run()).model)
+    assert str(recorder.events[0].resumed_from) == f"{folder}/step-00000005"
+    best, *kept = sorted(await names(folder))
+    assert best.startswith("best-") and kept == ["step-00000008", "step-00000012"]
+    assert {name.partition("/")[0] for name in await files(folder)} == {best, *kept, drafts.WRITER}
+    model = tiny_recipe().model()
+    await off_the_loop(load_checkpoint, (await off_the_loop(list_checkpoints, folder))[-1], model)
+    assert_same(model, resumed.model)
+    assert await off_the_loop(main, ["inspect", folder + "/"]) == 0
+
+
+async def saves_restores_tickets_and_trainers_take_a_url(folder):
+    inbox = Inbox(batch_size=1)
+    async with Orchestrator(scalar_recipe(), plugins=[Checkpointer(folder)]).open_run(inbox) as run:
+        first = await (await inbox.put(torch.tensor(1.0))).saved()
+        await (await inbox.put(torch.tensor(2.0))).trained()
+        await run.restore(first)
+        copy = await run.save(folder + "-copies")
+    assert (first.name, str(copy)) == ("step-00000001", f"{folder}-copies/step-00000002")
+    async with Trainer(scalar_recipe(), resume_from=copy) as trainer:
+        assert (await trainer.get_model()).w == -1
+        assert (await trainer.save(folder + "-copies")).name == "step-00000002.1"
+
+
+async def damage_is_passed_over_and_an_upload_without_a_manifest_is_not_there(folder):
+    await fit(Checkpointer(folder), steps=6)
+    await put(f"{folder}/step-00000006/state.pt", b"short")
+    await put(f"{folder}/step-00000009/model.safetensors", b"half")
+    await put(f"{folder}/step-00000009/notes.txt", b"mine")
+    with pytest.raises(CheckpointError, match=r"state\.pt has 5 bytes"):
+        await fit(resume_from=f"{folder}/step-00000006")
+    assert await off_the_loop(main, ["inspect", folder]) == 1
+    assert (await fit(Checkpointer(folder), resume_from=folder, steps=9)).model.w == -9
+    assert await names(folder) == ["step-00000006.1", "step-00000009.1"]
+    assert [n for n in await files(folder) if "09/" in n] == ["step-00000009/notes.txt"]
+
+
+async def later_ones_are_set_aside_and_a_forgotten_resume_harms_nobody(folder):
+    orchestrator = Orchestrator(scalar_recipe(), plugins=[Checkpointer(folder, keep=9)])
+    async with orchestrator.open_run(values(1), paused=True) as run:
+        await run.resume()
+        await run.wait()
+    await fit(Checkpointer(folder, keep=9), steps=6, resume_from=folder)
+    writer = await off_the_loop(storage.Url(f"{folder}/{drafts.WRITER}").read_bytes)
+    with pytest.raises(CheckpointError, match="an earlier run"):
+        await fit(Checkpointer(folder))
+    assert await off_the_loop(storage.Url(f"{folder}/{drafts.WRITER}").read_bytes) == writer
+    await fit(Checkpointer(folder), steps=2, resume_from=f"{folder}/step-00000001")
+    aside = [
+        each.step for each in await off_the_loop(list_checkpoints, folder) if each.is_set_aside
+    ]
+    assert aside == [4, 6]
+
+
+async def the_later_of_two_writers_keeps_the_folder(folder):
+    gate, add = Gate(), drafts.StoreDraft.add
+
+    def start(value):
+        return Orchestrator(scalar_recipe()).open_run(values(value), max_steps=1, paused=True)
+
+    async with start(1) as old, start(2) as new:
+        await old.edit(lambda ctx: ctx.model.w.data.fill_(7))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(drafts.StoreDraft, "add", lambda *job: gate.hold() or add(*job))
+            uploading = asyncio.create_task(old.save(folder))
+            await gate.reached()
+        path = await new.save(folder)
+        gate.open()
+        for late in (uploading, old.save(folder)):
+            with pytest.raises(CheckpointError, match="another run has taken over"):
+                await late
+    (only,) = await off_the_loop(list_checkpoints, folder)
+    await off_the_loop(load_checkpoint, only, model := scalar_recipe().model())
+    assert (only.path, model.w) == (path, 0)
+
+
+SUITE = [
+    a_resume_is_exact_and_the_old_are_pruned,
+    saves_restores_tickets_and_trainers_take_a_url,
+    damage_is_passed_over_and_an_upload_without_a_manifest_is_not_there,
+    later_ones_are_set_aside_and_a_forgotten_resume_harms_nobody,
+    the_later_of_two_writers_keeps_the_folder,
+]
+
+
+@pytest.mark.parametrize("case", SUITE)
+async def test_in_memory(case):
+    await case(f"memory://{os.urandom(4).hex()}/run")
+
+
+def in_a_child(children, work, *args):
+    async def live(parent):
+        parent.send(await work(parent, *args))
+        await asyncio.Event().wait()  # fsspec keeps a thread and its sockets for good.
+
+    return children.start(live)
+
+
+def test_on_s3(children, bucket):
+    async def suite(parent):
+        for number, case in enumerate(SUITE):
+            await case(bucket.replace("/run", f"/{number}/run"))
+        with pytest.raises(CheckpointError, match="cannot write checkpoints to s3://absent/run"):
+            await fit(Checkpointer("s3://absent/run"))
+
+    in_a_child(children, suite).recv()
+
+
+def test_a_store_that_is_down_for_a_while_costs_nothing(children, bucket, s3_port):
+    async def work(parent):
+        proxy, dropped = Proxy(s3_port), []
+        os.environ.update(environment(proxy.port))
+        fsspec.get_filesystem_class("s3").retries = 1
+
+        def drop(data):
+            is_ours = data.startswith(b"PUT") and b"step-" in data[:200]
+            return is_ours and len(dropped) < 3 and not dropped.append(data)
+
+        proxy.on_request = drop
+        await fit(Checkpointer(bucket), steps=6)
+        assert len(dropped) == 3 and await names(bucket) == ["step-00000003", "step-00000006"]
+        assert "trying again" in messages(parent.logs)[0]
+        proxy.on_request, storage._BRIEFLY = lambda data: True, 0
+        with pytest.raises(CheckpointError, match=f"cannot use {bucket}"):
+            await fit(resume_from=bucket)  # It must not start afresh.
+
+    in_a_child(children, work).recv()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("megabytes", [0.01, 20, 70, 121])
+def test_a_kill_in_mid_upload_leaves_the_checkpoint_before(children, bucket, s3_port, megabytes):
+    def large():
+        return nn.ParameterList([torch.zeros(()), torch.zeros(30 * 2**20)])
+
+    recipe = scalar_recipe(model=large, loss=lambda model, batch: model[0] * batch.mean())
+
+    def run(steps):
+        orchestrator = Orchestrator(recipe, plugins=[Checkpointer(bucket, keep=1)])
+        return orchestrator.fit(values(1), max_steps=steps, resume_from=bucket)
+
+    async def doomed(parent):
+        proxy, sent = Proxy(s3_port), []
+        os.environ.update(environment(proxy.port))
+        await run(1)
+
+        def count(data):
+            sent.append(len(data))
+            is_manifest = data.startswith(b"PUT") and b"manifest" in data[:200]
+            if sum(sent) > megabytes * 2**20 or is_manifest:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        add = drafts.StoreDraft.add
+        drafts.StoreDraft.add = lambda *job: setattr(proxy, "on_request", count) or add(*job)
+        await run(2)
+
+    async def successor(parent):
+        before = await names(bucket)
+        return before, (await run(3)).model[0].item(), await files(bucket)
+
+    with pytest.raises(EOFError):
+        in_a_child(children, doomed).recv()
+    before, weight, left = in_a_child(children, successor).recv()
+    assert (before, weight) == (["step-00000001"], -3)
+    assert all(name.startswith(("step-00000003/", drafts.WRITER)) for name in left)
+
+
+async def test_an_unknown_store_and_a_url_in_a_path_are_named(tmp_path, logs):
+    with pytest.raises(CheckpointError, match=r"nowhere://me:\*\*\*@host/run.*install"):
+        await fit(Checkpointer("nowhere://me:secret@host/run"))
+    await fit(Checkpointer(tmp_path / Path("s3://bucket/run")))
+    assert "give it as a string" in messages(logs)[0]
+    await fit(Checkpointer(f"file://{tmp_path}/local"))
+    assert (tmp_path / "local/step-00000003").is_dir()
