@@ -12,6 +12,7 @@ test: $(READY) chromium redis
 	$(BIN)/pytest -q -n 2
 
 test-slow: $(READY) fashion-mnist redis
+	$(BIN)/pip install -q -e ".[slow]"
 	$(BIN)/pytest -q -m slow -rP
 
 test-gpu: $(READY)

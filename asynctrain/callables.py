@@ -1,6 +1,7 @@
 """What can be told of a user's function without calling it."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,19 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """It leaves annotations alone, since they may use names that exist only for type checkers."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def accepts(function: Callable[..., Any], *arguments: object) -> bool:
     """Whether `function` can be called so. One whose signature is hidden is trusted."""
     try:
-        inspect.signature(function).bind(*arguments)
+        signature(function).bind(*arguments)
     except TypeError:
         return False
     except ValueError:

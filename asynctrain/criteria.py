@@ -1,6 +1,5 @@
 """The loss of ordinary supervised learning: features through the model, then a criterion."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .batch import Batch, count_rows, describe, map_tensors, on_host
+from .callables import accepts, signature
 from .loss import Loss
 from .metrics import BatchMetrics, Observation, is_metric_object
 
@@ -61,6 +61,17 @@ def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
     if isinstance(inputs, _SEVERAL):
         return model(*inputs, **extra)
     return model(**inputs, **extra) if isinstance(inputs, Mapping) else model(inputs, **extra)
+
+
+def call_on_features(model: Any, batch: Any, has_labels: bool) -> Any:
+    """Call the model on a batch that may have labels in it, as a pair does if it `has_labels`."""
+    if isinstance(batch, Batch):
+        return _forward(model, batch)
+    if isinstance(batch, _SEVERAL) and len(batch) == 2:
+        takes_one = not isinstance(batch[0], Tensor) or accepts(model.forward, batch[0])
+        if takes_one and (has_labels or not accepts(model.forward, *batch)):
+            return call_model(model, batch[0])
+    return call_model(model, batch)
 
 
 class Layouts:
@@ -199,7 +210,7 @@ def _ignored_label(criterion: Any) -> int | None:
 
 @lru_cache(maxsize=64)
 def _takes_mask(kind: Any) -> bool:
-    return "features_mask" in inspect.signature(kind.forward).parameters
+    return "features_mask" in signature(kind.forward).parameters
 
 
 def _units(labels: Any, ignored: int | None = None) -> int:

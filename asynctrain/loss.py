@@ -21,12 +21,13 @@ class Loss:
         value: The loss, as a tensor of one number that gradients flow back from.
         weight: How many units the batch has. Batches and replicas are averaged by this, and a
             batch of weight 0 adds nothing.
-        metrics: Further numbers to report, by name.
+        metrics: Further numbers to report, by name. In place of a number, `(metric, *inputs)` feeds
+            a copy of a torchmetrics object, which scores a whole update, epoch or validation set.
     """
 
     value: Tensor
     weight: float | Tensor
-    metrics: Mapping[str, float | Tensor] = field(default_factory=dict)
+    metrics: Mapping[str, float | Tensor | tuple[Any, ...]] = field(default_factory=dict)
 
 
 LossFunction: TypeAlias = Callable[[Any, Any], Tensor | Loss]
@@ -101,6 +102,21 @@ def _rows(batch: Any, warn: Callable[[str, str], object]) -> int:
         "rows",
     )
     return rows
+
+
+def as_scalars(given: Mapping[str, object]) -> Scalars:
+    """What `record` was given. A tensor on an accelerator stays there, to be read with others."""
+    scalars: Scalars = {}
+    for name, value in given.items():
+        if isinstance(value, Tensor) and value.numel() == 1:
+            scalars[name] = value.item() if value.is_cpu else value.detach().clone()
+        elif isinstance(value, Real):
+            scalars[name] = float(value)
+        else:
+            raise TypeError(f"record takes numbers, and {name}= is {describe(value)}")
+    if taken := scalars.keys() & {"loss", "lr", "grad_norm"}:
+        raise ValueError(f"the name {taken.pop()!r} is taken by the run itself; choose another")
+    return scalars
 
 
 class Means:

@@ -55,7 +55,18 @@ def entries_of(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
     """A loss's metrics, with an Observation for each that comes from a metric object."""
     if isinstance(metrics, BatchMetrics):
         return metrics.entries
-    return {name: getattr(value, "observation", value) for name, value in metrics.items()}
+    return {name: _as_an_entry(name, value) for name, value in metrics.items()}
+
+
+def _as_an_entry(name: str, value: Any) -> Any:
+    if type(value) is tuple and value and is_metric_object(value[0]):
+        return Observation(value[0], map_tensors(value[1:], Tensor.detach))
+    if is_metric_object(value):
+        raise TypeError(
+            f"give the metric object {name!r} its inputs, as in "
+            f"metrics={{{name!r}: (metric, output, labels)}}, and do not call it yourself"
+        )
+    return getattr(value, "observation", value)
 
 
 class Totals:

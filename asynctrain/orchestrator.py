@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Literal
+from typing import Any, Literal, cast
 from weakref import WeakValueDictionary
 
 from torch import nn
 
 from .data.inbox.inbox import Inbox
+from .data.kinds import check_batches
 from .data.source import Batches
 from .distributed.rendezvous import Rank, find_rank
 from .engine.lifecycle import Phase
@@ -19,14 +20,15 @@ from .events.registry import PluginEntry
 from .isolation.host import IsolatedRun
 from .rollouts.rollouts import Rollouts
 from .run import Run
+from .runtime.children.process import check_for_children
 from .runtime.devices import DeviceName
 from .runtime.logs import get_logger
 from .runtime.supervisor import GRACE
 from .storage import PathName
 from .training.recipe import Recipe
 from .training.setup import Setup
-from .validation.evaluation import evaluate
-from .validation.options import Validation, scoring_function
+from .validation.evaluation import evaluate, predict
+from .validation.options import Validation, Validations, as_sets, scoring_function
 
 _trained: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
 
@@ -71,6 +73,8 @@ class Orchestrator:
             raise ValueError(
                 "distributed=True trains in the processes of torchrun; leave out isolation="
             )
+        if isolation == "process":
+            check_for_children('isolation="process"', "leave it out, to train on a thread")
         self._is_isolated = isolation == "process"
         rank = find_rank() if distributed else Rank()
         self._setup = Setup.checked(recipe, replicas, device, threads, plugins, seed, grace, rank)
@@ -78,7 +82,7 @@ class Orchestrator:
     async def fit(
         self,
         train: Batches | Inbox | Rollouts,
-        validation: Batches | Validation | None = None,
+        validation: Validations | None = None,
         *,
         epochs: int | None = None,
         max_steps: int | None = None,
@@ -91,7 +95,8 @@ class Orchestrator:
         Args:
             train: A DataLoader, `Arrays`, `Partitions`, an `Inbox`, `Rollouts`, or any plain or
                 async iterable of batches.
-            validation: Such a source to score at each epoch's end, or a `Validation`.
+            validation: Such a source to score at each epoch's end, a `Validation`, or several of
+                either by name.
             epochs: How many passes to make. None is one or, with `max_steps`, as many as it takes.
             max_steps: The update after which to finish.
             accumulate: How many batches each replica uses for one update.
@@ -116,7 +121,7 @@ class Orchestrator:
     def open_run(
         self,
         train: Batches | Inbox | Rollouts,
-        validation: Batches | Validation | None = None,
+        validation: Validations | None = None,
         *,
         epochs: int | None = None,
         max_steps: int | None = None,
@@ -140,12 +145,12 @@ class Orchestrator:
         return self._open(Plan(self._setup.rank, train, validation, *counts, resume_from), paused)
 
     async def evaluate(
-        self, source: Batches | Validation, *, model: nn.Module | None = None
+        self, source: Validations, *, model: nn.Module | None = None
     ) -> dict[str, float]:
         """Score a copy of `model`, or of the recipe's, on a thread. No plugin takes part.
 
         Args:
-            source: The batches to score, or a `Validation` that has a `score` function.
+            source: The batches to score, a `Validation` with a `score`, or several by name.
             model: The model, such as `result.model`. It is not changed.
 
         Returns:
@@ -154,22 +159,46 @@ class Orchestrator:
         Raises:
             StateError: If the model is in a live run.
         """
-        validation = source if isinstance(source, Validation) else Validation(source)
+        sets = as_sets(source) or {None: Validation(cast(Batches, source))}  # None is refused.
+        self._check_the_model(model, "evaluate is scoring", "score")
+        return await evaluate(self._setup, sets, model)
+
+    def predict(self, source: Batches, *, model: nn.Module | None = None) -> AsyncIterator[Any]:
+        """Give the outputs of a copy of `model`, or of the recipe's, for each batch in turn.
+
+        Use it with `async for`. If you may leave that loop early, wrap this in
+        `contextlib.aclosing`, so that its threads end at once. No plugin takes part.
+
+        Args:
+            source: The batches. Their labels are left out, if they are a `Batch`, or pairs for
+                which the recipe's loss is `supervised` or the model takes only one input.
+            model: The model, such as `result.model`. It is not changed.
+
+        Returns:
+            An async iterator over the outputs, computed in eval mode and without gradients.
+
+        Raises:
+            StateError: If the model is in a live run.
+        """
+        check_batches(source, "prediction")
+        self._check_the_model(model, "predict is using", "use")
+        return predict(self._setup, source, model)
+
+    def _check_the_model(self, model: object, doing: str, verb: str) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a module, such as result.model; got {type(model)}")
         recipe = self._setup.recipe
         if model is None and not isinstance(recipe.model, nn.Module) and id(recipe) in _trained:
             get_logger().warning(
-                "evaluate is scoring a new model from the recipe's function, not the one that was "
-                "trained. To score that, pass model=result.model"
+                f"{doing} a new model from the recipe's function, not the one that was trained. "
+                f"To {verb} that, pass model=result.model"
             )
-        return await evaluate(self._setup, validation, model)
 
     @asynccontextmanager
     async def _open(self, plan: Plan, paused: bool) -> AsyncIterator[Run]:
         setup = self._setup
-        if plan.validation is not None:
-            scoring_function(plan.validation, setup.recipe)  # Before anything is built.
+        for validation in plan.validations.values():
+            scoring_function(validation, setup.recipe)  # Before anything is built.
         engine = (IsolatedRun if self._is_isolated else LocalRun)(setup, plan, paused)
         life = engine.life
         async with life.supervisor.owning(engine.run):

@@ -38,7 +38,7 @@ from .signals import Election, Latch
 from .storage import Location, PathName, locate
 from .training.building import build_replicas
 from .training.rate import Rates
-from .training.recipe import Recipe, optimizer_names, training_function
+from .training.recipe import Recipe, optimizer_names, steps_by_epoch, training_function
 from .training.replica_set import ReplicaSet
 from .training.setup import Setup
 
@@ -84,6 +84,11 @@ class Trainer(Served):
     ) -> None:
         self._resume_from = None if resume_from is None else locate(resume_from)
         self._setup = Setup.checked(recipe, 1, device, threads, plugins, seed, grace, Rank())
+        if any(steps_by_epoch(recipe, name) for name in optimizer_names(recipe)):
+            raise ValueError(
+                'a Trainer has no epochs, so scheduler_interval="epoch" would never step. Leave it '
+                "out, or use an Orchestrator"
+            )
         self._supervisor: Supervisor | None = None
         self._running = Latch()
         self._closing = False
@@ -122,8 +127,10 @@ class Trainer(Served):
         self._requests = Requests(supervisor.changed.ring)
         supervisor.defer(self._refuse_callers)
         rates = Rates(optimizer_names(self._setup.recipe), replicas=1)
-        self._bus = Bus(supervisor, Services(replicas=1, rank=Rank(), rates=rates))
-        supervisor.start(partial(self._serve, rates))
+        steps = [0]
+        services = Services(replicas=1, rank=Rank(), rates=rates, step=lambda: steps[0])
+        self._bus = Bus(supervisor, services)
+        supervisor.start(partial(self._serve, rates, steps))
         try:
             await self._running.wait()
         except BaseException as error:
@@ -232,7 +239,7 @@ class Trainer(Served):
                 "read ctx.model in a hook"
             ) from error
 
-    async def _serve(self, rates: Rates) -> None:
+    async def _serve(self, rates: Rates, steps: list[int]) -> None:
         bus, supervisor = self._bus, self._bus.supervisor
         plugins = PluginSet(supervisor.claims, replicas=1, rank=0)
         await plugins.resolve(self._setup.plugins)
@@ -240,7 +247,7 @@ class Trainer(Served):
         alone, wake = Coordinator(Rank()), supervisor.changed.ring
         folders = Folders(supervisor, writes=True)
         writer = Writer(bus, alone, folders)
-        built = await build_replicas(self._setup, bus, alone, plugins, rates, wake=wake)
+        built = await build_replicas(self._setup, bus, alone, plugins, rates, steps, wake=wake)
         function = training_function(self._setup.recipe)
         replicas = self._replicas = await built[0].worker.thread.run(
             ReplicaSet, built, function, supervisor

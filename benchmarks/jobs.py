@@ -19,6 +19,7 @@ def enter_a_namespace():
     if "IN_A_NAMESPACE" not in os.environ:
         unshare = ["unshare", "--net", *(["--map-root-user"] if os.getuid() else [])]
         os.environ |= {"IN_A_NAMESPACE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # torch would warn that there is no DNS.
         os.execvp("unshare", [*unshare, sys.executable, *sys.argv])
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 

@@ -24,7 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from asynctrain import Orchestrator, PostUpdate, Recipe, hook
 from asynctrain_plugins import Checkpointer, Sharding
 
-WIDTH, BLOCKS, STEPS, ROUNDS = 2500, 16, 3, 3
+WIDTH, BLOCKS, STEPS, ROUNDS = 2500, 16, 3, 2
 BLOCK = 2 * WIDTH * (WIDTH + 1)
 PARAMETERS = BLOCKS * BLOCK
 
@@ -106,7 +106,7 @@ def unsharded():
 
 def peak(function, *args):
     idle, result = resident_mb() * 1e6, function(*args)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle, result[1]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle, *result
 
 
 def in_new_processes(size, function, *args):
@@ -116,11 +116,11 @@ def in_new_processes(size, function, *args):
 
 if __name__ == "__main__":
     enter_a_namespace()
-    whole, _ = in_new_processes(1, unsharded)
+    whole, *_ = in_new_processes(1, unsharded)
     report("The unsharded peak, in MB", [whole / 1e6], form="{:,.0f}")
     for size in (4, 2):
         with tempfile.TemporaryDirectory() as folder:
-            held, sent = in_new_processes(size, ours, folder)
+            held, _, sent = in_new_processes(size, ours, folder)
         target = 0.55 if size == 4 else None
         report(
             f"Against that: the peak of each of {size} processes", [held / whole], at_most=target
@@ -129,9 +129,8 @@ if __name__ == "__main__":
         report("What each sends in a step, against the formula", [sent / size / traffic(size)])
     seconds = []
     for _ in range(ROUNDS):
-        with job(4) as everywhere:
-            order = (ours, by_hand) if len(seconds) % 2 else (by_hand, ours)
-            times = {each: everywhere(each)[0][0] for each in order}
+        order = (ours, by_hand) if len(seconds) % 2 else (by_hand, ours)
+        times = {each: in_new_processes(4, each)[1] for each in order}
         seconds.append((times[by_hand], times[ours]))
     theirs, own = np.array(seconds).T
     report("A step of a hand-written `fully_shard` loop on 4 processes, in seconds", theirs)

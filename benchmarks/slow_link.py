@@ -1,8 +1,9 @@
 """Two processes on a slow link.
 
-Sixteen 1,024-wide layers under SGD at batch 256, with one torch thread in each process. The loopback
-interface of a new network namespace is slowed with `tc` until summing the gradients takes as long as
-the backward pass. A round is 4 steps, after 2 of warm-up. A hook ahead of the plugin turns its overlap off.
+Sixteen 1,024-wide layers under SGD at batch 256, with one torch thread in each process. The
+loopback interface of a new network namespace is slowed with `tc` until summing the gradients takes
+as long as the backward pass. A round is 4 steps, after 2 of warm-up. A hook ahead of the plugin
+turns its overlap off.
 """
 
 import asyncio

@@ -45,7 +45,9 @@ class Collector:
     ) -> None:
         self._parts, self._models, self._describe = parts, models, describe
 
-    def collect(self, elsewhere: Mapping[str, Any] | None = None) -> Contents:
+    def collect(
+        self, elsewhere: Mapping[str, Any] | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> Contents:
         """`elsewhere` has, by the same keys, entries from the parts' twins in another process."""
         weights = {name: each for part in self._models for name, each in part.weights().items()}
         state = {key: part.state_dict() for key, part in self._parts.items()}
@@ -53,7 +55,7 @@ class Collector:
             state[key] |= entries
         state["module_versions"] = getattr(weights["model"], "_metadata", None)
         step, epoch, metrics, revision = self._describe()
-        return Contents(step, epoch, metrics, weights, state, revision)
+        return Contents(step, epoch, metrics, weights, state, revision, metadata)
 
     def check_savable(self) -> None:
         """Raise now what the first save would."""

@@ -19,6 +19,13 @@ def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[
             dict.fromkeys(["rows", "random_after", "last_batch", "accumulate"]) | state["data"]
         )
         state["data"]["epoch"] = contents.epoch
+    if (validation := state.get("validation")) and isinstance(validation["owed"], bool):
+        unscored = [[*each, 0][:3] for each in validation["unscored"]]  # With a revision of 0.
+        named = {
+            "owed": [None] * validation["owed"],
+            "unscored": [[*each, [None]] for each in unscored],
+        }
+        state["validation"] = validation | named
     state["replicas"] = [_defaults(each) | each for each in state["replicas"]]
 
     # The names differ if only one of the saved model and this one is under torch.compile.

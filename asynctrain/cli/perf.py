@@ -60,7 +60,7 @@ def _make_parser() -> argparse.ArgumentParser:
     add("model", "-m", "--model", help="the network")
     add("input_data", "-d", "--inputdata", help="uniform, or 0.01 everywhere")
     add("records", "--records", help="in an epoch, rounded up to whole batches")
-    add("device", "--device", help="auto, cpu, cuda or cuda:N")
+    add("device", "--device", help="auto, cpu, or an accelerator such as cuda:1 or mps")
     add("replicas", "--replicas", help="in this process")
     add("sync", "--sync", help="gradient_averaging, parameter_averaging or parameter_server")
     switches = {

@@ -4,6 +4,7 @@ import io
 import pickle
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..batch import describe
+from ..batch import describe, map_leaves
 from ..errors import Aborted, WorkerError
 from ..runtime.supervisor import Supervisor
 from ..runtime.torch_compat import start_all_gather, start_reduce_scatter
@@ -62,6 +63,8 @@ class JobChannel(Channel):
             dist.PrefixStore(name, store), rank.number, rank.size, _CONNECTING
         )
         self._nccl: Any = None
+        self._on_nccl: Any = None
+        """The last collective that was started there."""
         # Kept here and not in variables, where an error's traceback would hold their sockets open.
         self._under_way: deque[Any] = deque()
 
@@ -71,7 +74,12 @@ class JobChannel(Channel):
 
     def use_nccl(self) -> None:
         store = dist.PrefixStore(f"{self._name}-nccl", self._store)
-        self._nccl = vars(dist)["ProcessGroupNCCL"](store, self.rank, self.size)
+        self._nccl = vars(dist)["ProcessGroupNCCL"](
+            store,
+            self.rank,
+            self.size,
+            dist.default_pg_timeout,  # It heeds no call's own timeout.
+        )
 
     def any_of(self, *flags: object) -> list[bool]:
         votes = torch.tensor([bool(flag) for flag in flags], dtype=torch.int32, device="cpu")
@@ -79,17 +87,37 @@ class JobChannel(Channel):
         return [count > 0 for count in votes.tolist()]
 
     def all_reduce(self, flat: Tensor) -> None:
-        if is_nccl := self._goes_by_nccl(flat):
-            self.any_of(True)  # NCCL would not notice that a peer has gone, and gloo does.
-        group = self._nccl if is_nccl else self._gloo
+        if self._goes_by_nccl(flat):
+            self._start_on_nccl(lambda nccl: nccl.allreduce([flat]))
+            self.finish()
+            return
         buckets = flat.split(_BUCKET_BYTES // flat.element_size())
         options = _patient(dist.AllreduceOptions())
-        self._under_way += [group.allreduce([bucket], options) for bucket in buckets]
-        del group
-        self._wait(is_nccl)
+        if not (flat.is_cpu or flat.is_cuda):  # gloo knows no other device.
+            self.all_reduce(copy := flat.cpu())
+            flat.copy_(copy)
+            return
+        self._under_way += [self._gloo.allreduce([bucket], options) for bucket in buckets]
+        self._wait()
+
+    def finish(self) -> None:
+        """Wait for what has been started on NCCL, which would not notice that a peer has gone.
+
+        The processes vote over gloo until all have finished, and gloo does notice.
+        """
+        work, self._on_nccl = self._on_nccl, None
+        while work is not None:
+            until = time.monotonic() + _PULSE.total_seconds()
+            while not work.is_completed() and time.monotonic() < until:
+                time.sleep(0)
+            if not self.any_of(not work.is_completed())[0]:
+                return
 
     def broadcast_tensor(self, tensor: Tensor, root: int = 0) -> None:
-        if tensor.numel():
+        if not (tensor.is_cpu or tensor.is_cuda):
+            self.broadcast_tensor(copy := tensor.cpu(), root)
+            tensor.copy_(copy)
+        elif tensor.numel():
             options = _patient(dist.BroadcastOptions())
             options.rootRank = root
             self._under_way.append(self._gloo.broadcast([_bytes_of(tensor)], options))
@@ -98,7 +126,7 @@ class JobChannel(Channel):
     def all_gather_into(self, flat: Tensor, own: Tensor) -> None:
         """Fill `flat` with every process's `own`, in order. Under NCCL, it only starts that."""
         if self._goes_by_nccl(flat):
-            start_all_gather(self._nccl, flat, own).wait()  # That orders the streams.
+            self._start_on_nccl(lambda nccl: start_all_gather(nccl, flat, own))
             return
         for root, part in enumerate(flat.chunk(self.size)):  # gloo's own would copy all of it.
             self.broadcast_tensor(part.copy_(own) if root == self.rank else part, root)
@@ -106,7 +134,7 @@ class JobChannel(Channel):
     def reduce_scatter(self, own: Tensor, flat: Tensor) -> None:
         """Fill `own` with this process's stretch of the sum of `flat`, or start that."""
         if self._goes_by_nccl(flat):
-            start_reduce_scatter(self._nccl, own, flat).wait()
+            self._start_on_nccl(lambda nccl: start_reduce_scatter(nccl, own, flat))
             return
         # gloo's own is an all-reduce of a copy, which sends twice as much.
         parts, arrived = flat.chunk(self.size), torch.empty_like(own, device="cpu")
@@ -167,7 +195,11 @@ class JobChannel(Channel):
     def _goes_by_nccl(self, tensor: Tensor) -> bool:
         return tensor.is_cuda and self._nccl is not None
 
-    def _wait(self, is_nccl: bool = False) -> None:
+    def _start_on_nccl(self, start: Callable[[Any], Any]) -> None:
+        self._on_nccl = start(self._nccl)
+        self._on_nccl.wait()  # That has this thread's stream wait, and not the thread.
+
+    def _wait(self) -> None:
         began, works = time.monotonic(), self._under_way
         try:
             while works:
@@ -175,8 +207,8 @@ class JobChannel(Channel):
                     works.popleft().wait()
                     continue
                 self._check_patience(began)
-                with suppress(RuntimeError):  # For NCCL, a timed wait would end the group.
-                    time.sleep(0) if is_nccl else works[0].wait(_PULSE)
+                with suppress(RuntimeError):
+                    works[0].wait(_PULSE)
         except RuntimeError as error:
             why = "another one was killed or cancelled, or has stopped answering"
             with suppress(RuntimeError):
@@ -210,8 +242,12 @@ def _patient(options: Any) -> Any:
 
 
 def _encode(value: object) -> Tensor:
-    torch.save(value, file := io.BytesIO())
+    torch.save(map_leaves(value, _to_the_host), file := io.BytesIO())
     return torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+
+
+def _to_the_host(leaf: object) -> object:
+    return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
 
 def _decode(data: Tensor, like: object) -> Any:

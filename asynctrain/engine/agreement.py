@@ -25,14 +25,16 @@ async def agree_on_the_plan(
             "independent. Use GradientAveraging() or ParameterAveraging(every=10)"
         )
     syncs = [each for each in plugins.members if isinstance(each.entry, Plugin) and each.entry.sync]
-    validation = plan.validation
     own = dict(zip(("epochs", "max_steps", "accumulate"), plan.counts, strict=False)) | {
         "replicas": replicas,
         "the sync plugin and its intervals": [
             (each.name, *sorted({handler.every or 0 for handler in each.handlers}))
             for each in syncs
         ],
-        "validation": validation and {"every": validation.every, "score": bool(validation.score)},
+        "validation": {
+            name: {"every": each.every, "score": bool(each.score), "check": each.check}
+            for name, each in plan.validations.items()
+        },
         "resume_from given": plan.resume_from is not None,
         _DIVIDED: [_outline(source) for source in plan.given],
     }

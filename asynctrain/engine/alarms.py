@@ -38,8 +38,8 @@ class Alarms:
         for owner, handler in self.bus.hooks.timed:
             call = partial(self._while_parked, partial(self._call, owner, handler))
             start(partial(self._every, handler.interval, call))
-        if self.validator.interval is not None:
-            start(partial(self._every, self.validator.interval, self._validate))
+        for name, seconds in self.validator.intervals.items():
+            start(partial(self._every, seconds, partial(self._validate, name)))
         start(self._save_for_the_source)
 
     async def _every(self, seconds: float | None, act: Callable[[], Awaitable[None]]) -> None:
@@ -55,8 +55,8 @@ class Alarms:
         event = StepEnded(step=self.replicas.step, epoch=self.progress.epoch)
         await self.events.call_one(owner, handler, event)
 
-    async def _validate(self) -> None:
-        self.validator.is_due = True
+    async def _validate(self, name: str | None) -> None:
+        self.validator.due.add(name)
         self.parking.interrupt()
 
     async def _save_for_the_source(self) -> None:

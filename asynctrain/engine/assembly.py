@@ -16,7 +16,6 @@ from ..data.progress import DataProgress, measure
 from ..data.source import Source
 from ..data.voting import VotingDispatcher
 from ..distributed.coordinator import Coordinator, make_coordinator
-from ..errors import check_every
 from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..events.scope import Services
@@ -29,7 +28,7 @@ from ..serving.weights import LocalWeights
 from ..storage import Location
 from ..training.building import build_replicas
 from ..training.rate import Rates
-from ..training.recipe import optimizer_names, training_function
+from ..training.recipe import optimizer_names, steps_by_epoch, training_function
 from ..training.replica_set import ReplicaSet
 from ..training.screening import Intake, Verdicts
 from ..training.setup import Setup
@@ -77,10 +76,12 @@ class Assembly:
         )
         self.plugins = PluginSet(supervisor.claims, setup.replicas, setup.rank.number)
         self._folders = Folders(supervisor, writes=not setup.rank.number)
+        self._steps = [0] * len(setup.devices)
         services = Services(
             replicas=setup.replicas,
             rank=setup.rank,
             rates=self.rates,
+            step=partial(self._steps.__getitem__, 0),
             lock_folder=self._folders.reserve,
         )
         self.bus = Bus(supervisor, services)
@@ -94,6 +95,11 @@ class Assembly:
         await bus.start(plugins.members)
         plan.source.tell("ready", bool(bus.hooks.on(CheckpointDue)))
         await agree_on_the_plan(coordinator, plan, plugins, len(setup.devices))
+        if plan.source.is_one_shot and any(steps_by_epoch(setup.recipe, n) for n in self.rates):
+            supervisor.warn_once(
+                'this source has only one epoch, so with scheduler_interval="epoch" the rate will '
+                "not change while it trains"
+            )
         if isinstance(plan.source, RolloutSource):
             plan.source.check(
                 plan.accumulate,
@@ -119,6 +125,7 @@ class Assembly:
             coordinator,
             plugins,
             self.rates,
+            self._steps,
             wake=progress.wake,
             pace=pace,
             intake=self._make_intake(),
@@ -204,23 +211,12 @@ class Assembly:
 
     async def _make_validator(self, replicas: ReplicaSet, writer: Writer) -> Validator:
         plan, coordinator, scorer = self._plan, self.coordinator, None
-        if (validation := plan.validation) is not None:
-            scorer = Scorer(
-                self._supervisor,
-                coordinator,
-                self._setup,
-                validation,
-                plan.sources[1],
-                plan.prefetch,
-            )
+        if plan.validations:
+            sets = (plan.validations, plan.sources[1:], plan.prefetch)
+            scorer = Scorer(self._supervisor, coordinator, self._setup, *sets)
             await scorer.open()
         is_inline = coordinator.needs_consensus
-        policy = Policy(
-            *check_every(None if validation is None else validation.every),
-            in_background=validation is not None and validation.background and not is_inline,
-            is_inline=is_inline,
-            with_a_stand_in=plan.is_steered and not is_inline,
-        )
+        policy = Policy(is_inline=is_inline, with_a_stand_in=plan.is_steered and not is_inline)
         return Validator(scorer, policy, replicas, self.bus, coordinator, writer)
 
     async def _open_the_source(

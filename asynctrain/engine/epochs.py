@@ -90,10 +90,13 @@ class Epochs:
         """Let the replicas run to the next step at which all of them must be parked."""
         replicas, supervisor, epoch = self.replicas, self.bus.supervisor, self.progress.epoch
         before, most = replicas.step, self.plan.max_steps
-        intervals = [self.validator.every, *(h.every for _, h in self.bus.hooks.on(StepEnded))]
+        intervals = [
+            *self.validator.every.values(),
+            *(h.every for _, h in self.bus.hooks.on(StepEnded)),
+        ]
         dispatcher.allow(min([most - before, *(n - before % n for n in intervals if n)]))
         # These may have come since the processes last met.
-        if self.parking.requests or supervisor.pausing or self.validator.is_due:
+        if self.parking.requests or supervisor.pausing or self.validator.due:
             dispatcher.halt()
         await supervisor.together(
             *(
@@ -150,9 +153,13 @@ class Epochs:
         shares = [share for process in everyone for share in process]
         metrics = merge_means(shares, list(replicas.first.optimizers))
         if any(share["totals"] for share in shares):
-            metrics |= await replicas.thread.run(self._score_totals, shares)
+            scores = await replicas.thread.run(self._score_totals, shares)
+            for each in await self.coordinator.all_gather(scores):  # One may have had no batch.
+                metrics |= each
         for replica in replicas.all:
             replica.reports.epoch = None
+            if any(each.schedule.by_epoch for each in replica.optimizers.values()):
+                await replica.worker.thread.run(replica.end_an_epoch)
         self.progress.end_the_epoch()
         self.validator.note_an_epoch()
         self.bus.supervisor.tell("epoch ended", step=replicas.step, epoch=epoch, metrics=metrics)

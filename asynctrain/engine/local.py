@@ -13,6 +13,7 @@ from ..runtime.clock import DATA, SAVING
 from ..training.setup import Setup
 from .assembly import Assembly, Parts, PluginStates
 from .controls import LocalControls
+from .description import describe_the_run
 from .lifecycle import Lifecycle, Phase
 from .plan import Plan
 from .result import Result, read_timings
@@ -78,10 +79,13 @@ class LocalRun:
             epoch=progress.epoch,
             epochs=None if plan.epochs == math.inf else int(plan.epochs),
             total_steps=None if total == math.inf else int(total),
-            validates=plan.validation is not None,
+            validates=bool(plan.validations),
+            validation_sets=tuple(filter(None, plan.validations)),
+            settings=await replicas.thread.run(describe_the_run, self._setup, plan, replicas.first),
             resumed_from=parts.resumed_from,
         )
         await parts.events.emit(started)
+        await parts.validator.check()
         parts.validator.start()
         parts.alarms.start()
 

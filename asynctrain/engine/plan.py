@@ -11,7 +11,7 @@ from ..rollouts.players import LocalPlayers
 from ..rollouts.rollouts import Rollouts
 from ..rollouts.source import RolloutSource
 from ..storage import PathName, locate
-from ..validation.options import Validation, source_of
+from ..validation.options import Validations, as_sets, source_of
 
 
 class Plan:
@@ -21,7 +21,7 @@ class Plan:
         self,
         rank: Rank,
         train: Batches | Inbox | Rollouts | Source,
-        validation: Batches | Validation | None,
+        validation: Validations | None,
         epochs: int | None,
         max_steps: int | None,
         accumulate: int,
@@ -54,21 +54,18 @@ class Plan:
         endless = source.read_by == "task" and epochs is None and not source.has_state
         self.goes_on = source.is_one_shot or endless
         """Whether this is a stream that a resumed run takes up, even if it had ended before."""
-        if validation is not None and not isinstance(validation, Validation):
-            validation = Validation(validation)
-        self.validation = validation
-        self.sources = [source, *([source_of(validation, rank)] if validation else [])]
-        self.given = [train, *([validation.source] if validation else [])]
+        sets = self.validations = as_sets(validation)
+        self.sources = [source, *(source_of(name, each, rank) for name, each in sets.items())]
+        self.given = [train, *(each.source for each in sets.values())]
         """What the user gave for each of the `sources`, before it was divided among processes."""
-        for each, given in zip(self.sources, self.given, strict=True):
-            # A job's process may rightly have an empty share.
+        for each in self.sources:  # A job's process may rightly have an empty share.
             if rank == Rank() and each.read_by == "replica" and each.length() == 0:
                 raise each.emptiness()
-            is_read_again = validation and (self.epochs > 1 or validation.every)
-            if each is not source and each.is_one_shot and is_read_again:
+        for each, options in zip(self.sources[1:], sets.values(), strict=True):
+            if each.is_one_shot and (self.epochs > 1 or options.every or options.check):
                 raise ValueError(
-                    f"the validation source is read again for each score, and a "
-                    f"{type(given).__name__} is used up after one pass. Pass a list, a "
+                    f"{each.name} is read again for each score, and a "
+                    f"{type(options.source).__name__} is used up after one pass. Pass a list, a "
                     "DataLoader or an object with __iter__ or __aiter__"
                 )
 

@@ -12,7 +12,7 @@ from ..checkpoints.writer import Writer
 from ..distributed.coordinator import Coordinator
 from ..errors import CheckpointError
 from ..events.bus import Bus
-from ..events.scope import SaveRequest
+from ..events.scope import SaveOptions, SaveRequest
 from ..models.base import Weights
 from ..runtime.clock import SAVING
 from ..signals import Election
@@ -51,7 +51,7 @@ class Saver:
     ) -> None:
         self.last_saved: tuple[int, ...] | None = None
         self._tell, self._for_a_resume = tell, set[Location]()
-        self.put_off: list[tuple[Location, Weights, Outcome | None]] = []
+        self.put_off: list[tuple[Location, SaveOptions, Outcome | None]] = []
         self._collector, self._writer, self._replicas = collector, writer, replicas
         self._bus, self._coordinator = bus, coordinator
         self._reporting, self._plugins_elsewhere = reporting or anyio.Lock(), plugins_elsewhere
@@ -61,14 +61,14 @@ class Saver:
         if request.is_for_a_resume:
             self._for_a_resume.add(path)
         if request.after_hooks:
-            self.put_off.append((path, request.weights, None))
+            self.put_off.append((path, request.options, None))
         else:
-            await self._save(path, request.weights, fatal=True)
+            await self._save(path, request.options, fatal=True)
         return path
 
     async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
         path = await self._new_path(folder)
-        outcome.nominate((path, await self._save(path, weights, fatal=False)))
+        outcome.nominate((path, await self._save(path, SaveOptions(weights), fatal=False)))
 
     async def drain(self) -> None:
         """Wait until what has been copied is on disk."""
@@ -82,7 +82,7 @@ class Saver:
         return await self._writer.new_path(folder, "step", self._replicas.step)
 
     async def _save(
-        self, path: Location, weights: Weights, *, fatal: bool
+        self, path: Location, options: SaveOptions, *, fatal: bool
     ) -> Election[Exception | None]:
         with self._replicas.track.doing(SAVING):
             await self._writer.make_room("step")
@@ -90,8 +90,8 @@ class Saver:
             async with self._reporting:
                 await self._bus.settle()
                 plugins = await self._plugins_elsewhere() if self._plugins_elsewhere else {}
-                collect = partial(self._collector.collect, {"plugins": plugins})
-                if weights == "trainable":
+                collect = partial(self._collector.collect, {"plugins": plugins}, options.metadata)
+                if options.weights == "trainable":
                     collect = partial(self._replicas.without_the_base, collect)
                 thread = self._replicas.thread
                 if path not in self._for_a_resume:
@@ -110,23 +110,25 @@ class CollectiveSaver(Saver):
         return await super().from_a_hook(request._replace(after_hooks=True))
 
     async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
-        self.put_off.append((await self._new_path(folder), weights, outcome))
+        self.put_off.append((await self._new_path(folder), SaveOptions(weights), outcome))
 
     async def catch_up(self) -> None:
         coordinator, asked, self.put_off = self._coordinator, self.put_off, []
         if not (await coordinator.any_of(asked))[0]:
             return
         everyone = await coordinator.all_gather(
-            [(os.fspath(path.parent), weights, bool(caller)) for path, weights, caller in asked]
+            [(os.fspath(path.parent), *options, bool(caller)) for path, options, caller in asked]
         )
         wishes = [wish for theirs in everyone for wish in theirs]
         for folder in dict.fromkeys(wish[0] for wish in wishes):
             own = [(path, caller) for path, _, caller in asked if os.fspath(path.parent) == folder]
-            _, kinds, has_a_caller = zip(*(w for w in wishes if w[0] == folder), strict=True)
-            path = own[0][0] if own else await self._new_path(folder)
-            written = await self._save(
-                path, "all" if "all" in kinds else "trainable", fatal=not all(has_a_caller)
+            _, kinds, metadata, has_a_caller = zip(
+                *(w for w in wishes if w[0] == folder), strict=True
             )
+            path = own[0][0] if own else await self._new_path(folder)
+            weights: Weights = "all" if "all" in kinds else "trainable"
+            options = SaveOptions(weights, next(filter(None, metadata), None))
+            written = await self._save(path, options, fatal=not all(has_a_caller))
             if any(has_a_caller):
                 error = await written.wait()
                 name, why = (

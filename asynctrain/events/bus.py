@@ -56,7 +56,7 @@ class Bus:
         self._start_listeners()
         early, self._early = self._early or [], None
         for event in early:  # Published by lifespans, before anybody listened.
-            self.publish(event)
+            self.send(event)
         scope = self.scope(thread, supervisor.clock["published events"])
         supervisor.start_worker(partial(self._serve_published, scope))
 
@@ -97,6 +97,10 @@ class Bus:
             raise TypeError(
                 f"only the run sends {type(event).__name__}; publish a type of your own"
             )
+        self.send(event)
+
+    def send(self, event: object) -> None:
+        """Publish an event of any type."""
         if len(self._published) >= CAPACITY:
             raise StateError(f"{CAPACITY} published events are waiting for hooks; publish fewer")
         if self._early is not None:

@@ -82,6 +82,17 @@ class Context(Protocol):
             StateError: If thousands of published events are still waiting for their hooks.
         """
 
+    def record(self, **scalars: float | Tensor) -> None:
+        """Have every logger and tracker write these numbers.
+
+        In a hook on PreUpdate or GradientsReady they join that update's metrics. Anywhere else they
+        are sent at once, as a `Recorded` event.
+
+        Raises:
+            TypeError: If a value is not a number, or a tensor of one.
+            ValueError: If a name is "loss", "lr" or "grad_norm".
+        """
+
     async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
         """Call `function` off the loop: on the replica's thread, where there is one."""
 
@@ -103,13 +114,18 @@ class Context(Protocol):
     # In hooks on run-wide events, and on ValidationEnded.
 
     async def save(
-        self, folder: str | PathLike[str], *, after_hooks: bool = False, weights: Weights = "all"
+        self,
+        folder: str | PathLike[str],
+        *,
+        after_hooks: bool = False,
+        weights: Weights = "all",
+        metadata: Mapping[str, Any] | None = None,
     ) -> Location:
         """Copy the run's state now, write it in the background, and return where it will be.
 
         With `after_hooks` the copy is made once this event's other hooks have run too. On
         ValidationEnded, only the scored weights are saved. A write that fails ends the run.
-        `weights="trainable"` leaves out the frozen base.
+        `weights="trainable"` leaves out the frozen base, and `metadata` is JSON of your own.
         """
 
     # In hooks on a replica's events.

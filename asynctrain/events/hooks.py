@@ -37,6 +37,12 @@ class Hooks:
         (self._all if handler.interval is None else self.timed).append((owner, handler))
         self._by_kind.clear()
 
+    def were_called(self) -> dict[str, bool]:
+        """For each hook, by name. One with several decorators counts once."""
+        handlers = [handler for _, handler in (*self._all, *self.timed)]
+        called = {handler.name for handler in handlers if handler.was_called}
+        return {handler.name: handler.name in called for handler in handlers}
+
     def on(self, kind: type) -> list[tuple[Registered, Handler]]:
         if kind not in self._by_kind:
             self._by_kind[kind] = [h for h in self._all if issubclass(kind, h[1].interest.kinds)]
@@ -53,7 +59,7 @@ class Hooks:
         for owner, handler in [only] if only else self.on(type(event)):
             if not (only or handler.is_due(event)):
                 continue
-            ctx = scope[owner]
+            ctx, handler.was_called = scope[owner], True
             if handler.is_async:
                 waiting.append((handler, ctx))
                 continue

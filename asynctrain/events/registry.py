@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
-from ..callables import accepts, is_async
+from ..callables import accepts, is_async, signature
 from ..errors import check_every
 from ..runtime.clock import SYNC
 from .plugin import Declared, Interest, Plugin
@@ -55,6 +55,7 @@ class Handler:
             raise TypeError(
                 f"{self.name} has a timedelta as every=, which only @hook(StepEnded) takes"
             )
+        self.was_called = False
         self._occurrences = itertools.count(1)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(
@@ -63,7 +64,7 @@ class Handler:
         if not accepts(function, "event", "ctx"):
             first = "self, " if isinstance(owner, Plugin) else ""
             raise TypeError(
-                f"{self.name} takes {inspect.signature(function)}, but is called with an event "
+                f"{self.name} takes {signature(function)}, but is called with an event "
                 f"and a context; write `def {name.rpartition('.')[2]}({first}event, ctx)`"
             )
 
@@ -130,7 +131,7 @@ def _register(entry: object) -> Registered:
         handlers = [Handler(owner, name, entry.function, each) for each in entry.interests]
         return Registered(name, entry, handlers)
     if isinstance(entry, type) and issubclass(entry, Plugin):
-        needed = [n for n, p in inspect.signature(entry).parameters.items() if p.default is p.empty]
+        needed = [n for n, p in signature(entry).parameters.items() if p.default is p.empty]
         raise TypeError(
             f"{entry.__name__} needs arguments; pass an instance, as in "
             f"plugins=[{entry.__name__}({', '.join(needed)})]"

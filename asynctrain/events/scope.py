@@ -1,14 +1,16 @@
 """The `Context` that plugins get where no replica is theirs, and the base of the others."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..distributed.rendezvous import Rank
 from ..errors import StateError
+from ..loss import as_scalars
 from ..models.base import Weights, check_weights
 from ..models.snapshot import Snapshot
 from ..runtime.clock import Track
@@ -17,21 +19,28 @@ from ..runtime.supervisor import Supervisor
 from ..storage import Location
 from .context import Context
 from .registry import Handler, Registered
-from .types import CheckpointDue
+from .types import CheckpointDue, Recorded
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
 T = TypeVar("T")
 
+_MAX_METADATA = 100_000
+
 
 Folder: TypeAlias = str | PathLike[str]
+
+
+class SaveOptions(NamedTuple):
+    weights: Weights = "all"
+    metadata: dict[str, Any] | None = None
 
 
 class SaveRequest(NamedTuple):
     folder: Folder
     after_hooks: bool
-    weights: Weights
+    options: SaveOptions
     is_for_a_resume: bool
     """Whether its plugin keeps the run's checkpoints, and not merely copies of them."""
 
@@ -52,6 +61,7 @@ class Services:
     replicas: int
     rank: Rank
     rates: RateControl
+    step: Callable[[], int]
     lock_folder: Callable[[Folder], Awaitable[None]] | None = None
     forward: Callable[[object], None] = lambda event: None
     """Takes a published event to the hooks that are in another process."""
@@ -62,6 +72,8 @@ class Publisher(Protocol):
     services: Services
 
     def publish(self, event: object) -> None: ...
+
+    def send(self, event: object) -> None: ...
 
 
 class PluginContext:
@@ -131,9 +143,15 @@ class PluginContext:
         await self._bus.services.lock_folder(folder)
 
     async def save(
-        self, folder: Folder, *, after_hooks: bool = False, weights: Weights = "all"
+        self,
+        folder: Folder,
+        *,
+        after_hooks: bool = False,
+        weights: Weights = "all",
+        metadata: Mapping[str, Any] | None = None,
     ) -> Location:
         check_weights(weights)
+        options = SaveOptions(weights, None if metadata is None else _as_json(metadata))
         if self._save is None:
             raise StateError(
                 "ctx.save needs every replica parked: use it in a @hook on RunStarted, "
@@ -141,13 +159,21 @@ class PluginContext:
                 "ValidationEnded"
             )
         keeps = any(CheckpointDue in each.interest.kinds for each in self._owner.handlers)
-        return await self._save(SaveRequest(folder, after_hooks, weights, keeps))
+        return await self._save(SaveRequest(folder, after_hooks, options, keeps))
 
     def stop(self, message: str = "") -> None:
         self._bus.supervisor.stop(message or f"stopped by {self._owner.name}")
 
     def publish(self, event: object) -> None:
         self._bus.publish(event)
+
+    def record(self, **scalars: float | Tensor) -> None:
+        metrics = {name: float(value) for name, value in as_scalars(scalars).items()}
+        step = getattr(self.event, "step", None)
+        step = self._bus.services.step() if step is None else step
+        self._bus.send(
+            Recorded(step=step, metrics=metrics, replica=getattr(self.event, "replica", 0))
+        )
 
     async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
         return await self.thread.run(function, *args)
@@ -159,6 +185,19 @@ class PluginContext:
                 "PostUpdate, TrainerStarted or TrainerEnded"
             )
         raise AttributeError(f"Context has no attribute {name!r}")
+
+
+def _as_json(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, as it will be read back."""
+    try:
+        text = json.dumps(dict(metadata), allow_nan=False, indent=2)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"metadata must be a dict that JSON can hold: {error}") from None
+    if len(text) > _MAX_METADATA:
+        raise ValueError(
+            f"metadata is {len(text):,} bytes of JSON, and {_MAX_METADATA:,} is the most"
+        )
+    return dict(json.loads(text))
 
 
 class Scope(dict[Registered, PluginContext]):

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from ..storage import Location
+
+Setting: TypeAlias = str | int | float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,7 @@ class PostUpdate(UpdateEvent):
 
     With named optimizers, `metrics` has "critic/loss" and so on. `loss`, `weight` and `lr` are
     then those of the first in the recipe that was used, and `skipped` is true if any step was.
+    `grad_norm` is the norm before clipping, of the first optimizer that has a `clip_norm`.
     """
 
     loss: float
@@ -52,6 +55,7 @@ class PostUpdate(UpdateEvent):
     metrics: Mapping[str, float] = field(default_factory=dict)
     lr: float
     skipped: bool
+    grad_norm: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +86,7 @@ class RunStarted(Event):
     """Training is about to begin. `epochs` and `total_steps` are None where not known ahead.
 
     `step` and `epoch` are 0, unless the run has resumed from the checkpoint `resumed_from`.
+    `validation_sets` are the names of several, and `settings` describe the run for a tracker.
     """
 
     step: int
@@ -90,6 +95,8 @@ class RunStarted(Event):
     total_steps: int | None
     validates: bool
     resumed_from: Location | None = None
+    validation_sets: tuple[str, ...] = ()
+    settings: Mapping[str, Setting] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +177,18 @@ class ValidationEnded(Event):
     epoch: int
     metrics: Mapping[str, float]
     revision: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recorded(Event):
+    """Scalars from `ctx.record`, where there was no update under way whose metrics could have them.
+
+    `step` is that of the event that the handler was called for, or else the run's.
+    """
+
+    step: int
+    metrics: Mapping[str, float]
+    replica: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -123,14 +123,20 @@ class IsolatedRun:
         self._setup, self._plan, self._supervisor = setup, plan, self.life.supervisor
         child = self._child = _Child(self.life)
         forward = partial(child.tell, "publish")
-        services = Services(replicas=setup.replicas, rank=setup.rank, rates=child, forward=forward)
+        services = Services(
+            replicas=setup.replicas,
+            rank=setup.rank,
+            rates=child,
+            step=lambda: child.step,
+            forward=forward,
+        )
         self.bus = Bus(self._supervisor, services)
         self._plugins = PluginSet(self._supervisor.claims, setup.replicas, 0)
         self._thread = self._supervisor.executor("isolation")
         self._waiter = self._supervisor.executor("child")
         self._copied: list[Registered] = []
         self._outlets: dict[str, Outlet] = {
-            source.role: Outlet(source)
+            source.name: Outlet(source)
             for source in plan.sources
             if isinstance(source, AsyncStream)
         }
@@ -286,7 +292,7 @@ class IsolatedRun:
                 unpack_result, outcome.result, self._setup.recipe, self._supervisor.name
             )
             await self._thread.run(load_state_dicts, self._copied, outcome.plugins)
-            outlet = self._outlets.get("training")
+            outlet = self._outlets.get(self._plan.source.name)
             late = [] if outlet is None else outlet.in_transit(outcome.received)
             self._child.result = dataclasses.replace(result, unconsumed=result.unconsumed + late)
             self._child.step, self.life.is_finished = result.steps, result.reason == "finished"
@@ -333,8 +339,8 @@ class IsolatedRun:
             await self.bus.settle()
         return await self._thread.run(self._plugins.state_dict)
 
-    async def on_next_batch(self, role: str, afresh: bool) -> tuple[list[Any], Any]:
-        return await self._outlets[role].next(afresh)
+    async def on_next_batch(self, name: str, afresh: bool) -> tuple[list[Any], Any]:
+        return await self._outlets[name].next(afresh)
 
     async def on_inbox_call(self, name: str, *args: Any) -> Any:
         return await inbox.answer(self._ledger(), self._thread, name, *args)
@@ -348,11 +354,11 @@ class IsolatedRun:
     async def on_stop_playing(self) -> None:
         await self._players.stop()
 
-    def on_source_epoch(self, role: str, epoch: int) -> None:
-        self._outlets[role].source.set_epoch(epoch)
+    def on_source_epoch(self, name: str, epoch: int) -> None:
+        self._outlets[name].source.set_epoch(epoch)
 
-    def on_source_state(self, role: str, state: Any) -> None:
-        source: Any = self._outlets[role].source.batches
+    def on_source_state(self, name: str, state: Any) -> None:
+        source: Any = self._outlets[name].source.batches
         source.load_state_dict(state)
 
     def on_log(self, level: str, entry: dict[str, Any]) -> None:

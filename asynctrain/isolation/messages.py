@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from ..checkpoints.weights import fitted, weights_of
@@ -25,6 +24,7 @@ from ..training.setup import Setup
 from ..validation.options import Validation
 from .inbox import InboxHandle
 from .rollouts import RolloutsHandle
+from .settings import apply_settings, read_settings
 from .streams import Handle, Inlet, OneShotInlet, Outlet
 
 Status = tuple[int, int, Mapping[Name, float], str | None]
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     resume_from: Location | None
     paused: bool
     host_has_state: bool
-    torch_settings: tuple[torch.dtype, int, bool, bool, str]
+    settings: dict[str, Any]
 
 
 class Outcome(NamedTuple):
@@ -65,8 +65,8 @@ def pack_request(
             return InboxHandle(source.collate, source.batch_size)
         if isinstance(source, RolloutSource):
             return RolloutsHandle(source.workers, source.max_staleness)
-        if source.role in outlets:
-            return outlets[source.role].handle()
+        if source.name in outlets:
+            return outlets[source.name].handle()
         if source.is_one_shot:
             raise TypeError(
                 f'{source.name} is a {type(source.batches).__name__}, which isolation="process" '
@@ -74,9 +74,11 @@ def pack_request(
             )
         return given
 
-    validation = plan.validation
-    train, held_out, *_ = *map(what_to_send, plan.sources, plan.given), None
-    options = validation and {k: v for k, v in vars(validation).items() if k != "source"}
+    train, *held_out = map(what_to_send, plan.sources, plan.given)
+    options = {
+        name: {k: v for k, v in vars(each).items() if k != "source"}
+        for name, each in plan.validations.items()
+    }
     copied = dataclasses.replace(setup, plugins=tuple(owner.entry for owner in plugins))
     try:
         # In one piece, so that what they share, such as a model, is still shared there.
@@ -84,27 +86,15 @@ def pack_request(
     except Exception:
         named = {f"the recipe's {name}": part for name, part in vars(setup.recipe).items()}
         named |= {f"the plugin {owner.name}": owner.entry for owner in plugins}
-        named |= {"the training source": train, "the validation source": held_out}
+        named |= zip([each.name for each in plan.sources], [train, *held_out], strict=True)
         for name, part in (named | {"the validation's score": options}).items():
             pack_named(name, part)
         raise
-    settings = (
-        torch.get_default_dtype(),
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-        torch.get_float32_matmul_precision(),
-    )
-    return Request(parts, plan.counts, plan.resume_from, paused, host_has_state, settings)
+    return Request(parts, plan.counts, plan.resume_from, paused, host_has_state, read_settings())
 
 
 def unpack_request(request: Request, connection: Connection) -> tuple[Setup, Plan]:
-    dtype, threads, deterministic, warn_only, precision = request.torch_settings
-    torch.set_default_dtype(dtype)
-    torch.set_num_threads(threads)
-    torch.set_float32_matmul_precision(precision)
-    if deterministic:
-        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    apply_settings(request.settings)
 
     def source(sent: Any) -> Any:
         if isinstance(sent, InboxHandle | RolloutsHandle):
@@ -114,7 +104,11 @@ def unpack_request(request: Request, connection: Connection) -> tuple[Setup, Pla
         return (OneShotInlet if sent.is_one_shot else Inlet)(connection, sent)
 
     setup, train, held_out, options = unpack_named(*request.parts)
-    validation = None if options is None else Validation(source(held_out), **options)
+    sets = {
+        name: Validation(source(sent), **own)
+        for sent, (name, own) in zip(held_out, options.items(), strict=True)
+    }
+    validation = sets.get(None, sets or None)
     return setup, Plan(setup.rank, source(train), validation, *request.counts, request.resume_from)
 
 

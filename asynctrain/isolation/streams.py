@@ -12,7 +12,7 @@ from ..runtime.children.connection import Connection
 class Handle(NamedTuple):
     """Sent in a stream's place."""
 
-    role: str
+    name: str
     is_one_shot: bool
     has_state: bool
     state: Any
@@ -30,7 +30,7 @@ class Outlet:
 
     def handle(self) -> Handle:
         source = self.source
-        return Handle(source.role, source.is_one_shot, source.has_state, source.saved_state())
+        return Handle(source.name, source.is_one_shot, source.has_state, source.saved_state())
 
     async def next(self, afresh: bool) -> tuple[list[Any], Any]:
         """One batch, or none at the end, and the source's state after it."""
@@ -62,7 +62,7 @@ class Inlet:
     def __init__(self, connection: Connection, handle: Handle) -> None:
         self.received = 0
         self._connection = connection
-        self._role = handle.role
+        self._name = handle.name
         self._state = handle.state
         self._afresh = False
         if handle.has_state:
@@ -70,7 +70,7 @@ class Inlet:
             self.load_state_dict = self._load
 
     def set_epoch(self, epoch: int) -> None:
-        self._connection.tell("source_epoch", self._role, epoch)
+        self._connection.tell("source_epoch", self._name, epoch)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         self._afresh = True
@@ -78,7 +78,7 @@ class Inlet:
 
     async def next(self) -> Any:
         afresh, self._afresh = self._afresh, False
-        batches, self._state = await self._connection.ask("next_batch", self._role, afresh)
+        batches, self._state = await self._connection.ask("next_batch", self._name, afresh)
         if not batches:
             raise StopAsyncIteration
         self.received += 1
@@ -86,7 +86,7 @@ class Inlet:
 
     def _load(self, state: Any) -> None:
         self._state = state
-        self._connection.tell("source_state", self._role, state)
+        self._connection.tell("source_state", self._name, state)
 
 
 class _Pass:

@@ -76,6 +76,14 @@ def copy_model(
     return Copy(twin, followed or loss)
 
 
+def with_twins(
+    function: Callable[..., Any], model: nn.Module, twins: dict[int, Any]
+) -> Callable[..., Any]:
+    """A function like this one, which has the `twins` in place of the objects with those ids."""
+    follower = _Follower(held_by([function], model), Globals(set()), twins)
+    return cast(Callable[..., Any], follower.copy_of(function))
+
+
 class _Copier(Memo):
     def __init__(
         self,

@@ -71,23 +71,29 @@ def estimate(settings: Settings) -> tuple[int, int]:
 
 
 def reset_peak(where: torch.device) -> None:
-    if where.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(where)
+    if _counts_its_memory(where):
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats(where)
     elif sys.platform == "linux":
         with suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak(where: torch.device) -> int:
-    """Return the peak bytes of a GPU's tensors, or on the CPU those of the whole process."""
-    if where.type == "cuda":
-        return torch.cuda.max_memory_allocated(where)
+    """Return the peak bytes of a GPU's tensors, or else the whole process's, or 0 if unknown."""
+    if _counts_its_memory(where):
+        return torch.accelerator.max_memory_allocated(where)
     if sys.platform == "linux":  # Unlike getrusage, this can be reset, and is not inherited.
         return _kilobytes("/proc/self/status", "VmHWM")
-    import resource
-
+    try:
+        import resource
+    except ImportError:  # On Windows.
+        return 0
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _counts_its_memory(where: torch.device) -> bool:
+    return hasattr(torch.get_device_module(where), "max_memory_allocated")
 
 
 def _available() -> float:

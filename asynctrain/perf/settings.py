@@ -29,7 +29,7 @@ class Settings:
         model: "inception_v1", "inception_v2", "vgg16" or "vgg19".
         input_data: "random" for uniform inputs, or "constant" for 0.01 everywhere.
         records: The records in one epoch, which are rounded up to whole batches.
-        device: "auto", "cpu", "cuda" or "cuda:N".
+        device: "auto", "cpu", or an accelerator such as "cuda:1" or "mps".
         replicas: The number of replicas in this process.
         sync: The entry-point name of a sync plugin. With several replicas, it defaults to
             "gradient_averaging".

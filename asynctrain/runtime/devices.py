@@ -1,6 +1,7 @@
-"""Where a worker computes: its torch threads, and on CUDA its streams and copies."""
+"""Where a worker computes: its torch threads, and on an accelerator its streams and copies."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from ..batch import map_tensors, send_with_twin, tensors_in
+from .torch_compat import FiniteCheck
 
 DeviceName: TypeAlias = str | torch.device
 
 _thread_default = threading.Lock()
 _counted = threading.local()
+_idle_streams: defaultdict[torch.device, list[tuple[Any, Any]]] = defaultdict(list)
 
 
 def set_thread_count(count: int | None, sharers: int) -> None:
@@ -46,27 +49,63 @@ def check_devices(
             f"device lists {len(names)} devices for {replicas} replica(s); give one device, or "
             f"one per replica with replicas={len(names)}"
         )
-    for name in map(str, names):
-        kind, colon, index = name.partition(":")
-        if name != "auto" and (kind not in ("cpu", "cuda") or (colon and not index.isdecimal())):
-            raise ValueError(f'device must be "auto", "cpu", "cuda" or "cuda:N"; got {name!r}')
-    # The current GPU is the calling thread's, which a replica's thread would not see.
-    current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cuda:0"
-    return [current if name == "cuda" and not spread else name for name in map(str, names)]
+    return [_check_name(str(name), spread) for name in names]
+
+
+def _check_name(name: str, spread: bool) -> str:
+    if name == "auto":
+        return name
+    try:
+        kind = torch.device(name).type
+    except RuntimeError:
+        kind = "meta"
+    if kind == "meta":
+        raise ValueError(
+            'device must be "auto", "cpu", or an accelerator such as "cuda", "cuda:1", "mps" or '
+            f'"xpu"; got {name!r}'
+        )
+    if kind == "cpu" or name != kind or spread:
+        return name
+    # The current device is the calling thread's, which a replica's thread would not see.
+    backend = getattr(torch, kind, None)
+    is_initialized = getattr(backend, "is_initialized", bool)()
+    return f"{kind}:{torch.accelerator.current_device_index() if is_initialized else 0}"
 
 
 def open_device(name: str, replica: int = 0) -> "Device":
-    """With "auto", replicas are spread over the GPUs, if there are any. So they are by "cuda"."""
-    gpus = 0 if name.startswith("cpu") else torch.cuda.device_count()
-    if name.startswith("cpu") or (name == "auto" and not (gpus and torch.cuda.is_available())):
+    """A name without a number spreads the replicas over such devices. "auto" takes only CUDA's."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.device_count() and torch.cuda.is_available() else "cpu"
+    if (where := torch.device(name)).type == "cpu":
         return Device()
-    index = int(name.partition(":")[2] or replica % max(gpus, 1))
-    if index >= gpus:
+    present = torch.accelerator.current_accelerator()
+    count = _count_devices(where.type) if present and present.type == where.type else 0
+    index = replica % max(count, 1) if where.index is None else where.index
+    if index >= count:
         raise ValueError(
-            f'device="{name}" is not on this machine, where torch sees {gpus} GPU(s); '
+            f'device="{name}" is not on this machine, where torch sees {count} such GPU(s); '
             'use device="auto" or device="cpu"'
         )
-    return CudaDevice(index)
+    where = torch.device(where.type, index)
+    return (
+        WithStreams(where)
+        if hasattr(torch.get_device_module(where), "Stream")
+        else Accelerator(where)
+    )
+
+
+def _count_devices(kind: str) -> int:
+    return torch.accelerator.device_count() if torch.get_device_module(kind).is_available() else 0
+
+
+def finish_work_on(where: torch.device) -> None:
+    """Wait for what this thread has asked of a device."""
+    if where.type != "cpu":
+        backend = torch.get_device_module(where)
+        if hasattr(backend, "Stream"):
+            backend.current_stream(where).synchronize()
+        elif hasattr(backend, "synchronize"):
+            backend.synchronize()
 
 
 class Staged(NamedTuple):
@@ -84,8 +123,7 @@ class Device:
     is_async = False
 
     def __init__(self) -> None:
-        self._found = torch.zeros(1, dtype=torch.float32)
-        self._one = torch.ones(1, dtype=torch.float32)
+        self._are_finite = FiniteCheck()
 
     def working(self) -> AbstractContextManager[object]:
         """Wraps each job of the thread that computes here."""
@@ -103,52 +141,99 @@ class Device:
 
     def all_finite(self, tensors: list[Tensor]) -> float | Tensor:
         """1 or 0, as a number to pass to `read`."""
-        try:
-            # GradScaler's kernel, with a scale of 1: one call for all, a third of any other's cost.
-            torch._amp_foreach_non_finite_check_and_unscale_(tensors, self._found, self._one)
-        except (
-            RuntimeError,
-            AttributeError,
-        ):  # It takes neither complex numbers nor expanded views.
-            self._found.zero_()
-            return float(all(tensor.isfinite().all() for tensor in tensors))
-        if self._found.item():
-            self._found.zero_()
-            return 0.0
-        return 1.0
+        return float(self._are_finite(tensors))
 
     def read(self, scalars: list[float | Tensor]) -> list[float]:
         """Bring numbers to the host, in one transfer."""
         return [float(scalar) for scalar in scalars]
 
+    def close(self) -> None:
+        """Call when its worker has ended."""
 
-class CudaDevice(Device):
-    """One worker's view of a GPU: a stream to compute on, and one that copies batches ahead."""
+
+class Accelerator(Device):
+    """Any device that `torch.accelerator` knows. This much needs no streams and no pinning."""
 
     is_async = True
 
-    def __init__(self, index: int) -> None:
-        self.where = torch.device("cuda", index)
-        self._compute = torch.cuda.Stream(self.where)
-        self._copies = torch.cuda.Stream(self.where)
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+        try:
+            self._widest = torch.empty(0, dtype=torch.float64, device=where).dtype
+        except (TypeError, RuntimeError):  # Apple's GPUs have none.
+            self._widest = torch.float32
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        with torch.cuda.device(self.where), torch.cuda.stream(self._compute):
-            # Between jobs, async hooks and the host use the model on the default stream.
-            self._compute.wait_stream(torch.cuda.default_stream(self.where))
+        with self._as_current():
             try:
                 yield
             finally:
                 self.synchronize()
 
     def synchronize(self) -> None:
+        finish_work_on(self.where)
+
+    def stage(self, batch: Any) -> Staged:
+        return Staged(map_tensors(batch, self._send), batch, None)
+
+    def all_finite(self, tensors: list[Tensor]) -> float | Tensor:
+        tensors = [tensor for tensor in tensors if tensor.numel()]
+        if not tensors:
+            return 1.0
+        return torch.nn.utils.get_total_norm(tensors, torch.inf).isfinite()
+
+    def read(self, scalars: list[float | Tensor]) -> list[float]:
+        away = {i: s for i, s in enumerate(scalars) if isinstance(s, Tensor) and not s.is_cpu}
+        if not away:
+            return super().read(scalars)
+        numbers = [scalar.reshape(()).to(self.where, self._widest) for scalar in away.values()]
+        here = dict(zip(away, torch.stack(numbers).cpu().tolist(), strict=True))
+        return super().read([here.get(index, scalar) for index, scalar in enumerate(scalars)])
+
+    def _as_current(self) -> AbstractContextManager[object]:
+        is_the_only_one = torch.accelerator.device_count() == 1
+        return (
+            nullcontext() if is_the_only_one else torch.accelerator.device_index(self.where.index)
+        )
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if not (tensor.is_cpu and tensor.layout is torch.strided):
+            return tensor.to(self.where)
+        return send_with_twin(tensor, tensor.to(self.where))
+
+
+class WithStreams(Accelerator):
+    """One worker's view of a GPU: a stream to compute on, and one that copies batches ahead."""
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        backend = self._backend = torch.get_device_module(where)
+        self._default = backend.current_stream(where)
+        try:  # Memory is cached for each stream, so a new one could reuse none of it.
+            self._compute, self._copies = _idle_streams[where].pop()
+        except IndexError:
+            self._compute, self._copies = backend.Stream(where), backend.Stream(where)
+        try:
+            with self._as_current():
+                self._can_pin = torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+        except RuntimeError:
+            self._can_pin = False
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        with super().working(), self._backend.stream(self._compute):
+            # Between jobs, async hooks and the host use the model on the default stream.
+            self._compute.wait_stream(self._default)
+            yield
+
+    def synchronize(self) -> None:
         self._compute.synchronize()
 
     def stage(self, batch: Any) -> Staged:
-        self._copies.wait_stream(torch.cuda.current_stream(self.where))
-        with torch.cuda.device(self.where), torch.cuda.stream(self._copies):
-            return Staged(map_tensors(batch, self._copy), batch, self._copies.record_event())
+        self._copies.wait_stream(self._backend.current_stream(self.where))
+        with self._as_current(), self._backend.stream(self._copies):
+            return Staged(map_tensors(batch, self._send), batch, self._copies.record_event())
 
     def receive(self, staged: Staged) -> Any:
         self._compute.wait_event(staged.arrived)
@@ -157,23 +242,12 @@ class CudaDevice(Device):
                 tensor.record_stream(self._compute)
         return staged.batch
 
-    def all_finite(self, tensors: list[Tensor]) -> float | Tensor:
-        tensors = [tensor for tensor in tensors if tensor.numel()]
-        if not tensors:
-            return 1.0
-        norms = torch._foreach_norm(tensors, torch.inf)
-        return torch.stack([norm.to(self.where) for norm in norms]).isfinite().all()
+    def close(self) -> None:
+        _idle_streams[self.where].append((self._compute, self._copies))
 
-    def read(self, scalars: list[float | Tensor]) -> list[float]:
-        away = {i: s for i, s in enumerate(scalars) if isinstance(s, Tensor) and s.is_cuda}
-        if not away:
-            return super().read(scalars)
-        fetched = torch.stack([scalar.reshape(()).double() for scalar in away.values()]).tolist()
-        here = dict(zip(away, fetched, strict=True))
-        return super().read([here.get(index, scalar) for index, scalar in enumerate(scalars)])
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu and tensor.layout is torch.strided:
-            pinned = tensor.pin_memory()
-            return send_with_twin(pinned, pinned.to(self.where, non_blocking=True))
-        return tensor.to(self.where)
+    def _send(self, tensor: Tensor) -> Tensor:
+        if not (self._can_pin and tensor.is_cpu and tensor.layout is torch.strided):
+            return super()._send(tensor)
+        # pin_memory() keeps strides: it refuses an expanded tensor, and pins all around a slice.
+        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        return send_with_twin(pinned, pinned.to(self.where, non_blocking=True))

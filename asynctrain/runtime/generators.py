@@ -1,6 +1,7 @@
-"""The state of a random generator that a user's object holds: torch's, NumPy's or Python's."""
+"""Random generators: each device's default one, and those that a user's object holds."""
 
 import random
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,3 +28,25 @@ def set_state(generator: Any, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
+
+
+class _ByFunctions:
+    """The default generator of a back end that shows only its state, as Apple's does."""
+
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self.get_state = partial(backend.get_rng_state, device)
+        self.set_state = partial(backend.set_rng_state, device=device)
+
+
+def default_generator(device: torch.device) -> Any:
+    """Something with `get_state` and `set_state`, or None if the device has no generator."""
+    if device.type == "cpu":
+        return torch.default_generator
+    backend = torch.get_device_module(device)
+    if generators := getattr(backend, "default_generators", ()):
+        return generators[device.index or 0]
+    return _ByFunctions(backend, device) if hasattr(backend, "get_rng_state") else None
+
+
+def new_generator(device: torch.device) -> torch.Generator:
+    return torch.Generator(device)

@@ -25,6 +25,7 @@ import torch
 from torch import Tensor
 
 from .generator_lock import Contender, GeneratorLock
+from .generators import default_generator, new_generator
 from .torch_compat import Draw, DrawRouter, never_compile
 
 _CPU = torch.device("cpu")
@@ -46,7 +47,9 @@ class _Process:
         self.mutex = threading.RLock()
         """Guards `displaced`. It is held for one swap or one operator, never for users' code."""
         self.displaced: dict[torch.device, Tensor] = {}
-        """While one stream holds the generators alone, the states that unseeded streams use."""
+        """While a generator has one stream's state in it, the state that unseeded streams use."""
+        self.lodgers: dict[torch.device, RandomStream] = {}
+        """The streams whose states are still in an accelerator's generator, after a pass."""
         self.owes_a_clearing = False
         """Whether autocast's cache is to be cleared once that stream lets go."""
         self.sensitive: weakref.WeakSet[RandomStream] = weakref.WeakSet()
@@ -99,13 +102,18 @@ class RandomStream:
         device: torch.device = _CPU,
     ) -> None:
         self._contender = Contender(run, part, gives_up)
-        self._generators = {_CPU: torch.default_generator}
-        if device.type == "cuda":
-            self._generators[device] = torch.cuda.default_generators[device.index]
+        generators = {where: default_generator(where) for where in (_CPU, device)}
+        self._generators = {where: each for where, each in generators.items() if each is not None}
+        self._device = device
+        self.lodges = False
+        """Whether its state stays in the accelerator's generator until another needs that.
+
+        Setting that state makes cuDNN rebuild an RNN's dropout. Call `move_out` at the end.
+        """
         self._own: dict[torch.device, Tensor] = {}
         if seed is not None:
             self._own = {
-                where: torch.Generator(where).manual_seed(seed).get_state()
+                where: new_generator(where).manual_seed(seed).get_state()
                 for where in self._generators
             }
             _process.sensitive.add(self)
@@ -119,16 +127,29 @@ class RandomStream:
     @property
     def states(self) -> list[Tensor] | None:
         """The CPU's state and then the GPU's, or None for a stream that has no seed."""
-        return list(self._own.values()) or None
+        with _process.mutex:
+            if _process.lodgers.get(self._device) is self:
+                self._own[self._device] = self._generators[self._device].get_state()
+            return list(self._own.values()) or None
 
     def restore(self, states: list[Tensor]) -> None:
-        """Go on from `states`. A GPU's state counts only for a stream that is on a GPU."""
-        self._own.update(zip(self._generators, states, strict=False))
+        """Go on from `states`. A GPU's state counts only for a stream on the same kind of GPU."""
+        self.move_out()
+        for where, state in zip(self._generators, states, strict=False):
+            if where == _CPU or state.shape == self._own.get(where, state).shape:
+                self._own[where] = state
         _process.sensitive.add(self)
+
+    def move_out(self) -> None:
+        """Give the accelerator's generator its own state back, if it still has this stream's."""
+        with _process.mutex:
+            if _process.lodgers.get(where := self._device) is self:
+                del _process.lodgers[where]
+                self._own |= self._swap({where: _process.displaced.pop(where)})
 
     def __enter__(self) -> None:
         # A GPU's backward pass runs on one of torch's threads, which cannot be taken aside.
-        must = self._replays or self._router is None or len(self._generators) > 1
+        must = self._replays or self._router is None or self._device.type != "cpu"
         is_unsafe = not must and self._own and _process.unwatched
         if is_unsafe or not self._hold(self._replays or bool(self._own), must):
             self._detour = self._routed(self._watch_a_pass())
@@ -188,12 +209,14 @@ class RandomStream:
         if not draw.takes_generator:
             with self.alone():
                 return draw.run()
+        if self.lodges:
+            self.move_out()
         is_own = draw.device in self._own
         with nullcontext() if is_own else _process.mutex:
             states = self._own if is_own else _process.displaced
             if draw.device not in states:
                 return draw.run()
-            generator = torch.Generator(draw.device).set_state(states[draw.device])
+            generator = new_generator(draw.device).set_state(states[draw.device])
             result = draw.run(generator=generator)
             states[draw.device] = generator.get_state()
             return result
@@ -208,9 +231,15 @@ class RandomStream:
         if not _process.lock.acquire(self._contender, alone, must):
             return False
         self._holds, self._is_alone = True, alone
+        if (lodger := _process.lodgers.get(self._device, self)) is not self:
+            lodger.move_out()
         if alone:
             with _process.mutex:
-                _process.displaced = self._swap(self._own) if self._own else self._spare_states()
+                if self._own:
+                    away = {d: s for d, s in self._own.items() if d not in _process.lodgers}
+                    _process.displaced |= self._swap(away)
+                else:
+                    _process.displaced |= self._spare_states()
         return True
 
     def _let_go(self) -> None:
@@ -218,11 +247,13 @@ class RandomStream:
             return
         if self._is_alone:
             with _process.mutex:
-                if self._own:
-                    self._own = self._swap(
-                        {where: _process.displaced[where] for where in self._own}
-                    )
-                _process.displaced = {}
+                if self.lodges and self._device in self._own and self._device != _CPU:
+                    _process.lodgers[self._device] = self
+                leaving = [where for where in self._generators if where not in _process.lodgers]
+                theirs = {where: _process.displaced.pop(where, None) for where in leaving}
+                self._own |= self._swap(
+                    {d: s for d, s in theirs.items() if s is not None and d in self._own}
+                )
                 if _process.owes_a_clearing:
                     _clear_autocast_cache()
         self._holds = self._is_alone = False
@@ -237,7 +268,7 @@ class RandomStream:
 
     def _spare_states(self) -> dict[torch.device, Tensor]:
         """For other unseeded streams, while this one has the default generators to itself."""
-        spares = {where: torch.Generator(where) for where in self._generators}
+        spares = {where: new_generator(where) for where in self._generators}
         for spare in spares.values():
             spare.seed()
         return {where: spare.get_state() for where, spare in spares.items()}
@@ -273,7 +304,7 @@ class RandomStream:
 
     def _before_a_call(self, caller: FrameType, generator: torch.Generator) -> Any:
         """Return the profiler's events that will mark the call's end, if it matters to us."""
-        if self._holds or generator is not _default_generator(generator.device):
+        if self._holds or generator is not default_generator(generator.device):
             return None
         if caller.f_code is _READS_THE_STATE:  # Its result can be put right without any lock.
             return ("return",)
@@ -290,7 +321,7 @@ class RandomStream:
             if event != "c_call" or self._is_alone:
                 return
             owner = argument.__self__
-            if type(owner) is torch.Generator and owner is _default_generator(owner.device):
+            if type(owner) is torch.Generator and owner is default_generator(owner.device):
                 self._replays = True
                 _process.sensitive.add(self)
                 self._let_go()
@@ -300,12 +331,6 @@ class RandomStream:
 
         never_compile(watch)
         return watch
-
-
-def _default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type == "cuda":
-        return torch.cuda.default_generators[device.index or 0]
-    return torch.default_generator if device.type == "cpu" else None
 
 
 @contextmanager
@@ -335,7 +360,7 @@ def sparing_the_autocast_cache() -> Iterator[None]:
         torch.autocast_decrement_nesting()
         with _process.mutex:  # Users' own autocast blocks may have filled it all the same.
             _process.owes_a_clearing = True
-            if not _process.displaced:
+            if _CPU not in _process.displaced:
                 _clear_autocast_cache()
 
 

@@ -176,7 +176,7 @@ class DrawRouter:
         if "generator" in names and device.type != "meta":
             return self._handle(Draw(device, partial(run, **kwargs), takes_generator=True))
         drops = given.get("train", True) and any(map(given.get, ("p", "dropout", "dropout_p")))
-        if device.type == "cuda" and drops:
+        if device.type not in ("cpu", "meta") and drops:
             return self._handle(Draw(device, partial(run, **kwargs), takes_generator=False))
         return run(**kwargs)  # If it draws, it does so by calling another of these operators.
 
@@ -206,6 +206,26 @@ def run_backward(value: Tensor, gradient: Tensor) -> None:
         value.backward(gradient)
     else:
         run((value,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+class FiniteCheck:
+    """Says whether tensors on the CPU are finite."""
+
+    def __init__(self) -> None:
+        self._found = torch.zeros(1, dtype=torch.float32, device="cpu")
+        self._one = torch.ones(1, dtype=torch.float32, device="cpu")
+
+    def __call__(self, tensors: list[Tensor]) -> bool:
+        try:
+            # GradScaler's kernel, with a scale of 1: one call for all, a third of any other's cost.
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, self._found, self._one)
+        except (RuntimeError, AttributeError):  # It takes no complex numbers or expanded views.
+            self._found.zero_()
+            return all(tensor.isfinite().all() for tensor in tensors)
+        if self._found.item():
+            self._found.zero_()
+            return False
+        return True
 
 
 def unwrap_step(optimizer: torch.optim.Optimizer) -> Callable[[Any], object] | None:

@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 
 from ..batch import map_tensors
 from ..criteria import call_model
-from ..runtime.devices import set_thread_count
+from ..runtime.devices import finish_work_on, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..training.recipe import autocast
@@ -34,9 +33,8 @@ class Forward:
         self._random: RandomStream | None = None
 
     def enter_eval_mode(self, model: nn.Module, step: int) -> None:
-        with self._stream(
-            next(model.parameters()).device, "snapshot", step
-        ).aside():  # It may draw.
+        device = next(model.parameters()).device
+        with self._stream(device, "snapshot", step).aside():  # It may draw.
             model.eval()
 
     def __call__(self, model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
@@ -48,7 +46,7 @@ class Forward:
             _locks.setdefault(model, threading.Lock()),
             sparing_the_autocast_cache(),
             torch.no_grad(),
-            autocast(setup.recipe, device) if setup.recipe.autocast else nullcontext(),
+            autocast(setup.recipe, device),
             random.aside(),
         ):
             if function is predict:
@@ -59,8 +57,7 @@ class Forward:
                 finally:
                     if any(module.training for module in model.modules()):
                         model.eval()  # For the next call.
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
+        finish_work_on(device)
         return output
 
     def _stream(self, device: torch.device, *labels: object) -> RandomStream:

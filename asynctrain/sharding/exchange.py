@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..distributed.channel import JobChannel
 from ..errors import StateError
+from ..runtime.heap import Freed
 
 _NOTHING, _WEIGHTS, _WEIGHTS_AGAIN, _GRADIENTS = range(4)
 _KINDS, _UNITS = 4, 2**20
@@ -32,6 +33,7 @@ class Exchange:
         """The parameters that this pass has reached, where torch sums only those."""
         self._names, self._units = list(units), list(units.values())
         self._is_helping = False
+        self._freed = Freed()
         for index, unit in enumerate(self._units):
             unit.set_custom_all_gather(_Collective(self._all_gather, index))
             unit.set_custom_reduce_scatter(_Collective(self._reduce_scatter, index))
@@ -43,6 +45,7 @@ class Exchange:
     def _all_gather(self, unit: int, flat: Tensor, own: Tensor) -> None:
         if not self._is_helping:
             self._ask(_WEIGHTS_AGAIN if self.is_in_backward else _WEIGHTS, unit)
+        self._tidy_up(flat)
         self.channel.all_gather_into(flat, own)
 
     def _reduce_scatter(self, unit: int, own: Tensor, flat: Tensor) -> None:
@@ -54,6 +57,11 @@ class Exchange:
         form = (len(flat), sorted(self.with_gradients or ()))
         self._ask(_GRADIENTS, unit, zlib.crc32(repr(form).encode()))
         self.channel.reduce_scatter(own, flat if self.contributes else flat.zero_())
+
+    def _tidy_up(self, flat: Tensor) -> None:
+        """The C library would keep the memory of every block that has been whole."""
+        if flat.is_cpu:
+            self._freed.add(flat.nbytes)
 
     def _ask(self, kind: int, unit: int, form: int = 0) -> None:
         """Return once every process is about to make that collective."""

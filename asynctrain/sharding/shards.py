@@ -110,6 +110,7 @@ class Shards:
             exchange.with_gradients.clear()
         try:
             value.backward()
+            exchange.channel.finish()
         finally:
             exchange.is_in_backward = False
 

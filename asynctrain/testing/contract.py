@@ -16,6 +16,7 @@ from ..events.plugin import Plugin, hook
 from ..events.types import PostUpdate, RunEnding, StepEnded
 from ..orchestrator import Orchestrator
 from ..runtime.executor import run_once
+from ..runtime.logs import get_logger
 from ..training.recipe import Recipe
 from ..validation.options import Validation
 from .faults import Fail
@@ -41,7 +42,8 @@ async def check_plugin(
 
     No run may leak a thread, task, process or file descriptor, and no observer may raise. A resumed
     run must end with the same weights and `state_dict()` as an uninterrupted one. The runs last
-    three epochs, and the plugin must let them reach step 5.
+    three epochs, and the plugin must let them reach step 5. A hook that none of them calls gets a
+    warning.
 
     Args:
         make: A function that takes a folder to write in, and returns a new plugin or a list of
@@ -59,6 +61,7 @@ async def check_plugin(
             "make is called with a folder: write check_plugin(lambda folder: MyPlugin())"
         )
     batches = list(data or tiny_data(4 * replicas))
+    calls: dict[str, bool] = {}
     root = Path(await run_once(tempfile.mkdtemp))
 
     async def fit(name: str, *extra: Any, resume: bool = False) -> tuple[Result, list[Any]]:
@@ -75,6 +78,8 @@ async def check_plugin(
             resume_from=root / "saved" if resume else None,
         ) as run:
             result = await run.wait()
+        for hook_name, was_called in run._bus.hooks.were_called().items():
+            calls[hook_name] = calls.get(hook_name, False) or was_called
         if faults := run._bus.observer_faults():
             raise AssertionError(f"in the {name} run, {'; '.join(faults)}")
         return result, [plugin for plugin in plugins if isinstance(plugin, Plugin)]
@@ -103,6 +108,11 @@ async def check_plugin(
     finally:
         await run_once(shutil.rmtree, root)
 
+    for name in (name for name, was_called in calls.items() if not was_called):
+        get_logger().warning(
+            f"check_plugin never called {name}, so it has not checked it. Its runs have "
+            f"{whole.steps} steps: lower every=, pass longer data=, or test that hook on its own"
+        )
     pairs = {"the weights": (whole.model.state_dict, resumed.model.state_dict)}
     for one, other in zip(whole_plugins, resumed_plugins, strict=True):
         if compare_state:

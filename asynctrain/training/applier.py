@@ -79,10 +79,11 @@ class Applier:
         self._skips_nonfinite = recipe.skip_nonfinite
         self._applied: list[Applied] = []
         self._rates: dict[Name, float] = {}
+        self._first_measured = len(optimizers)
 
     def forget(self) -> None:
         """Drop what has been noted of an update that failed. Its rates hold for the next try."""
-        self._applied = []
+        self._applied, self._first_measured = [], len(self._optimizers)
 
     def apply(self, call: str, optimization: Optimization, pending: Pending) -> Outcome:
         outcome, is_finite = self._check(call, optimization, pending)
@@ -131,7 +132,7 @@ class Applier:
     def report(self, is_skipped: bool) -> Report:
         """Call once at the end of each update. It `is_skipped` if its function was not called."""
         current, applied, rates = self._current, self._applied, self._rates
-        self._applied, self._rates = [], {}
+        self._applied, self._rates, self._first_measured = [], {}, len(self._optimizers)
         if len(rates) < len(self._optimizers):
             unused = [each for name, each in self._optimizers.items() if name not in rates]
             rates |= {each.name: each.shared.rate.advance(each.shared.replica) for each in unused}
@@ -163,6 +164,8 @@ class Applier:
                 )
             )
             gradients.refresh()
+        if optimization.clip_norm is not None:
+            self._measure(optimization)
         values = gradients.values()
         # Beside others, a replica with nothing to learn from keeps its place in the schedule.
         skipped = current.is_skipped or (peers.bus.services.replicas == 1 and not (parts or values))
@@ -185,6 +188,14 @@ class Applier:
                 "Check that it is the right one, and that the loss does not detach what it trains"
             )
         return Outcome(skipped or nonfinite, read), not nonfinite if counts else None
+
+    def _measure(self, optimization: Optimization) -> None:
+        """Ahead of the finite check, so that on a GPU the two share one read."""
+        norm = optimization.norm = optimization.gradients.norm()
+        place = list(self._optimizers).index(optimization.name)
+        if norm is not None and place < self._first_measured:
+            self._first_measured = place
+            self._current.recorded["grad_norm"] = norm.item() if norm.is_cpu else norm
 
     def _read(self, parts: list[Scored]) -> list[_Entries]:
         return [self._passes.means_of(parts).entries]

@@ -13,6 +13,7 @@ from ..events.bus import Bus
 from ..events.plugin import ShardPlan
 from ..events.plugin_set import PluginSet
 from ..models.copying import copy_model
+from ..models.criteria import move_criteria, with_criteria_on
 from ..models.independence import CannotCopy
 from ..models.losses import bypass_warning
 from ..models.members import check_has_values, claim_model
@@ -38,6 +39,7 @@ async def build_replicas(
     coordinator: Coordinator,
     plugins: PluginSet,
     rates: Rates,
+    steps: list[int],
     *,
     wake: Callable[[], None],
     pace: Pace | None = None,
@@ -45,9 +47,9 @@ async def build_replicas(
 ) -> list[Replica]:
     """Replica 0 gets the recipe's model, and the others get copies of it.
 
-    `wake` is called when a replica that a hook has parked may go on. Replicas that are not in
-    lock-step have a `pace`, which says where a schedule is, from how many updates each has made and
-    how often it has used the schedule's optimizer.
+    Each counts its updates in `steps`. `wake` is called when a replica that a hook has parked may
+    go on. Replicas that are not in lock-step have a `pace`, which says where a schedule is, from
+    how many updates each has made and how often it has used the schedule's optimizer.
     """
     supervisor, count = bus.supervisor, len(setup.devices)
     if plugins.shard_plan is not None:
@@ -58,7 +60,7 @@ async def build_replicas(
         place = coordinator.local_rank * count + worker.index
         await worker.start(device, place, setup.threads, count)
     group = ReplicaGroup(supervisor, coordinator, [worker.device for worker in workers])
-    peers = Peers(bus, rates, group, pace is None, plugins.averages_gradients, [0] * count)
+    peers = Peers(bus, rates, group, pace is None, plugins.averages_gradients, steps)
 
     # Every copy is made before any optimizer, whose function may add hooks to its own model.
     builders = [_Builder(setup, supervisor, worker) for worker in workers]
@@ -125,6 +127,9 @@ class _Builder:
                 claim_model(self._supervisor.claims, model, parts=False)
                 shard(model, plan, coordinator, device, seeded=self._seed is not None)
                 self._model = model
+            move_criteria(
+                [self._function, self._recipe.loss, self._recipe.validation_loss], model, device
+            )
 
     def copy_model(self, source: "_Builder") -> None:
         self._open_streams()
@@ -139,6 +144,8 @@ class _Builder:
                     "model, or use one replica in each process, with distributed=True"
                 ) from error
             self._adopt(model)
+            if source._worker.device.where != (device := self._worker.device.where):
+                self._function = with_criteria_on(device, self._function, model)
 
     def make_replica(
         self, peers: Peers, shared: dict[Name, Shared], intake: Intake | None
@@ -160,6 +167,8 @@ class _Builder:
         where = (supervisor.name, f"replica {worker.number}", supervisor.out_of_patience)
         own_seed = derive_seed(seed, "replica", worker.number) if worker.number else seed
         self._random = self._building = RandomStream(own_seed, *where, worker.device.where)
+        self._random.lodges = True
+        supervisor.defer(partial(worker.thread.submit, self._random.move_out))
         # Every process builds the same model, down to what is in no state dict.
         if worker.number and not worker.index:
             self._building = RandomStream(seed, *where, worker.device.where)

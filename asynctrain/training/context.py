@@ -16,6 +16,7 @@ from ..events.bus import Bus
 from ..events.registry import Registered
 from ..events.scope import PluginContext
 from ..events.types import GradientsReady, PreUpdate
+from ..loss import as_scalars
 from ..models.writes import WriteWatch
 from .optimization import Optimization
 from .optimizers import Optimizers
@@ -102,6 +103,12 @@ class ReplicaContext(PluginContext):
 
     def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
         self._peers.rates.set(lr, optimizer, self._worker.index)
+
+    def record(self, **scalars: float | Tensor) -> None:
+        if isinstance(self.event, PreUpdate | GradientsReady):
+            self._update.recorded |= as_scalars(scalars)
+        else:
+            super().record(**scalars)
 
     def skip_update(self) -> None:
         if not isinstance(self.event, PreUpdate | GradientsReady):

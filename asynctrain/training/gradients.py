@@ -76,16 +76,15 @@ class Gradients:
         if values := self.values():
             torch._foreach_mul_(values, factor)
 
-    def clip(self, max_norm: float) -> Tensor | None:
-        """The arithmetic of clip_grad_norm_, which refuses sparse gradients. Returns the norm."""
+    def norm(self) -> Tensor | None:
+        """With `clip`, the arithmetic of clip_grad_norm_, which refuses sparse gradients."""
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-        if not (values := self.values()):
-            return None
-        norm = self.total_norm(values)
-        torch._foreach_mul_(values, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
-        return norm
+        return self.total_norm(values) if (values := self.values()) else None
+
+    def clip(self, max_norm: float, norm: Tensor) -> None:
+        torch._foreach_mul_(self.values(), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
 
     def total_norm(self, values: list[Tensor]) -> Tensor:
         return nn.utils.get_total_norm(values)

@@ -17,7 +17,7 @@ from .draws import Draws
 from .gradients import Gradients
 from .groups import Groups
 from .rate import Rate
-from .recipe import Name, Recipe, make_scheduler, setting_for
+from .recipe import Name, Recipe, make_scheduler, setting_for, steps_by_epoch
 from .schedule import Schedule
 from .settings import infer_settings, override_warning, read_settings
 from .stepping import Stepper
@@ -63,13 +63,17 @@ class Optimization:
         shared: Shared,
     ) -> None:
         self.name, self.optimizer, self.gradients = name, optimizer, gradients
-        self.schedule = Schedule(make_scheduler(recipe, name, optimizer), shared.pace)
+        self.schedule = Schedule(
+            make_scheduler(recipe, name, optimizer), shared.pace, steps_by_epoch(recipe, name)
+        )
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
         self.nonfinite_series = 0
         """How many of its steps in a row have not been finite."""
         self.needs_a_closure = not accepts(type(optimizer).step, optimizer)
         self.shared = shared
-        self._clip_norm: float | None = setting_for(recipe.clip_norm, name)
+        self.norm: Tensor | None = None
+        """That of the gradients that are about to be applied, if they are to be clipped."""
+        self.clip_norm: float | None = setting_for(recipe.clip_norm, name)
         self._groups = Groups(model, optimizer)
         scheduled = self.schedule.state_dict()["scheduler"]
         self._settings = read_settings(optimizer.param_groups, scheduled)
@@ -80,8 +84,8 @@ class Optimization:
 
     def step(self) -> None:
         """Clip the gradients, step the optimizer at the rate that is in force, and schedule."""
-        if self._clip_norm is not None:
-            self.gradients.clip(self._clip_norm)
+        if self.norm is not None:
+            self._clip()
         if self._random is None:
             self.shared.rate.step(self.shared.replica, self._step_optimizer)
         else:
@@ -99,8 +103,7 @@ class Optimization:
         def closure() -> Tensor:
             draws.leave()
             loss = evaluate()
-            if self._clip_norm is not None:
-                self.gradients.clip(self._clip_norm)
+            self._clip()
             draws.enter()
             return torch.tensor(loss, dtype=torch.float64, device="cpu")
 
@@ -185,12 +188,16 @@ class Optimization:
             group.update(own)
         self.nonfinite_series = 0
 
+    def _clip(self) -> None:
+        if self.clip_norm is not None and self.norm is not None:
+            self.gradients.clip(self.clip_norm, self.norm)
+
     def _form(self) -> dict[str, str]:
         stages = getattr(self.optimizer, "defaults", {}).get("stages")
         kind = type(self.optimizer).__name__ + (f"({stages})" if stages else "")
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        scheduler = self.schedule.scheduler
+        scheduler, by_epoch = self.schedule.scheduler, " by epoch" * self.schedule.by_epoch
         return {
             "optimizer": f"{kind} with groups of {sizes} parameters",
-            "scheduler": type(scheduler).__name__ if scheduler else "absent",
+            "scheduler": type(scheduler).__name__ + by_epoch if scheduler else "absent",
         }

@@ -94,8 +94,7 @@ class Passes:
                         self._current.before_last_backward(total, guess / total / scale)
                     backward(value if factor == 1 else value * factor)
                     if self._compiled is not None:
-                        more_follow = len(batches) > 1 or not is_the_only_one
-                        self._compiled.keep(gradients, scored, not parts and more_follow)
+                        self._compiled.keep(gradients, scored, not parts)
                     parts.append(scored)
                 except Exception as error:
                     where = f"{self._current.where()} on {describe(batch)}{self._dtype_hint(batch)}"
@@ -123,7 +122,8 @@ class Passes:
         """Whether the gradients and losses are. On a GPU, this is the update's only host sync."""
         finite = self._device.all_finite(gradients)
         if self._device.is_async:
-            (finite,) = read_parts(self._device, parts, finite)
+            recorded = Scored(0.0, self._current.recorded, {})
+            (finite,) = read_parts(self._device, [*parts, recorded], finite)
         return bool(finite) and math.isfinite(sum([part.scalars["loss"] for part in parts]))
 
     def state_dict(self) -> dict[str, Any]:

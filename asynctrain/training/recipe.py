@@ -2,20 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..callables import is_async, is_plain
+from ..callables import is_async, is_plain, signature
 from ..errors import check_positive
 from ..loss import LossFunction
 
 Name: TypeAlias = str | None
 """An optimizer's name. That of a recipe's one optimizer, given without a name, is None."""
+
+Interval: TypeAlias = Literal["update", "epoch"]
 
 _NAMED = 'optimizer={"critic": lambda model: Adam(model.critic.parameters()), ...}'
 UPDATE = "def update(update): update.minimize(loss)"
@@ -23,7 +26,7 @@ _OPTIMIZER = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1
 _SCHEDULER = "scheduler=lambda optimizer: StepLR(optimizer, step_size=1000)"
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _PLATEAU = (
-    "ReduceLROnPlateau needs a validation score, but a scheduler is stepped once per update "
+    "ReduceLROnPlateau needs a validation score, but a scheduler is stepped "
     "with none. Use plugins=[ReduceOnPlateau('loss')] from asynctrain_plugins instead"
 )
 
@@ -43,6 +46,8 @@ class Recipe:
         validation_loss: The loss for validation, if it is to differ from `loss`.
         scheduler: A function from an optimizer to its scheduler, which is stepped after each step
             of that optimizer. Give one for all the optimizers, or a mapping by their names.
+        scheduler_interval: "update", or "epoch" to step the schedulers at the end of each epoch
+            instead. Give one for all the optimizers, or a mapping by their names.
         clip_norm: The largest norm that one optimizer's gradients together may have. Give one for
             all the optimizers, or a mapping by their names.
         autocast: `torch.bfloat16`, or `torch.float16`, which comes with loss scaling.
@@ -62,6 +67,7 @@ class Recipe:
     scheduler: Callable[[Any], LRScheduler] | Mapping[str, Callable[[Any], LRScheduler]] | None = (
         None
     )
+    scheduler_interval: Interval | Mapping[str, Interval] = "update"
     clip_norm: float | Mapping[str, float] | None = None
     autocast: torch.dtype | None = None
     compile: bool | str = False
@@ -78,6 +84,14 @@ class Recipe:
             _check_optimizer(setting_for(self.optimizer, name))
             if (scheduler := setting_for(self.scheduler, name)) is not None:
                 _check_scheduler(scheduler)
+            if (interval := setting_for(self.scheduler_interval, name)) not in (
+                None,
+                "update",
+                "epoch",
+            ):
+                raise ValueError(
+                    f'scheduler_interval must be "update" or "epoch"; got {interval!r}'
+                )
             if (clip_norm := setting_for(self.clip_norm, name)) is not None:
                 check_positive("clip_norm", clip_norm)
         if self.update is not None:
@@ -110,6 +124,11 @@ def setting_for(setting: Any, name: Name) -> Any:
     return setting.get(name) if isinstance(setting, Mapping) else setting
 
 
+def steps_by_epoch(recipe: Recipe, name: Name) -> bool:
+    has_one = setting_for(recipe.scheduler, name) is not None
+    return has_one and setting_for(recipe.scheduler_interval, name) == "epoch"
+
+
 def check_name(name: object, names: Collection[Name]) -> list[Name]:
     """The optimizers that an `optimizer=` argument means: the one that it names, or else all."""
     if name is None:
@@ -130,8 +149,9 @@ def training_function(recipe: Recipe) -> Callable[..., Any]:
     return function
 
 
-def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, recipe.autocast, enabled=recipe.autocast is not None)
+def autocast(recipe: Recipe, device: torch.device, on: bool = True) -> AbstractContextManager[Any]:
+    """A recipe without autocast also runs on a back end that has none."""
+    return torch.autocast(device.type, recipe.autocast, on) if recipe.autocast else nullcontext()
 
 
 def check_recipe(recipe: object) -> Recipe:
@@ -188,7 +208,7 @@ def _check_the_names(recipe: Recipe) -> None:
         names and all(isinstance(name, str) and name for name in names)
     ):
         raise ValueError(f"give each optimizer a name, as in {_NAMED}; got the names {names}")
-    for field in ("scheduler", "clip_norm"):
+    for field in ("scheduler", "scheduler_interval", "clip_norm"):
         given = getattr(recipe, field)
         for name in given if isinstance(given, Mapping) else ():
             if name is None or name not in names:
@@ -248,7 +268,7 @@ def _wants_batch_idx(function: Any) -> bool:
     """A step method from Lightning, which would get no index, or the batch for one."""
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return False
-    names = list(inspect.signature(function).parameters)
+    names = list(signature(function).parameters)
     return "batch_idx" in (names[:2] if is_plain(function, 2) else names)
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import nn
 
 from ..batch import count_rows
-from ..errors import StateError
+from ..errors import StateError, blame
 from ..events.context import Context
 from ..events.plugin import Plugin
 from ..events.registry import Registered
@@ -155,8 +155,10 @@ class Replica:
             tools.passes.buffers.save()
 
         report = self.call_the_function(may_be_undone) if screen is None else screen.run(self)
-        if notes:
-            report = report._replace(notes=notes)
+        is_read = not worker.device.is_async or (self._is_read and not report.skipped)
+        if notes or current.recorded:
+            report, current.recorded = report._replace(notes=current.recorded | (notes or {})), {}
+            is_read &= all(type(value) is float for value in (report.notes or {}).values())
         if not current.is_skipped:
             for index, batch in enumerate(current.batches):
                 self.passes.samples += count_rows(batch) or _weight_of(index, report)
@@ -167,7 +169,6 @@ class Replica:
         )
 
         self.steps[worker.index] = step
-        is_read = not worker.device.is_async or (self._is_read and not report.skipped)
         if self._announcer.end_the_update(report, is_read) or tools.is_custom:
             self.look_again()
         current.batches, current.is_committed = (), False
@@ -194,6 +195,14 @@ class Replica:
         current.weights_before = None
         return tools.applier.report(is_skipped)
 
+    def end_an_epoch(self) -> None:
+        try:
+            for each in self.optimizers.values():
+                each.schedule.end_an_epoch()
+        except Exception as error:
+            where = self._tools.current.where()
+            raise blame(error, f"the scheduler, at the end of an epoch {where}")  # noqa: B904
+
     def undo(self) -> bool:
         """Forget an update that has failed, unless it has gone too far. Returns whether it has."""
         current = self._tools.current
@@ -207,6 +216,7 @@ class Replica:
             self.passes.buffers.restore()
         current.batches, current.is_torn, current.weights_before = (), False, None
         current.is_in_a_hook = False
+        current.recorded.clear()
         return True
 
     def check_whole(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..batch import tensors_in
 from ..events.bus import Bus
 from ..events.types import PostUpdate
-from ..loss import Means, Scored
+from ..loss import Means, Scalars, Scored
 from ..metrics import Observation, Totals, score_together
 from ..runtime.devices import Device
 from .recipe import Name
@@ -39,7 +39,8 @@ class Report(NamedTuple):
     """In the order of the recipe's optimizers."""
     lr: float
     skipped: bool
-    notes: dict[str, float] | None = None
+    notes: Scalars | None = None
+    """Further metrics, and the "grad_norm"."""
 
 
 def read_parts(device: Device, parts: list[Scored], *others: float | Tensor) -> list[float]:
@@ -205,10 +206,8 @@ class Reports:
         """Read and send whatever is held."""
         if self._held:
             held, self._held = self._held, []
-            read_parts(
-                self._device,
-                [part for report in held for each in report.applied for part in each.parts],
-            )
+            parts = [part for report in held for each in report.applied for part in each.parts]
+            read_parts(self._device, parts + [Scored(0.0, r.notes, {}) for r in held if r.notes])
             for report in held:
                 self._send(report)
             self._due = time.monotonic() + _GROUP_SECONDS
@@ -221,8 +220,10 @@ class Reports:
             loss = metrics.pop("loss", 0.0)
         else:
             loss, weight, metrics = _summarize_by_name(applied)
+        grad_norm = None
         if notes:
-            metrics |= notes
+            grad_norm = notes.pop("grad_norm", None)
+            metrics |= cast(dict[str, float], notes)
         for name, parts, is_skipped in applied:
             if not is_skipped and self.epoch is not None:
                 self.epoch.add(name, parts)
@@ -237,6 +238,7 @@ class Reports:
             metrics=metrics,
             lr=lr,
             skipped=skipped,
+            grad_norm=grad_norm,
         )
         if PostUpdate in self._bus.delivery.wanted:
             self._bus.emit(self.last, None)

@@ -21,10 +21,14 @@ class Schedule:
     """Moves one step for each applied update or, given a `pace`, to wherever that says.
 
     Independent replicas have a pace: by their own counts, a fast one would run off the end of
-    the schedule while a slow one was still warming up.
+    the schedule while a slow one was still warming up. A scheduler that goes `by_epoch` is moved
+    only by `end_an_epoch`.
     """
 
-    def __init__(self, scheduler: LRScheduler | None, pace: Callable[[], int] | None) -> None:
+    def __init__(
+        self, scheduler: LRScheduler | None, pace: Callable[[], int] | None, by_epoch: bool
+    ) -> None:
+        self.by_epoch = by_epoch
         self.scheduler = scheduler
         self.pace = pace
         self.step = 0
@@ -35,6 +39,12 @@ class Schedule:
             self.step += 1
         else:
             self._move_to(self.step + 1 if self.pace is None else self._head_start + self.pace())
+
+    def end_an_epoch(self) -> None:
+        if self.by_epoch and self.scheduler is not None:
+            _admit_new_groups(self.scheduler)
+            mark_as_stepped(self.scheduler.optimizer)  # This replica may have had no data.
+            self.scheduler.step()
 
     def jump_to(self, step: int) -> None:
         if step > self.step:
@@ -53,7 +63,7 @@ class Schedule:
         self.step, self._head_start = state["schedule"]
 
     def _move_to(self, step: int) -> None:
-        if self.scheduler is not None:
+        if self.scheduler is not None and not self.by_epoch:
             if self._groups != (groups := len(self.scheduler.optimizer.param_groups)):
                 self._groups = groups
                 _admit_new_groups(self.scheduler)

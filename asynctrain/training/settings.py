@@ -1,11 +1,12 @@
 """The hyperparameters that a recipe gave, so that a resume can say which of them it overrides."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
+
+from ..callables import signature
 
 _NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "_last_lr", "_step_count"}
 
@@ -23,7 +24,7 @@ def read_settings(groups: list[dict[str, Any]], scheduler: dict[str, Any]) -> di
 
 def infer_settings(state: dict[str, Any], scheduler: LRScheduler | None) -> dict[str, str]:
     """Those that can still be told from a checkpoint of version 1, which did not keep them."""
-    arguments = inspect.signature(type(scheduler)).parameters if scheduler else {}
+    arguments = signature(type(scheduler)).parameters if scheduler else {}
     cycled = ("momentum", "betas") if "cycle_momentum" in arguments else ()
     groups = [
         {name: value for name, value in group.items() if name not in cycled}

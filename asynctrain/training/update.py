@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..batch import describe
 from ..errors import Aborted, StateError, blame
-from ..loss import LossFunction
+from ..loss import LossFunction, as_scalars
 from ..runtime.devices import Device
 from ..runtime.supervisor import Supervisor
 from .accumulator import Accumulator, Pending
@@ -113,6 +113,17 @@ class Update:
         """
         outcome: Outcome = self._do("minimize", loss, optimizer, batches)
         return outcome
+
+    def record(self, **scalars: float | Tensor) -> None:
+        """Add numbers of your own to this update's metrics, which every logger and tracker writes.
+
+        Raises:
+            TypeError: If a value is not a number, or a tensor of one.
+            ValueError: If a name is "loss", "lr" or "grad_norm".
+        """
+        checked = as_scalars(scalars)
+        if self.has_data and not self._tools.current.is_a_trial:
+            self._tools.current.recorded |= checked
 
     def _do(self, method: str, loss: Any, name: Name, given: Iterable[Any] | None) -> Any:
         """Check a call, and make it without the generator, which the function holds otherwise."""

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from ..loss import Scalars
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.supervisor import Supervisor
 
@@ -31,13 +33,14 @@ class Worker:
         self._second_track = supervisor.clock[f"replica {number} offload"]
         self._torch_threads = 1
         self._awaited: set[Future[Any]] = set()
-        self._wake = wake
+        self._supervisor, self._wake = supervisor, wake
 
     async def start(self, device: str, place: int, threads: int | None, sharers: int) -> None:
         """`place` is among this machine's replicas, of which `sharers` share this process."""
         await self.thread.run(set_thread_count, threads, sharers)
         self._torch_threads = await self.thread.run(torch.get_num_threads)
         self.device = await self.thread.run(open_device, device, place)
+        self._supervisor.defer(partial(self.thread.submit, self.device.close))
         self.thread.around, self.thread.keeps_openmp_threads = self.device.working, True
 
     def park_until(self, future: Future[Any]) -> None:
@@ -91,6 +94,8 @@ class UpdateInProgress:
     """The optimizers of the pass that was not finite."""
     weights_before: str | None = None
     """A fingerprint from before that function, to tell whether it has moved any by hand."""
+    recorded: Scalars = field(default_factory=dict)
+    """What has been recorded for its metrics, and the "grad_norm"."""
     before_last_backward: Callable[[float, float], object] | None = None
     """A sync plugin's function, of the update's weight and the factor that its gradients lack."""
 

@@ -1,44 +1,69 @@
-"""Scoring a model outside any run."""
+"""Scoring a model, and getting its outputs, outside any run."""
 
-from collections.abc import Callable
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..batch import describe, map_tensors
+from ..criteria import Supervised, call_on_features
+from ..data.dispatcher import Dispatcher, Rounds
 from ..data.partitions.source import load_partitions
-from ..distributed.coordinator import make_coordinator
+from ..data.prefetch import Order
+from ..data.source import END, Batches, Source
+from ..distributed.coordinator import Coordinator, make_coordinator
+from ..distributed.rendezvous import Rank
+from ..errors import StateError, blame
+from ..models.borrowing import borrowed
 from ..models.members import check_has_values
 from ..runtime.claims import refuse_if_claimed
-from ..runtime.randomness import RandomStream
+from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
+from ..serving.forward import Forward
 from ..sharding.shards import shards_of
+from ..signals import Election
 from ..training.recipe import make_model
 from ..training.setup import Setup
-from .options import Validation, source_of
+from .options import SetName, Validation, source_of
 from .scorer import Scorer, Subject
 
 _PREFETCH = 16
 
 
-async def evaluate(
-    setup: Setup, validation: Validation, given: nn.Module | None
-) -> dict[str, float]:
-    supervisor, scores = Supervisor(setup.grace), dict[str, float]()
-    coordinator, source = (
-        make_coordinator(setup.rank, supervisor),
-        source_of(validation, setup.rank),
-    )
-    scorer = Scorer(supervisor, coordinator, setup, validation, source, _PREFETCH)
+class _Session:
+    """A scorer with a supervisor of its own, and a model that it may use."""
 
-    def prepare() -> Subject:
-        where, gives_up = scorer.device.where, supervisor.out_of_patience
+    def __init__(
+        self, setup: Setup, sets: dict[SetName, Validation], sources: list[Source], rank: Rank
+    ) -> None:
+        self.supervisor = Supervisor(setup.grace)
+        self.coordinator: Coordinator = make_coordinator(rank, self.supervisor)
+        self._sources = sources
+        self.scorer = Scorer(
+            self.supervisor, self.coordinator, setup, sets, self._sources, _PREFETCH
+        )
+        self._setup = setup
+
+    async def open(self, given: nn.Module | None) -> Subject:
+        await self.coordinator.join("evaluate")
+        await self.scorer.open()
+        subject = await self.scorer.thread.run(self._prepare, given)
+        await load_partitions(self._sources, self.supervisor, self.coordinator, self._wait)
+        return subject
+
+    def _prepare(self, given: nn.Module | None) -> Subject:
+        setup, supervisor, where = self._setup, self.supervisor, self.scorer.device.where
+        gives_up = supervisor.out_of_patience
         with RandomStream(setup.seed, supervisor.name, "evaluate", gives_up, where).aside():
             model = make_model(setup.recipe) if given is None else given
         refuse_if_claimed(model)
         if (shards := shards_of(model)) is None:
             check_has_values(model)
         else:
-            shards.connect(coordinator.replicas)
-        subject = scorer.subject(model, on_a_copy=True)
+            shards.connect(self.coordinator.replicas)
+        subject = self.scorer.subject(model, on_a_copy=True)
         if subject.is_copy:
             return subject._replace(model=subject.model.to(where))
         in_use = "this model is in use; wait for the other evaluate or run to end"
@@ -47,17 +72,76 @@ async def evaluate(
             raise ValueError(f"a model that cannot be copied has to be on {where}; move it there")
         return subject
 
-    async def wait(is_ready: Callable[[], bool]) -> None:
-        await supervisor.changed.until(lambda: is_ready() or supervisor.stopping)
+    async def _wait(self, is_ready: Callable[[], bool]) -> None:
+        await self.supervisor.changed.until(lambda: is_ready() or self.supervisor.stopping)
+
+
+async def evaluate(
+    setup: Setup, sets: dict[SetName, Validation], given: nn.Module | None
+) -> dict[str, float]:
+    sources = [source_of(name, each, setup.rank) for name, each in sets.items()]
+    session, scores = _Session(setup, sets, sources, setup.rank), dict[str, float]()
+    supervisor = session.supervisor
 
     async def work() -> None:
-        await coordinator.join("evaluate")
-        await scorer.open()
-        subject = await scorer.thread.run(prepare)
-        await load_partitions([source], supervisor, coordinator, wait)
+        subject = await session.open(given)
         if not supervisor.stopping:
-            scores.update(await scorer.score(subject, step=0) or {})
+            scores.update(await session.scorer.score(subject, sets, step=0) or {})
 
     async with supervisor.owning(work):
         await supervisor.until(lambda: supervisor.ended and supervisor.failure is None)
     return scores
+
+
+async def predict(setup: Setup, batches: Batches, given: nn.Module | None) -> AsyncIterator[Any]:
+    """Each output is computed when it is asked for. A job's processes each go their own way."""
+    if given is not None and shards_of(given) is not None:
+        raise StateError(
+            "predict needs a whole model: load_checkpoint a sharded one into a plain one"
+        )
+    source = source_of(None, Validation(batches), setup.rank)
+    source.name = "the source of predict"
+    if setup.rank.size > 1 and source.length() == 0:  # This process's share is empty.
+        return
+    session = _Session(setup, {None: Validation(batches, score=_no_score)}, [source], Rank())
+    supervisor, scorer = session.supervisor, session.scorer
+    ready, forward = Election[tuple[Subject, Dispatcher]](), Forward(setup, supervisor, "predict")
+    are_labelled = isinstance(setup.recipe.loss, Supervised)
+
+    async def work() -> None:
+        subject = await session.open(given)
+        order = Order(
+            source, [scorer.device], derive_seed(setup.seed, "predict"), None, lambda: "predicting"
+        )
+        dispatcher = Dispatcher(supervisor, order, Rounds(_PREFETCH), supervisor.clock["predict"])
+        supervisor.defer(dispatcher.close)
+        supervisor.watch(dispatcher.halt)
+        dispatcher.allow(math.inf)
+        ready.nominate((subject, dispatcher))
+        supervisor.changed.ring()
+        await supervisor.changed.until(lambda: supervisor.stopping)
+
+    def next_output(subject: Subject, dispatcher: Dispatcher) -> Any:
+        if (staged := dispatcher.take(0, lambda: None)) is None:
+            return END
+        batch, model = scorer.device.receive(staged[0]), subject.model
+        dispatcher.finish(0)
+        try:
+            with nullcontext() if subject.is_copy else borrowed(model):
+                if dispatcher.batches == 1 or not subject.is_copy:
+                    forward.enter_eval_mode(model, 0)
+                output = forward(model, call_on_features, batch, are_labelled)
+                return output if subject.is_copy else map_tensors(output, Tensor.clone)
+        except Exception as error:
+            raise blame(error, f"predict, on batch {dispatcher.batches}: {describe(batch)}")  # noqa: B904
+
+    async with supervisor.owning(work):
+        await supervisor.until(lambda: ready.is_decided)
+        while (output := await scorer.thread.run(next_output, *ready.winner)) is not END:
+            yield output
+        if (failure := ready.winner[1].failure) is not None:
+            raise failure
+
+
+def _no_score(model: object, batches: object) -> dict[str, float]:
+    return {}

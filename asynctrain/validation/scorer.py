@@ -1,10 +1,10 @@
 """One pass of a model over a source, without training it."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -22,6 +22,7 @@ from ..metrics import Totals, score_together
 from ..models.base import Base
 from ..models.borrowing import borrowed
 from ..models.copying import copy_model
+from ..models.criteria import move_criteria
 from ..models.independence import CannotCopy
 from ..models.losses import bypass_warning, metric_objects
 from ..models.snapshot import Snapshot
@@ -32,17 +33,32 @@ from ..serving.forward import Forward
 from ..serving.server import warn_of_no_copy
 from ..sharding.shards import Shards, shards_of
 from ..training.recipe import autocast, training_function
+from ..training.reports import with_prefix
 from ..training.setup import Setup
-from .options import Validation, scoring_function
+from .options import SetName, Validation, scoring_function
 
 
 class Subject(NamedTuple):
-    """A model to be scored, and the loss or `score` function that goes with it."""
+    """A model to be scored, and the loss or `score` function that goes with it for each set."""
 
     model: nn.Module
-    function: Callable[..., Any]
+    functions: dict[SetName, Callable[..., Any]]
     is_copy: bool
     """If not, whatever scoring does to the model is undone afterwards."""
+
+
+class _Set(NamedTuple):
+    """One validation set, as it is about to be scored."""
+
+    name: SetName
+    source: Source
+    is_custom: bool
+    step: int
+    most: float
+    """How many of its batches are wanted."""
+
+    def seed(self, seed: int | None, purpose: str) -> int | None:
+        return derive_seed(seed, purpose, self.step, *filter(None, [self.name]))
 
 
 class _Stopped(BaseException):
@@ -59,17 +75,17 @@ class Scorer:
         supervisor: Supervisor,
         coordinator: Coordinator,
         setup: Setup,
-        validation: Validation,
-        source: Source,
+        sets: dict[SetName, Validation],
+        sources: list[Source],
         prefetch: int,
     ) -> None:
+        self.sets = sets
         self.thread = supervisor.executor("validation")
         self._supervisor = supervisor
         self._coordinator = coordinator
         self._setup = setup
-        self._source = source
-        self._custom = validation.score is not None
-        self._function = scoring_function(validation, setup.recipe)
+        self._sources = dict(zip(sets, sources, strict=True))
+        self._functions = {n: scoring_function(each, setup.recipe) for n, each in sets.items()}
         self._prefetch = prefetch
         self._dispatcher: Dispatcher | None = None
         supervisor.watch(lambda: None if self._dispatcher is None else self._dispatcher.halt())
@@ -79,22 +95,28 @@ class Scorer:
         first = self._coordinator.local_rank * len(self._setup.devices)
         self.device = await self.thread.run(open_device, self._setup.devices[0], first)
         self.thread.around = self.device.working
-        await measure(self._source, self._coordinator, self.thread)
+        self._supervisor.defer(partial(self.thread.submit, self.device.close))
+        for source in self._sources.values():
+            await measure(source, self._coordinator, self.thread)
 
     def subject(self, model: nn.Module, on_a_copy: bool) -> Subject:
         """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not."""
+        functions = self._functions
+        move_criteria(functions.values(), model, self.device.where)
         if on_a_copy and shards_of(model) is None:
+            together = partial(_no_function, *functions.values())  # So that all follow one copy.
             try:
-                copy, function = copy_model(
-                    model, "snapshot", training_function(self._setup.recipe), self._function
+                copy, followed = copy_model(
+                    model, "snapshot", training_function(self._setup.recipe), together
                 )
             except CannotCopy as error:
                 warn_of_no_copy(self._supervisor, error)
             else:
-                if warning := bypass_warning(self._function, model):
+                if warning := bypass_warning(together, model):
                     self._supervisor.warn_once(warning)
-                return Subject(copy, function, is_copy=True)
-        return Subject(model, self._function, is_copy=False)
+                own = zip(functions, cast("partial[None]", followed).args, strict=True)
+                return Subject(copy, dict(own), is_copy=True)
+        return Subject(model, functions, is_copy=False)
 
     def snapshot(self, subject: Subject, step: int, revision: int) -> Snapshot:
         """What has just been scored, as a model that nothing will train."""
@@ -105,21 +127,39 @@ class Scorer:
         return Snapshot(model=model, step=step, revision=revision)
 
     async def score(
-        self, subject: Subject, step: int, base: Base | None = None
+        self,
+        subject: Subject,
+        names: Iterable[SetName],
+        step: int,
+        base: Base | None = None,
+        *,
+        is_a_check: bool = False,
     ) -> dict[str, float] | None:
-        """The whole source's loss and metrics, or None if the run was stopped meanwhile."""
-        coordinator, means, totals = self._coordinator, Means(), Totals()
-        weights, shards = None, shards_of(subject.model)
-        if shards is None:
+        """Those sets' losses and metrics, or None if the run was stopped meanwhile."""
+        weights, scores = None, dict[str, float]()
+        if shards_of(subject.model) is None:
             own = partial(weights_of, subject.model)
             in_the_base = base.unchanged if base else lambda weights: ()
-            weights = await self.thread.run(coordinator.weights_of_rank_0, own, in_the_base)
-        score = partial(self._score, subject, weights, means, totals)
-        if is_whole := bool(coordinator.rank and self._custom):  # Rank 0 has all the batches.
-            if shards is not None:
+            weights = await self.thread.run(self._coordinator.weights_of_rank_0, own, in_the_base)
+        for name in names:
+            options = self.sets[name]
+            most = options.check if is_a_check else math.inf
+            chosen = _Set(name, self._sources[name], options.score is not None, step, most)
+            if (found := await self._score_a_set(subject, weights, chosen)) is None:
+                return None
+            scores |= with_prefix(name, found)
+        return scores
+
+    async def _score_a_set(
+        self, subject: Subject, weights: dict[str, Any] | None, chosen: _Set
+    ) -> dict[str, float] | None:
+        coordinator, means, totals = self._coordinator, Means(), Totals()
+        if is_whole := bool(coordinator.rank and chosen.is_custom):  # Rank 0 has all the batches.
+            if (shards := shards_of(subject.model)) is not None:
                 await self.thread.run(_send_weights, shards)
         else:
-            is_whole = await self._score_share(score, step)
+            score = partial(self._score, subject, weights, chosen, means, totals)
+            is_whole = await self._score_share(score, chosen)
         shares = await coordinator.all_gather(
             (means.entries, totals.state_dict()) if is_whole else None
         )
@@ -129,34 +169,35 @@ class Scorer:
                 return None
             whole.merge(share[0])
             states.append(share[1])
-        has_data = self._custom or (self._dispatcher is not None and self._dispatcher.batches)
+        has_data = chosen.is_custom or (self._dispatcher is not None and self._dispatcher.batches)
         if not (await coordinator.any_of(has_data))[0]:
-            raise self._source.emptiness()
-        scores = whole.result() or ({} if self._custom else {"loss": math.nan})
+            raise chosen.source.emptiness()
+        scores = whole.result() or ({} if chosen.is_custom else {"loss": math.nan})
         if any(states):
-            scores |= await self.thread.run(self._score_totals, subject, totals, states)
+            own = await self.thread.run(self._score_totals, subject, chosen, totals, states)
+            for each in await coordinator.all_gather(own):  # One without batches has no pattern.
+                scores |= each
         return scores
 
     def _score_totals(
-        self, subject: Subject, totals: Totals, states: list[Any]
+        self, subject: Subject, chosen: _Set, totals: Totals, states: list[Any]
     ) -> dict[str, float]:
         try:
-            patterns = metric_objects(subject.function, subject.model) | totals.metrics
-            return score_together(patterns, states)
+            patterns = metric_objects(subject.functions[chosen.name], subject.model)
+            return score_together(patterns | totals.metrics, states)
         except Exception as error:
             raise blame(error, "a metric of the validation")  # noqa: B904
 
-    async def _score_share(self, score: Callable[[Dispatcher, int], None], step: int) -> bool:
+    async def _score_share(self, score: Callable[[Dispatcher], None], chosen: _Set) -> bool:
         """Return whether it came to the end of this process's share."""
-        where = f"replica 0's weights of step {step}"
-        seed = derive_seed(self._setup.seed, "validation data", step)
-        order = Order(self._source, [self.device], seed, None, lambda: f"scoring {where}")
-        track = self._supervisor.clock["validation"]
-        dispatcher = Dispatcher(self._supervisor, order, Rounds(self._prefetch), track)
-        self._dispatcher = dispatcher
+        where = f"replica 0's weights of step {chosen.step}"
+        seed = chosen.seed(self._setup.seed, "validation data")
+        order = Order(chosen.source, [self.device], seed, None, lambda: f"scoring {where}")
+        track, rounds = self._supervisor.clock["validation"], Rounds(self._prefetch, 1, chosen.most)
+        dispatcher = self._dispatcher = Dispatcher(self._supervisor, order, rounds, track)
         try:
-            dispatcher.allow(math.inf)
-            await self.thread.run(score, dispatcher, step)
+            dispatcher.allow(chosen.most)
+            await self.thread.run(score, dispatcher)
             return True
         except _Stopped:
             if dispatcher.failure is None:
@@ -171,22 +212,26 @@ class Scorer:
         self,
         subject: Subject,
         weights: dict[str, Any] | None,
+        chosen: _Set,
         means: Means,
         totals: Totals,
         dispatcher: Dispatcher,
-        step: int,
     ) -> None:
-        (model, function, is_copy), supervisor = subject, self._supervisor
-        seed, device = derive_seed(self._setup.seed, "validation", step), self.device.where
+        (model, functions, is_copy), supervisor = subject, self._supervisor
+        seed, device = chosen.seed(self._setup.seed, "validation"), self.device.where
         random = RandomStream(
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
         )
-        shards, is_stopped = shards_of(model), False
+        function, shards, is_stopped = (
+            partial(functions[chosen.name], model),
+            shards_of(model),
+            False,
+        )
         with (
             nullcontext() if is_copy else borrowed(model, training_function(self._setup.recipe)),
             sparing_the_autocast_cache(),
             torch.no_grad(),
-            closing(self._batches(dispatcher)) as batches,
+            closing(self._batches(dispatcher, chosen)) as batches,
             random.aside(),
         ):
             if weights is not None:
@@ -194,24 +239,28 @@ class Scorer:
             model.eval()
             with nullcontext() if shards is None else shards.scoring():
                 try:
-                    if self._custom:
-                        means.add(_as_numbers(function(model, batches)), 1)
+                    if chosen.is_custom:
+                        means.add(_as_numbers(function(batches)), 1)
                     else:
-                        self._add_losses(subject, batches, means, totals, step)
+                        self._add_losses(function, batches, means, totals, chosen.step)
                 except _Stopped:  # Other processes may still need this one's shards.
                     is_stopped = True
         if is_stopped:
             raise _Stopped
 
     def _add_losses(
-        self, subject: Subject, batches: Iterator[Any], means: Means, totals: Totals, step: int
+        self,
+        loss: Callable[[Any], Any],
+        batches: Iterator[Any],
+        means: Means,
+        totals: Totals,
+        step: int,
     ) -> None:
         for batch in batches:
             try:
-                returned = subject.function(subject.model, batch)
-                _, scored = unpack(returned, batch, self._supervisor.warn_once, read=False)
+                _, scored = unpack(loss(batch), batch, self._supervisor.warn_once, read=False)
                 if scored.weight:
-                    with torch.autocast(self.device.where.type, enabled=False):
+                    with autocast(self._setup.recipe, self.device.where, on=False):
                         totals.add(scored.observations)
             except Exception as error:
                 where = f"validation (replica 0's weights of step {step}) on {describe(batch)}"
@@ -220,16 +269,22 @@ class Scorer:
                 numbers = self.device.read(list(scored.scalars.values()))
                 means.add(dict(zip(scored.scalars, numbers, strict=True)), scored.weight)
 
-    def _batches(self, dispatcher: Dispatcher) -> Generator[Any]:
+    def _batches(self, dispatcher: Dispatcher, chosen: _Set) -> Generator[Any]:
         """Whoever takes a batch is under autocast until they take the next."""
         while (batches := dispatcher.take(0, lambda: None)) is not None:
             with autocast(self._setup.recipe, self.device.where):
                 yield self.device.receive(batches[0])
             dispatcher.finish(0)
+        if dispatcher.batches >= chosen.most:
+            return
         if dispatcher.failure is not None or not dispatcher.exhausted:
             raise _Stopped
-        if not dispatcher.batches and self._custom:  # Before it computes anything from no batches.
-            raise self._source.emptiness()
+        if not dispatcher.batches and chosen.is_custom:  # Before it computes from no batches.
+            raise chosen.source.emptiness()
+
+
+def _no_function(*functions: object) -> None:
+    pass
 
 
 def _send_weights(shards: Shards) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -13,14 +13,15 @@ from ..checkpoints.files import Contents
 from ..checkpoints.weights import load_weights, weights_of, without_the_base
 from ..checkpoints.writer import Writer
 from ..distributed.coordinator import Coordinator
+from ..errors import check_every
 from ..events.bus import Bus
-from ..events.scope import SaveRequest
+from ..events.scope import SaveOptions, SaveRequest
 from ..events.types import ValidationEnded
-from ..models.base import Weights
 from ..models.memory import keep
 from ..runtime.clock import VALIDATION
 from ..storage import Location
 from ..training.replica_set import ReplicaSet
+from .options import SetName
 from .scorer import Scorer, Subject
 
 _BACKLOG = 2  # One snapshot being scored, and one waiting.
@@ -37,6 +38,7 @@ class Pending(NamedTuple):
     step: int
     epoch: int
     revision: int
+    names: list[SetName]
     kept: dict[str, Any] | None
     """A copy's weights as they were trained, which going into eval mode may have changed."""
 
@@ -45,11 +47,6 @@ class Pending(NamedTuple):
 
 
 class Policy(NamedTuple):
-    every: int | None
-    """How many updates lie between two scores, or None for one at the end of each epoch."""
-    interval: float | None
-    """The seconds between two scores, if it goes by the clock."""
-    in_background: bool
     is_inline: bool
     """Whether scores are made in the run's own task, so that all processes act on one together."""
     with_a_stand_in: bool
@@ -71,26 +68,35 @@ class Validator:
         coordinator: Coordinator,
         writer: Writer,
     ) -> None:
-        self.every, self.interval = policy.every, policy.interval
-        self.is_due = False
-        """Set by the clock."""
+        self._sets = {} if scorer is None else scorer.sets
+        schedules = {name: check_every(each.every) for name, each in self._sets.items()}
+        self.every = {name: steps for name, (steps, _) in schedules.items() if steps}
+        """How many updates lie between two scores, for the sets that go by steps."""
+        self.intervals = {name: seconds for name, (_, seconds) in schedules.items() if seconds}
+        self.due: set[SetName] = set()
+        """Filled by the clock."""
         self.history: deque[ValidationEnded] = deque(maxlen=_HISTORY)
         self.reporting = anyio.Lock(fast_acquire=True)
         """Held from when a score is announced until its weights have left the backlog."""
         self._scorer, self._policy, self._replicas = scorer, policy, replicas
         self._bus, self._coordinator, self._writer = bus, coordinator, writer
         self._backlog: deque[Pending] = deque()
-        self._put_off: list[tuple[Location, Weights]] = []
-        self._unscored: list[list[int]] = []
-        self._is_owed = self._is_busy = False
-        self._version: tuple[int, ...] | None = None
-        self._latest: tuple[int, str] | None = None
+        self._put_off: list[tuple[Location, SaveOptions]] = []
+        self._unscored: list[list[Any]] = []
+        self._owed: set[SetName] = set()
+        self._is_busy = False
+        self._versions: dict[SetName, tuple[int, ...]] = {}
+        self._latest: dict[SetName, tuple[int, str]] = {}
         """The step and fingerprint of the live model, when it was last sent to be scored."""
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The last scores, or none."""
-        return dict(self.history[-1].metrics) if self.history else {}
+        """The last scores of each set, or none."""
+        history, scores = list(self.history), dict[str, float]()
+        for name in self._sets:
+            found = (_of_the_set(name, event.metrics) for event in reversed(history))
+            scores |= next(found if name is None else filter(None, found), {})
+        return scores
 
     def is_done_with_the_model(self) -> bool:
         """False while the live model is being scored, or shown to the hooks on that score."""
@@ -100,38 +106,55 @@ class Validator:
         if self._scorer is not None and not self._policy.is_inline:
             self._bus.supervisor.start_worker(self._serve)
 
+    async def check(self) -> None:
+        """Try the first batches of the sets that ask for it."""
+        if self._scorer is not None and (names := [n for n, s in self._sets.items() if s.check]):
+            replicas = self._replicas
+            with replicas.track.doing(VALIDATION):
+                subject = await replicas.thread.run(self._scorer.subject, replicas.model, False)
+                await self._scorer.score(
+                    subject, names, replicas.step, replicas.base, is_a_check=True
+                )
+
     def note_a_step(self) -> None:
-        self._is_owed = bool(self.every and self._replicas.step % self.every == 0)
+        self._owed = {name for name, n in self.every.items() if self._replicas.step % n == 0}
 
     def note_an_epoch(self) -> None:
-        self._is_owed |= self._scorer is not None and self.every is None and self.interval is None
+        self._owed |= {name for name, each in self._sets.items() if each.every is None}
 
     async def note_the_time(self) -> bool:
         """Return whether the clock has made a score owed, in any process of the job."""
-        if self.interval is None or not (await self._coordinator.any_of(self.is_due))[0]:
+        if not self.intervals:
             return False
-        is_new = self._version != self._replicas.version
-        self.is_due, self._is_owed = False, self._is_owed or is_new
-        return is_new
+        due = await self._in_any_process(self.due)
+        new = {name for name in due if self._versions.get(name) != self._replicas.version}
+        self.due -= due
+        self._owed |= new
+        return bool(new)
 
     async def score_if_owed(self, epoch: int, park: Park, is_last: bool = False) -> None:
         """Have the weights of this step scored. Training waits for room in the backlog."""
         replicas, policy = self._replicas, self._policy
-        if not (self._is_owed and await park(lambda: len(self._backlog) < _BACKLOG, VALIDATION)):
+        if not (self._owed and await park(lambda: len(self._backlog) < _BACKLOG, VALIDATION)):
             return
+        names = [name for name in self._sets if name in self._owed]
+        # No update follows the last score, so it needs no copy either.
+        on_a_copy = all(self._sets[n].background for n in names) and not (
+            is_last or policy.is_inline
+        )
 
         def take() -> Pending:
-            # No update follows the last score, so it needs no copy either.
-            pending = self._make(replicas.step, epoch, policy.in_background and not is_last)
+            pending = self._make(replicas.step, epoch, names, on_a_copy)
             if pending.subject.is_copy:
-                self._latest = (replicas.step, replicas.fingerprint())
+                self._latest |= dict.fromkeys(names, (replicas.step, replicas.fingerprint()))
             else:
                 replicas.lend_the_model(policy.with_a_stand_in)
             return pending
 
         with replicas.track.doing(VALIDATION):
             pending = await replicas.thread.run(take)
-            self._is_owed, self._version = False, replicas.version
+            self._owed = set()
+            self._versions |= dict.fromkeys(names, replicas.version)
             self._backlog.append(pending)
             self._bus.supervisor.changed.ring()
             if policy.is_inline:
@@ -145,27 +168,30 @@ class Validator:
             return True
         replicas = self._replicas
         final = (replicas.step, await replicas.thread.run(replicas.fingerprint))
-        (self._is_owed,) = await self._coordinator.any_of(final != self._latest)
+        self._owed = await self._in_any_process(
+            {n for n in self._sets if self._latest.get(n) != final}
+        )
         await self.score_if_owed(epoch, park, is_last=True)
         await self._wait_for_the_scores(park)
-        return not self._is_owed and not self._backlog
+        return not self._owed and not self._backlog
 
     async def let_it_stop(self) -> None:
         if self._bus.supervisor.stopping:
             await self._bus.supervisor.changed.until(lambda: not self._is_busy)
 
     def state_dict(self) -> dict[str, Any]:
-        earlier = self._earlier()
+        backlog, step = list(self._backlog), self._replicas.step
+        owed = self._owed.union(*(each.names for each in backlog if each.step == step))
         return {
-            "owed": self._is_owed or len(earlier) < len(self._backlog),
-            "unscored": [[pending.step, pending.epoch, pending.revision] for pending in earlier],
+            "owed": [name for name in self._sets if name in owed],
+            "unscored": [[p.step, p.epoch, p.revision, p.names] for p in self._earlier()],
             "history": [asdict(event) for event in list(self.history)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._scorer is not None:
             self.history.extend(ValidationEnded(**event) for event in state["history"])
-            self._is_owed, self._unscored = state["owed"], state["unscored"]
+            self._owed, self._unscored = self._sets.keys() & state["owed"], state["unscored"]
         if self._unscored and self._policy.is_inline:  # They are from a run in one process.
             steps, self._unscored = [each[0] for each in self._unscored], []
             if not self._coordinator.rank:
@@ -178,24 +204,38 @@ class Validator:
 
     def load_weights(self, files: dict[str, dict[str, Any]]) -> None:
         """Call it once the replicas have their weights."""
-        for step, epoch, *revision in self._unscored:
-            pending, weights = self._make(step, epoch, on_a_copy=True), files[f"unscored-{step}"]
-            if pending.subject.is_copy:
-                load_weights(pending.subject.model, weights)
-                self._backlog.append(pending._replace(kept=weights, revision=sum(revision)))
+        for step, epoch, revision, names in self._unscored:
+            pending = self._make(step, epoch, [n for n in names if n in self._sets], on_a_copy=True)
+            if pending.subject.is_copy and pending.names:
+                load_weights(pending.subject.model, weights := files[f"unscored-{step}"])
+                self._backlog.append(pending._replace(kept=weights, revision=revision))
         step = self._replicas.step
-        if self.history and self.history[-1].step == step and not self._is_owed:
-            self._latest = (step, self._replicas.fingerprint())
+        scored = {
+            name
+            for event in self.history
+            for name in self._sets
+            if event.step == step and (name is None or _of_the_set(name, event.metrics))
+        }
+        if scored := scored - self._owed:
+            self._latest = dict.fromkeys(scored, (step, self._replicas.fingerprint()))
+
+    async def _in_any_process(self, names: set[SetName]) -> set[SetName]:
+        votes = await self._coordinator.any_of(*(name in names for name in self._sets))
+        return {name for name, vote in zip(self._sets, votes, strict=True) if vote}
 
     def _earlier(self) -> list[Pending]:
-        by_step = {pending.step: pending for pending in list(self._backlog)}
+        """One for each earlier step, with all the sets that wait for its weights."""
+        by_step: dict[int, Pending] = {}
+        for pending in list(self._backlog):
+            names = [*by_step.get(pending.step, pending).names, *pending.names]
+            by_step[pending.step] = pending._replace(names=list(dict.fromkeys(names)))
         return [pending for step, pending in by_step.items() if step < self._replicas.step]
 
-    def _make(self, step: int, epoch: int, on_a_copy: bool) -> Pending:
+    def _make(self, step: int, epoch: int, names: list[SetName], on_a_copy: bool) -> Pending:
         assert self._scorer is not None
         subject = self._scorer.subject(self._replicas.model, on_a_copy)
         kept = keep(weights_of(subject.model)) if subject.is_copy else None
-        return Pending(subject, step, epoch, self._replicas.revision, kept)
+        return Pending(subject, step, epoch, self._replicas.revision, names, kept)
 
     async def _wait_for_the_scores(self, park: Park) -> None:
         await park(lambda: not self._backlog, VALIDATION)
@@ -213,20 +253,25 @@ class Validator:
 
     async def _score_the_next(self) -> None:
         assert self._scorer is not None
-        subject, step, epoch, revision, _ = pending = self._backlog[0]
+        subject, step, epoch, revision, names, _ = pending = self._backlog[0]
         bus, thread, track = (
             self._bus,
             self._scorer.thread,
             self._bus.supervisor.clock["validation"],
         )
+        before = None
+        if not subject.is_copy and len(names) < len(self._sets):
+            before = (step, await thread.run(self._replicas.fingerprint))
         with track.doing(VALIDATION):
-            metrics = await self._scorer.score(subject, step, self._replicas.base)
+            metrics = await self._scorer.score(subject, names, step, self._replicas.base)
         if not subject.is_copy:
             self._replicas.take_the_model_back()
         if metrics is None:
             return
         if not subject.is_copy:  # Putting it back has counted as writing to it.
-            self._latest = (step, await thread.run(self._replicas.fingerprint))
+            latest = (step, await thread.run(self._replicas.fingerprint))
+            same = [name for name, seen in self._latest.items() if seen == before]
+            self._latest |= dict.fromkeys([*same, *names], latest)
         event = ValidationEnded(step=step, epoch=epoch, metrics=metrics, revision=revision)
         snapshot = cache(partial(self._scorer.snapshot, subject, step, revision))
         scope = bus.scope(
@@ -245,31 +290,43 @@ class Validator:
     ) -> Location:
         path = await self._writer.new_path(request.folder, "best", pending.step)
         if self._replicas.shards is None:
-            await self._write(path, pending, metrics, request.weights)
+            await self._write(path, pending, metrics, request.options)
         else:
-            self._put_off.append((path, request.weights))
+            self._put_off.append((path, request.options))
         return path
 
     async def _save_together(self, pending: Pending, metrics: dict[str, float]) -> None:
         """Sharded weights are saved by all processes, if a hook in any has asked for that."""
         asked, self._put_off = self._put_off, []
-        wishes = [(os.fspath(path.parent), weights) for path, weights in asked]
+        wishes: list[tuple[str, Any]] = [
+            (os.fspath(path.parent), tuple(options)) for path, options in asked
+        ]
         everyone = await self._coordinator.all_gather(wishes)
         own = {os.fspath(path.parent): path for path, _ in asked}
-        for folder, weights in dict(wish for theirs in everyone for wish in theirs).items():
+        for folder, options in dict(wish for theirs in everyone for wish in theirs).items():
             path = own.get(folder) or await self._writer.new_path(folder, "best", pending.step)
-            await self._write(path, pending, metrics, weights)
+            await self._write(path, pending, metrics, SaveOptions(*options))
 
     async def _write(
-        self, path: Location, pending: Pending, metrics: dict[str, float], weights: Weights
+        self, path: Location, pending: Pending, metrics: dict[str, float], options: SaveOptions
     ) -> None:
         def collect() -> Contents:
             scored = pending.weights()
-            if weights == "trainable":
+            if options.weights == "trainable":
                 scored = without_the_base(scored, self._replicas.base)
             return Contents(
-                pending.step, pending.epoch, metrics, {"model": scored}, None, pending.revision
+                pending.step,
+                pending.epoch,
+                metrics,
+                {"model": scored},
+                None,
+                pending.revision,
+                options.metadata,
             )
 
         assert self._scorer is not None
         await self._writer.save(path, self._scorer.thread, collect, fatal=True)
+
+
+def _of_the_set(name: SetName, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {k: v for k, v in metrics.items() if name is None or k.startswith(f"{name}/")}

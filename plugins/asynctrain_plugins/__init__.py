@@ -15,6 +15,9 @@ from .remote.client import RemoteServer
 from .stop_on_signal import StopOnSignal
 from .tensorboard import TensorBoard
 from .timeline import Timeline
+from .trackers.mlflow import MLflow
+from .trackers.prometheus import Prometheus
+from .trackers.wandb import WandB
 from .weight_average import WeightAverage
 
 __all__ = [
@@ -22,11 +25,13 @@ __all__ = [
     "Compression",
     "EarlyStopping",
     "GradientAveraging",
+    "MLflow",
     "MetricsLog",
     "ParameterAveraging",
     "ParameterServer",
     "ParameterServerHook",
     "Progress",
+    "Prometheus",
     "Quantize",
     "ReduceOnPlateau",
     "RemoteServer",
@@ -36,5 +41,6 @@ __all__ = [
     "Threshold",
     "Timeline",
     "TopK",
+    "WandB",
     "WeightAverage",
 ]

@@ -1,7 +1,7 @@
 """Saving checkpoints as a run goes, and keeping only the useful ones."""
 
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from os import PathLike, fspath
@@ -26,7 +26,7 @@ from asynctrain import (
     observer,
 )
 
-from .checks import check_count
+from .checks import check_count, check_json
 from .monitor import BestScore, Mode
 
 
@@ -48,10 +48,11 @@ class Checkpointer(Plugin):
             decides, as in `EarlyStopping`.
         weights: "trainable" leaves out whatever is frozen and as it was when the model was built,
             such as an adapter's base. A resume then needs a recipe that builds the same base.
+        metadata: JSON of your own, which each checkpoint gives back as `Checkpoint.metadata`.
 
     Raises:
         ValueError: `every` or `keep` is not a positive integer, or `best` has an invalid `mode`.
-        TypeError: `best` is not a string.
+        TypeError: `best` is not a string, or JSON cannot hold `metadata`.
     """
 
     first_rank_only = True
@@ -65,7 +66,9 @@ class Checkpointer(Plugin):
         best: str | None = None,
         mode: Mode = None,
         weights: Literal["all", "trainable"] = "all",
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
+        self.metadata = check_json("metadata", metadata)
         if weights not in ("all", "trainable"):
             raise ValueError(f'weights must be "all" or "trainable"; got {weights!r}')
         self.weights = weights
@@ -128,7 +131,9 @@ class Checkpointer(Plugin):
                 event.step,
                 ctx.learning_rates if is_idle else None,
             )
-            await ctx.save(self.folder, after_hooks=True, weights=self.weights)
+            await ctx.save(
+                self.folder, after_hooks=True, weights=self.weights, metadata=self.metadata
+            )
 
     @hook(Revised, replica=0)
     def note_other_weights(self, event: Revised, ctx: Context) -> None:
@@ -138,7 +143,7 @@ class Checkpointer(Plugin):
     async def save_best(self, event: ValidationEnded, ctx: Context) -> None:
         self._rates_when_idle = None
         if self._best_score is not None and self._best_score.update(event.metrics):
-            await ctx.save(self.folder, weights=self.weights)
+            await ctx.save(self.folder, weights=self.weights, metadata=self.metadata)
 
     # As an observer, this runs once the new checkpoint is on disk, and does not delay training.
     @observer(CheckpointSaved, lossless=True)

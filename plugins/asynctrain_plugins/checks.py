@@ -1,6 +1,9 @@
 """Checks of the plugins' arguments."""
 
+import json
+from collections.abc import Mapping
 from numbers import Integral
+from typing import Any
 
 
 def check_count(name: str, value: int, example: int, least: int = 1) -> int:
@@ -22,3 +25,14 @@ def check_seconds(name: str, value: float) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0.001 <= value <= 1e8:
         raise ValueError(f"{name} must be a number of seconds, such as {name}=30; got {value!r}")
     return float(value)
+
+
+def check_json(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """Return `value`, unless it is too large for a checkpoint, or JSON cannot hold it."""
+    try:
+        size = len(json.dumps({} if value is None else {**value}, allow_nan=False, indent=2))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a dict that JSON can hold: {error}") from None
+    if size > 100_000:
+        raise ValueError(f"{name} is {size:,} bytes of JSON, and 100,000 is the most")
+    return value

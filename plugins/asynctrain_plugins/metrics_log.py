@@ -10,15 +10,16 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from asynctrain import Context, EpochEnded, Plugin, PostUpdate, ValidationEnded, observer
+from asynctrain import Context, EpochEnded, Plugin, PostUpdate, Recorded, ValidationEnded, observer
 
 from .checks import check_count
+from .scalars import WithScalars
 
 _TAIL = 256
 
 
 class MetricsLog(Plugin):
-    """Appends a JSON line to a file for each update, epoch and validation.
+    """Appends a JSON line to a file for each update, epoch, validation and `ctx.record`.
 
     A line has "event", "time" and the event's fields. A number that is not finite is written as
     null. A resume removes the lines written after its checkpoint, since those steps are repeated.
@@ -48,8 +49,8 @@ class MetricsLog(Plugin):
             await ctx.run_sync(self._file.close)
 
     @observer(PostUpdate, every=attrgetter("every"), lossless=True)
-    @observer(EpochEnded, ValidationEnded, lossless=True)
-    def write(self, event: PostUpdate | EpochEnded | ValidationEnded, ctx: Context) -> None:
+    @observer(EpochEnded, ValidationEnded, Recorded, lossless=True)
+    def write(self, event: WithScalars, ctx: Context) -> None:
         fields = {"event": type(event).__name__, "time": round(time.time(), 3), **vars(event)}
         self._append(json.dumps(_finite(fields)).encode() + b"\n")
 
@@ -60,7 +61,7 @@ class MetricsLog(Plugin):
         size, tail = state["size"], state["tail"]
         # Truncate only the file that was checkpointed. Its tail has timestamps, so no other
         # matches.
-        if tail and os.pread(self._file.fileno(), len(tail), size - len(tail)) == tail:
+        if tail and self._read(size - len(tail), len(tail)) == tail:
             self._file.truncate(size)
             self._size, self._tail = size, tail
 
@@ -68,9 +69,13 @@ class MetricsLog(Plugin):
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self.path.open("a+b", buffering=0)
         self._size = self._file.seek(0, os.SEEK_END)
-        self._tail = os.pread(self._file.fileno(), _TAIL, max(self._size - _TAIL, 0))
+        self._tail = self._read(max(self._size - _TAIL, 0), _TAIL)
         if self._tail and not self._tail.endswith(b"\n"):
             self._append(b"\n")
+
+    def _read(self, start: int, count: int) -> bytes:
+        self._file.seek(start)  # Writes go to the end all the same.
+        return self._file.read(count)
 
     def _append(self, line: bytes) -> None:
         self._size += self._file.write(line)

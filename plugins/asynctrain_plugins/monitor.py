@@ -26,6 +26,8 @@ _LOWER_IS_BETTER = (
 
 def infer_mode(metric: str) -> Mode:
     """Return "min" or "max" if the metric's name shows which is better, and otherwise None."""
+    if "/" in metric and (mode := infer_mode(metric.rpartition("/")[2])):
+        return mode  # What comes before it names a set, such as "errors/accuracy".
     words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
     words = re.sub("[_-]", " ", words)
     if re.search(_FAULTS, words):
@@ -53,9 +55,16 @@ class BestScore:
         self.sign = 1 if known == "max" else -1
         self.min_delta = min_delta
         self.best: float | None = None
+        self._set: str | None = None
+
+    def is_for_another_set(self, metrics: Mapping[str, float]) -> bool:
+        """Return whether this metric's validation set was not among those that were scored."""
+        return self._set is not None and not any(n.startswith(f"{self._set}/") for n in metrics)
 
     def update(self, metrics: Mapping[str, float]) -> bool:
         """Record a validation's metrics, and return whether they set a new best."""
+        if self.is_for_another_set(metrics):
+            return False
         if self.metric not in metrics:
             raise ValueError(f"validation gives no {self.metric!r}; choose from {list(metrics)}")
         score = metrics[self.metric]
@@ -71,6 +80,12 @@ class BestScore:
                 f"{plugin.name} follows the validation metric {self.metric!r}, and this run has "
                 "no validation; pass fit(train, validation=...)"
             )
+        self._set = self.metric.partition("/")[0] if event.validation_sets else None
+        if self._set is not None and (
+            self._set not in event.validation_sets or self._set == self.metric
+        ):
+            choices = " or ".join(repr(f"{name}/{self.metric}") for name in event.validation_sets)
+            raise ValueError(f"{plugin.name} must name the set of its metric, as in {choices}")
         if self._is_mode_guessed and not ctx.rank:
             ctx.log.warning(
                 f"{plugin.name} cannot tell from its name whether {self.metric!r} is better high "
@@ -108,7 +123,8 @@ class MetricMonitor(Plugin):
         Raises:
             ValueError: The watched metric is not among them.
         """
-        self.waited = 0 if self._best_score.update(metrics) else self.waited + 1
+        if not self._best_score.is_for_another_set(metrics):
+            self.waited = 0 if self._best_score.update(metrics) else self.waited + 1
 
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self._best_score.metric, "best": self.best, "waited": self.waited}

@@ -1,6 +1,6 @@
 """Logging a run's metrics as TensorBoard scalars."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from operator import attrgetter
 from os import PathLike
@@ -12,12 +12,14 @@ from asynctrain import (
     EpochEnded,
     Plugin,
     PostUpdate,
+    Recorded,
     RunStarted,
     ValidationEnded,
     observer,
 )
 
 from .checks import check_count
+from .scalars import WithScalars, scalars_of
 
 
 class TensorBoard(Plugin):
@@ -60,15 +62,11 @@ class TensorBoard(Plugin):
         self._writer.file_writer.add_event(start, event.step + 1)
 
     @observer(PostUpdate, every=attrgetter("every"), lossless=True)
-    def update(self, event: PostUpdate, ctx: Context) -> None:
-        scores = {"loss": event.loss, **event.metrics} if event.weight and not event.skipped else {}
-        group = f"replica-{event.replica}" if event.replica else "train"
-        self._write(group, scores | {"lr": event.lr}, event.step)
-
-    @observer(EpochEnded, ValidationEnded, lossless=True)
-    def summary(self, event: EpochEnded | ValidationEnded, ctx: Context) -> None:
-        group = "epoch" if isinstance(event, EpochEnded) else "validation"
-        self._write(group, event.metrics, event.step)
+    @observer(EpochEnded, ValidationEnded, Recorded, lossless=True)
+    def write(self, event: WithScalars, ctx: Context) -> None:
+        group, scalars = scalars_of(event)
+        for name, value in scalars.items():
+            self._writer.add_scalar(f"{group}/{name}", value, event.step)
 
     def state_dict(self) -> dict[str, Any]:
         """Flush the writer and return no state, so that a kill loses no checkpointed points."""
@@ -80,9 +78,8 @@ class TensorBoard(Plugin):
         try:
             from torch.utils.tensorboard.writer import SummaryWriter
         except ImportError as error:
-            raise ImportError("the TensorBoard plugin needs `pip install tensorboard`") from error
+            raise ImportError(
+                "the TensorBoard plugin needs `pip install tensorboard`, or "
+                "the extra asynctrain[tensorboard]"
+            ) from error
         self._writer = SummaryWriter(str(self.folder), max_queue=1000, flush_secs=5)
-
-    def _write(self, group: str, scalars: Mapping[str, float], step: int) -> None:
-        for name, value in scalars.items():
-            self._writer.add_scalar(f"{group}/{name}", value, step)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...callables import is_async
 from ...errors import check_count, check_positive
+from ...runtime.children.process import check_for_children
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class Options:
             )
         if self.processes and is_async(self.load):
             raise TypeError("processes=True needs a plain load; an async one runs on the loop")
+        if self.processes:
+            check_for_children("processes=True", "leave it out, to load on threads")
         vars(self).update(
             parts=tuple(self.parts),
             batch_size=check_count("batch_size", self.batch_size),

@@ -70,28 +70,38 @@ async def load_partitions(
 ) -> None:
     """Get those of `sources` that are Partitions ready to be read, unless `wait` gives up.
 
-    Those that have no window are loaded whole, in one SharedState.
+    Those that have no window are loaded whole: the training and first validation sources in one
+    SharedState, so that they number their groups together.
     """
     site = Site(supervisor, asyncio.get_running_loop(), announce)
-    forms: Forms = (Election(), Election())
-    own = [source for source in sources if isinstance(source, PartitionSource)]
-    for source in own:
-        source.pool = LoaderPool(source.batches, source.role, forms, site)
+    own, training = [each for each in sources if isinstance(each, PartitionSource)], Election[Any]()
+    held_out = [source for source in own if source.role == "validation"]
+    forms: Forms = (training, Election())
+    for source in own:  # Each further validation set may have a form of its own.
+        its_forms = (training, Election[Any]()) if source in held_out[1:] else forms
+        source.pool = LoaderPool(source.batches, source.role, its_forms, site)
         supervisor.defer(source.release)  # A Run may be kept long after it has ended.
     # Together, so that loaders that are stuck in both sources use up one grace period, not two.
     supervisor.defer(lambda: asyncio.gather(*(source.pool.close() for source in own)))
-    if whole := [source for source in own if source.batches.window is None]:
-        preparation = Preparation({each.pool: range(len(each.batches.parts)) for each in whole})
-        await wait(lambda: preparation.is_ready)
-        for source in whole if preparation.is_ready else ():
-            source.rows = preparation.rows(source.pool)
-            source.is_empty = source.rows is None
-            await source.pool.close()
-        if not preparation.is_ready:
-            preparation.cancel()
+    for group in ([s for s in own if s not in held_out[1:]], *([s] for s in held_out[1:])):
+        if whole := [source for source in group if source.batches.window is None]:
+            await _load_whole(whole, wait)
     for source in own:
         if all(await coordinator.all_gather(source.is_empty)):
             raise source.emptiness()
+
+
+async def _load_whole(
+    sources: list[PartitionSource], wait: Callable[[Callable[[], bool]], Awaitable[object]]
+) -> None:
+    preparation = Preparation({each.pool: range(len(each.batches.parts)) for each in sources})
+    await wait(lambda: preparation.is_ready)
+    for source in sources if preparation.is_ready else ():
+        source.rows = preparation.rows(source.pool)
+        source.is_empty = source.rows is None
+        await source.pool.close()
+    if not preparation.is_ready:
+        preparation.cancel()
 
 
 class _WindowPass(Pass):

@@ -2,7 +2,10 @@
 
 import io
 import pickle
+import sys
 import traceback
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -42,6 +45,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # globals are not the user's.
         if isinstance(value, type) and value in _theirs:
             return _own_class, (_theirs[value],)
+        # Such as torch.backends.cudnn, which is a module of a class of its own.
+        is_a_module = issubclass(type(value), ModuleType) and type(value) is not ModuleType
+        if is_a_module and sys.modules.get(name := value.__name__) is value:
+            return import_module, (name,)
         if type(value) in (Tensor, nn.Parameter) and _is_dense(value):
             return self._reduce_tensor(value)
         if type(value) is UninitializedBuffer:  # Unlike its parameter, it has no way of its own.

@@ -17,6 +17,11 @@ _START = (
 )
 
 
+def check_for_children(option: str, instead: str) -> None:
+    if not hasattr(os, "killpg"):
+        raise ValueError(f"{option} needs POSIX process groups, which Windows lacks; {instead}")
+
+
 class ChildProcess:
     """Runs the `main` of a module. Its methods block, but for `kill`."""
 

@@ -61,7 +61,8 @@ class BucketReducer(Reducer):
             self._full_from = int(self._sums[self._unfilled.pop()].storage_offset())
         while self._unsent[-1].storage_offset() >= self._full_from:  # The header's never is.
             bucket = self._unsent.pop()
-            filled = None if bucket.is_cpu else torch.accelerator.current_stream().record_event()
+            stream = _stream_of(bucket)
+            filled = stream and stream.record_event()
             self._under_way.append(self._ctx.offload(self._send, bucket, filled))
 
     def _send(self, bucket: Tensor, filled: Any) -> None:
@@ -69,7 +70,7 @@ class BucketReducer(Reducer):
             filled.synchronize()
         self._ctx.all_reduce(bucket)
         if filled is not None:
-            torch.accelerator.current_stream(bucket.device).synchronize()
+            _stream_of(bucket).synchronize()
 
     def _is_outdated(self, local: dict[str, Tensor]) -> bool:
         is_wrong = any((name in local) != had_values for name, had_values in self._filled.items())
@@ -95,3 +96,10 @@ class BucketReducer(Reducer):
         self._filled.clear()
         self._unsent, self._unfilled = list(self._buckets), list(self._sums)
         self._full_from, self._is_spoiled = len(self._flat), False
+
+
+def _stream_of(tensor: Tensor) -> Any:
+    """This thread's stream on its device, if there are streams."""
+    backend = torch.get_device_module(tensor.device)
+    has_streams = hasattr(backend, "Stream") and not tensor.is_cpu
+    return backend.current_stream(tensor.device) if has_streams else None

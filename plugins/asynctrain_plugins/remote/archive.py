@@ -61,11 +61,12 @@ class Archive:
                     "plain Python numbers as settings"
                 ) from None
             partial.replace(self.path)
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            if os.name != "nt":  # Windows has no way to flush a folder.
+                folder = os.open(self.path.parent, os.O_RDONLY)
+                try:
+                    os.fsync(folder)
+                finally:
+                    os.close(folder)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -58,9 +58,12 @@ def main(arguments: Sequence[str]) -> int:
 
 
 async def _serve(server: ParameterServer, options: dict[str, Any]) -> None:
-    asked = asyncio.Event()
+    asked, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, asked.set)
+        try:
+            loop.add_signal_handler(number, asked.set)
+        except NotImplementedError:  # On Windows.
+            signal.signal(number, lambda *received: loop.call_soon_threadsafe(asked.set))
     async with server.serve(**options) as address:
         print(f"serving at {address}", flush=True)
         await asked.wait()
