@@ -67,6 +67,12 @@ class Dispatcher:
         """The source's error, once all the batches before it have been dispatched."""
         return self._prefetch.error if self._is_dry() else None
 
+    def raise_the_failure(self) -> None:
+        """If there is one. It is then no longer this pass's to report."""
+        if (failure := self.failure) is not None:
+            self._prefetch.error = None
+            raise failure
+
     @property
     def is_uneven(self) -> bool:
         """Whether a replica that waits is waiting for a slower one, and not for the source."""

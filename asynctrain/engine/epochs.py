@@ -78,8 +78,8 @@ class Epochs:
                 break
             await self._burst(dispatcher)
         ran_out = replicas.step < most
-        if ran_out and dispatcher.failure is not None and not self.bus.supervisor.stopping:
-            raise dispatcher.failure
+        if ran_out and not self.bus.supervisor.stopping:
+            dispatcher.raise_the_failure()
         if not ran_out and dispatcher.batches_in_epoch == self.progress.length:
             ran_out = await replicas.thread.run(dispatcher.is_at_the_end)
         if not dispatcher.exhausted:

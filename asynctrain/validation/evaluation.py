@@ -139,8 +139,7 @@ async def predict(setup: Setup, batches: Batches, given: nn.Module | None) -> As
         await supervisor.until(lambda: ready.is_decided)
         while (output := await scorer.thread.run(next_output, *ready.winner)) is not END:
             yield output
-        if (failure := ready.winner[1].failure) is not None:
-            raise failure
+        ready.winner[1].raise_the_failure()
 
 
 def _no_score(model: object, batches: object) -> dict[str, float]:
