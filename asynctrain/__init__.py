@@ -10,7 +10,7 @@ from .data.inbox.inbox import Inbox, Ticket
 from .data.partitions.partitions import Partitions
 from .data.partitions.shared import SharedState
 from .engine.result import Result, Timings
-from .errors import CheckpointError, NonFiniteError, Overloaded, StateError, WorkerError
+from .errors import CheckpointError, NonFiniteError, Overloaded, StateError, StoreError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, ShardPlan, hook, observer
 from .events.registry import load_plugin
@@ -98,6 +98,7 @@ __all__ = [
     "Stage",
     "StateError",
     "StepEnded",
+    "StoreError",
     "Ticket",
     "Timings",
     "Trainer",

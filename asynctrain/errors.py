@@ -28,6 +28,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint cannot be written, or cannot be used: it is damaged, newer, or another's."""
 
 
+class StoreError(CheckpointError):
+    """A store did not answer, which says nothing about the checkpoints that it holds."""
+
+
 class WorkerError(RuntimeError):
     """Another process of the run is gone, or raised an error that cannot cross over."""
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from .errors import CheckpointError
+from .errors import StoreError
 from .runtime.logs import get_logger
 
 T = TypeVar("T")
@@ -24,10 +24,6 @@ _BRIEFLY, _PATIENTLY = 10.0, 600.0  # Seconds.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10.0
 
 _gives_up: ContextVar[Callable[[], bool] | None] = ContextVar("asynctrain_store", default=None)
-
-
-class StoreError(CheckpointError):
-    """The store did not answer, which says nothing about the checkpoints that it holds."""
 
 
 @contextmanager

@@ -1,13 +1,17 @@
 """The cost of a step.
 
-The small MLP on one torch thread, in rounds of 2,500 steps with start-up
-included. Each observer and hook is checked to have seen every step. The batches come from a list,
-or from a shuffling DataLoader without workers. Ignite uses
-`create_supervised_trainer`, and Lightning `barebones=True`.
+The small MLP on one torch thread, in rounds of 2,500 steps with start-up included. Each observer
+and hook is checked to have seen every step. The batches come from a list, or from a shuffling
+DataLoader without workers. Ignite uses `create_supervised_trainer`, and Lightning `barebones=True`.
+The bare rows use none of asynctrain. In one, a plain loop on a thread waits for a coroutine after
+each step, with `run_coroutine_threadsafe`. In the other, a second thread reads 16 batches at a time
+while the loop waits.
 """
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +35,7 @@ class Rows(Dataset):
         return self.x[index], self.y[index]
 
 
-def plain(batches):
+def plain(batches, after_a_step=lambda: None):
     recipe = small_recipe()
     model = recipe.model()
     optimizer = recipe.optimizer(model)
@@ -39,6 +43,29 @@ def plain(batches):
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
         optimizer.step()
+        after_a_step()
+
+
+def bare_hook(batches):
+    async def hook():
+        pass
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        await asyncio.to_thread(
+            plain, batches, lambda: asyncio.run_coroutine_threadsafe(hook(), loop).result()
+        )
+
+    asyncio.run(main())
+
+
+def bare_reader(batches):
+    def in_turns(iterator):
+        with ThreadPoolExecutor(1) as pool:
+            while group := pool.submit(list, islice(iterator, 16)).result():
+                yield from group
+
+    plain(in_turns(iter(batches)))
 
 
 def ours(batches, decorate=observer, is_async=True, seed=None):
@@ -65,6 +92,7 @@ def compare(source, title, rows):
     report(f"A plain step {title}, in ms", theirs / STEPS * 1e3, form="{:.3f}")
     for name, seconds in times.items():
         report(f"Against its time: {name}", seconds / theirs, at_most=rows[name][1])
+    return times
 
 
 if __name__ == "__main__":
@@ -74,9 +102,15 @@ if __name__ == "__main__":
         "the same with `seed=`": (partial(ours, seed=0), None),
         "asynctrain with a plain hook": (partial(ours, decorate=hook, is_async=False), 1.10),
         "asynctrain with an async hook": (partial(ours, decorate=hook), 1.5),
+        "a bare thread and future": (bare_hook, None),
     }
-    compare(small_batches(STEPS), "from a list", from_a_list)
-    rows, targets = Rows(32 * STEPS), {"asynctrain with an async observer": (ours, 1.10)}
-    datasets = {"a `TensorDataset`": TensorDataset(rows.x, rows.y), "a Python dataset": rows}
-    for name, dataset in datasets.items():
-        compare(DataLoader(dataset, 32, shuffle=True), f"from a DataLoader over {name}", targets)
+    times = compare(small_batches(STEPS), "from a list", from_a_list)
+    ratios = times["asynctrain with an async hook"] / times["a bare thread and future"]
+    report("The async hook against the bare thread and future", ratios, at_most=1.15)
+    rows, name = Rows(32 * STEPS), "asynctrain with an async observer"
+    loader = DataLoader(TensorDataset(rows.x, rows.y), 32, shuffle=True)
+    compare(loader, "from a DataLoader over a `TensorDataset`", {name: (ours, 1.1)})
+    contenders = {name: (ours, 1.05), "a bare reading thread": (bare_reader, None)}
+    compare(
+        DataLoader(rows, 32, shuffle=True), "from a DataLoader over a Python dataset", contenders
+    )

@@ -27,8 +27,8 @@ from asynctrain_plugins import ParameterServer, ParameterServerHook, Quantize, R
 from asynctrain_plugins.remote.client import RemoteSession
 
 ROUNDS, SMALL, MIDDLE, LARGE = 15, 10**4, 10**7, 25 * 10**6
-BYTES_EACH_WAY = {"dense": (None, 4), "Quantize(8)": (Quantize(8), 1 + 1 / 64)}
-BYTES_EACH_WAY["TopK(0.01)"] = (TopK(0.01), 0.06)
+BYTES_EACH_WAY = {"dense": (None, 4), "`Quantize(8)`": (Quantize(8), 1 + 1 / 64)}
+BYTES_EACH_WAY["`TopK(0.01)`"] = (TopK(0.01), 0.06)
 
 
 def start(rank, folder):
@@ -113,13 +113,10 @@ async def main(line):
             f"gives {1000 * (small + slope * MIDDLE):.0f} ms; measured {1000 * middle:.0f} ms"
         )
     for name, (compression, each) in BYTES_EACH_WAY.items():
-        _, exchange, whole, sent = map(
-            median, zip(*await measure(line, marks, MIDDLE, compression), strict=True)
-        )
-        print(
-            f"{name}, 10M: {sent / (2 * each * MIDDLE):.3f} times the formula's bytes; "
-            f"exchange {1000 * exchange:.0f} ms, whole sync {1000 * whole:.0f} ms"
-        )
+        _, _, whole, sent = np.array(await measure(line, marks, MIDDLE, compression)).T
+        title = f"With 10M parameters, a sync's ns for each: {name}"
+        report(title, whole / MIDDLE * 1e9, at_most=compression and 20, form="{:.1f}")
+        print(f"{name}: {median(sent) / (2 * each * MIDDLE):.3f} times the formula's bytes")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..models.sharded import is_sharded, is_split_by_rows, local, whole
+from ..storage import Url
 from .shards import IN_THE_SHARDS, Piece
 
 _TAG = "__asynctrain__"
@@ -64,6 +65,8 @@ class Freezer:
             return {_TAG: "bytes", "hex": value.hex()}
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {_TAG: "ndarray", "tensor": torch.from_numpy(value.copy())}
+        if kind is Url:
+            return {_TAG: "url", "url": value.text}
         if isinstance(value, PurePath):
             return {_TAG: "path", "path": str(value)}
         raise CheckpointError(
@@ -115,6 +118,8 @@ def thaw(value: Any) -> Any:
             return bytes.fromhex(value["hex"])
         case "ndarray":
             return value["tensor"].numpy()
+        case "url":
+            return Url(value["url"])
         case "path":
             return Path(value["path"])
     return type(value)((key, thaw(part)) for key, part in value.items())

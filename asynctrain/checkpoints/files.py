@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..distributed.channel import Channel
 from ..distributed.differences import SAME
-from ..errors import CheckpointError
-from ..storage import Location, StoreError, entries
+from ..errors import CheckpointError, StoreError
+from ..storage import Location, entries
 from .drafts import Draft, Receipt
 from .encoding import thaw
 from .manifest import (

@@ -7,9 +7,9 @@ import shutil
 from pathlib import Path
 
 from ..distributed.coordinator import Coordinator
-from ..errors import CheckpointError
+from ..errors import CheckpointError, StoreError
 from ..runtime.supervisor import Supervisor
-from ..storage import Location, PathName, StoreError, Url, entries, locate, patiently
+from ..storage import Location, PathName, Url, entries, locate, patiently
 from .drafts import WRITER, Draft, LocalDraft, StoreDraft, clear_away
 from .lock import FolderLock
 from .manifest import NAME, PARTIAL

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from ..errors import CheckpointError
-from ..storage import Location, PathName, StoreError, Url, entries, fetched, locate
+from ..errors import CheckpointError, StoreError
+from ..storage import Location, PathName, Url, entries, fetched, locate
 
 FORMAT, VERSION = "asynctrain-checkpoint", 3
 MANIFEST, WEIGHTS, STATE = "manifest.json", "model.safetensors", "state.pt"

@@ -16,7 +16,8 @@ def migrate(contents: Contents, model: nn.Module) -> tuple[dict[str, Any], dict[
     state: dict[str, Any] = {"loss": {}} | contents.state
     if "data" in state:  # A Trainer has none.
         state["data"] = (
-            dict.fromkeys(["rows", "random_after", "last_batch", "accumulate"]) | state["data"]
+            dict.fromkeys(["rows", "random_after", "last_batch", "accumulate", "cut"])
+            | state["data"]
         )
         state["data"]["epoch"] = contents.epoch
     if (validation := state.get("validation")) and isinstance(validation["owed"], bool):

@@ -1,6 +1,7 @@
 """How far a run has come in its training source, and getting back there on a resume."""
 
-from dataclasses import fields
+from collections.abc import Callable
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -67,33 +68,44 @@ class DataProgress:
         samplers = {
             name: value for name, value in place.samplers.items() if self._fits(name, value)
         }
-        own = {"epoch": self.epoch, "in_epoch": self.in_epoch, "length": self.length}
+        own: dict[str, Any] = {
+            "epoch": self.epoch,
+            "in_epoch": self.in_epoch,
+            "length": self.length,
+        }
         saved = {"samplers": samplers, "state": self._source.to_save(place.state)}
-        return own | {"rows": self._rows, "accumulate": self._accumulate} | vars(place) | saved
+        own |= {"rows": self._rows, "accumulate": self._accumulate, "cut": self._cut}
+        return own | vars(place) | saved
 
     def resized(self, states: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
         """This process's state, from those of a job that had another number of processes."""
         source, places = self._source, [_place_in(state) for state in states]
         place = Bookmark(samplers=places[rank].samplers if rank < len(places) else {})
+        warn = self._supervisor.log().warning if not rank else lambda message: None
         if states[0]["in_epoch"] and any(each.batches for each in places):
-            found = source.after_a_resize(places, rank, size)
+            found = self._place_after_a_resize(places, states[0]["cut"], rank, size, warn)
             if isinstance(found, Bookmark):
                 place = found
-            elif not rank:
-                self._supervisor.log().warning(
+            else:
+                warn(
                     f"{source.name} begins epoch {states[0]['epoch']} again, and so repeats rows, "
                     f"since {found}. Arrays and Partitions go on where they were"
                 )
+        elif source.is_stream and any(each.state is not None for each in places):
+            warn(
+                f"{source.name} is not given its saved state, since each process had one of its "
+                "own. If it goes on from one epoch to the next, it begins again"
+            )
         return states[0] | vars(place) | {"length": self.length}
 
     def describe_the_change(self, state: dict[str, Any], then: int, now: int, replicas: int) -> str:
         """Of the global batch, for a job that had `then` processes of so many `replicas`."""
         before = then * replicas * (state["accumulate"] or self._accumulate)
         after = now * replicas * self._accumulate
-        size = getattr(self._source.batches, "batch_size", None)
-        rows = f" ({after * size} rows in place of {before * size})" if type(size) is int else ""
-        if before == after:
-            return f"An update has {after} batches, as it had before"
+        old, new = (state["cut"] or self._cut)["batch_size"], self._cut["batch_size"]
+        rows = f" ({after * new} rows in place of {before * old})" if old and new else ""
+        if before * (old or 1) == after * (new or 1):
+            return "The global batch stays as it was"
         return (
             f"The global batch changes: an update has {after} batches in place of {before}{rows}. "
             "The learning rate and its schedule stay as they were; to keep the batch, change "
@@ -119,6 +131,34 @@ class DataProgress:
     @cached_property
     def _rows(self) -> str | None:
         return digest_source(self._source.batches)
+
+    @property
+    def _cut(self) -> dict[str, Any]:
+        """How the source's rows are made into batches, as far as it says."""
+        size, sampler = (getattr(self._source.batches, n, None) for n in ("batch_size", "sampler"))
+        return {
+            "batch_size": size if type(size) is int else None,
+            "sampler": None if sampler is None else type(sampler).__name__,
+        }
+
+    def _place_after_a_resize(
+        self,
+        places: list[Bookmark],
+        saved: dict[str, Any] | None,
+        rank: int,
+        size: int,
+        warn: Callable[[str], object],
+    ) -> Bookmark | str:
+        cut = self._cut
+        old, new = (saved or cut)["batch_size"], cut["batch_size"]
+        if (saved or {}).get("sampler") != cut["sampler"] and not self._source.is_stream:
+            return "its checkpoint was not made with the same kind of sampler"
+        if old and new and old != new:
+            done, rest = divmod(old * sum(place.batches for place in places), new)
+            places = [replace(p, batches=0 if index else done) for index, p in enumerate(places)]
+            if rest and not self._source.has_state:
+                warn(f"{self._source.name} repeats {rest} rows, since its batch size has changed")
+        return self._source.after_a_resize(places, rank, size)
 
     def _mark(self) -> Bookmark:
         """A loader may draw random numbers when it is asked for its state."""

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -67,6 +67,13 @@ class Coordinator:
 
     def broadcast_model(self, model: nn.Module, device: torch.device) -> None:
         """Give every process rank 0's weights, and choose what will carry their sums."""
+
+    def keep_the_default_group(self, is_needed: Callable[[], bool]) -> None:
+        """Give up the job's default group, unless any process needs it. All call this."""
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Wrap users' code that only this process runs, while training waits."""
+        return nullcontext()
 
     def prepare_for_shards(self, device: torch.device) -> Any:
         """Have every process write checkpoints, and return the job's DeviceMesh, if it has one."""
@@ -155,6 +162,13 @@ class JobCoordinator(Coordinator):
         )
         if all(gpus) and len(set(gpus)) == len(gpus):
             self._channels[1].use_nccl()
+
+    def keep_the_default_group(self, is_needed: Callable[[], bool]) -> None:
+        if not self.control.any_of(is_needed())[0]:
+            default_group.leave(self)
+
+    def alone(self) -> AbstractContextManager[None]:
+        return default_group.hidden(self)
 
     def prepare_for_shards(self, device: torch.device) -> Any:
         from torch.distributed.device_mesh import DeviceMesh

@@ -1,12 +1,13 @@
 """torch's default process group, which sharded tensors, SyncBatchNorm and torchmetrics look for.
 
-If the program has not made one, the runs of a job share one for as long as any of them lasts.
+If the program has not made one, the runs of a job share one for as long as any of them needs it.
 """
 
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,7 @@ def join(
 ) -> None:
     """All processes call this together, one run at a time. `place` is the rank and the size."""
     with _mutex:
-        if is_there := dist.is_initialized():
+        if is_there := dist.is_initialized() or bool(_users):
             _users.update([user] if _users else [])
     if not any_of(not is_there)[0]:
         return
@@ -45,6 +46,19 @@ def join(
         dist.init_process_group(_backends(), store=store, rank=rank, world_size=size)
         sys.excepthook = hook  # torch would wrap it once more for each run.
         _users.add(user)
+
+
+@contextmanager
+def hidden(user: object) -> Iterator[None]:
+    """For code that runs in one process alone, and would wait for ever for the others."""
+    with _mutex:
+        if (group := held_only_by(user)) is not None:
+            dist.group.WORLD = None
+    try:
+        yield
+    finally:
+        if group is not None:
+            dist.group.WORLD = group
 
 
 def held_only_by(user: object) -> "dist.ProcessGroup | None":

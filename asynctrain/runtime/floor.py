@@ -68,6 +68,15 @@ class Speaker:
             self._began = None
         self.close()
 
+    def give_way(self) -> bool:
+        """Leave, and return True, if another thread of the same run is waiting for the floor."""
+        is_wanted = self._holds and any(
+            other is not self and other._track.clock is self._track.clock for other in tuple(_queue)
+        )
+        if is_wanted:
+            self.leave()
+        return is_wanted
+
     def close(self) -> None:
         """From any thread, in case its own has failed while it held the floor."""
         if self._is_queued:

@@ -7,7 +7,8 @@ There are two ways for code to draw from a stream, and both give the same number
 - All other work runs *aside*, with no lock. Each of its random operators is handed a generator
   that has the stream's state. So it may wait for as long as it likes, and nobody waits for it.
 
-A training pass that is kept from the lock by another run goes aside too, if it can.
+A training pass that is kept from the lock by another run goes aside too, if it can. So do the long
+passes of a run's seeded replicas, which would otherwise take turns.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import FrameType
 from typing import Any
@@ -110,6 +111,10 @@ class RandomStream:
 
         Setting that state makes cuDNN rebuild an RNN's dropout. Call `move_out` at the end.
         """
+        self.may_go_aside = False
+        """Whether its passes should do without the lock. `probing` may find that they cannot."""
+        self._expected: Tensor | None = None
+        """While it is probed for that, the generator's state after the last draw that it saw."""
         self._own: dict[torch.device, Tensor] = {}
         if seed is not None:
             self._own = {
@@ -147,13 +152,15 @@ class RandomStream:
                 del _process.lodgers[where]
                 self._own |= self._swap({where: _process.displaced.pop(where)})
 
-    def __enter__(self) -> None:
+    def enter(self, aside: bool = False) -> None:
         # A GPU's backward pass runs on one of torch's threads, which cannot be taken aside.
         must = self._replays or self._router is None or self._device.type != "cpu"
-        is_unsafe = not must and self._own and _process.unwatched
-        if is_unsafe or not self._hold(self._replays or bool(self._own), must):
-            self._detour = self._routed(self._watch_a_pass())
+        goes_aside = not must and (aside or (self._own and _process.unwatched))
+        if goes_aside or not self._hold(self._replays or bool(self._own), must):
+            self._detour = _Routed(self, self._watch_a_pass())
             self._detour.__enter__()
+
+    __enter__ = enter
 
     def __exit__(self, *error: object) -> None:
         if self._detour is not None:
@@ -178,32 +185,28 @@ class RandomStream:
         pass. With another thread drawing, it would silently replay the wrong dropout mask.
         """
         with self:
-            is_exposed = self._holds and not self._is_alone
-            with _watching(self._watch_a_pass() if is_exposed else None):
-                yield
+            if self.may_go_aside and self._is_alone and self._router is not None:
+                with self._looking_for_unrouted_draws():
+                    yield
+            else:
+                is_exposed = self._holds and not self._is_alone
+                with _Watching(self._watch_a_pass() if is_exposed else None):
+                    yield
 
-    @contextmanager
-    def aside(self) -> Iterator[None]:
+    def aside(self) -> AbstractContextManager[None]:
         """Let users' code draw from this stream, without keeping anyone else from drawing."""
-        if self._router is None:
-            with self:
-                yield
-            return
-        _process.unwatched.add(self)
-        try:
-            if is_watched := bool(_process.sensitive):
-                _process.unwatched.discard(self)
-            with self._routed(self._watch_each_call() if is_watched else None):
-                yield
-        finally:
-            _process.unwatched.discard(self)
+        return self if self._router is None else _Aside(self, None)
 
     def for_operators(self) -> AbstractContextManager[None]:
         """Like `aside`, for the loop. It leaves out calls such as `manual_seed`, which may wait."""
-        return nullcontext() if self._router is None else self._routed(None)
+        return nullcontext() if self._router is None else _Routed(self, None)
 
     def draw(self, draw: Draw) -> Any:
         """Run one random operator of a thread that is aside."""
+        if self._holds and self._expected is not None:
+            self._check_the_state()
+            result, self._expected = draw.run(), torch.get_rng_state()
+            return result
         if self._holds:
             return draw.run()
         if not draw.takes_generator:
@@ -226,6 +229,21 @@ class RandomStream:
         with _process.mutex:
             states = _process.displaced | self._own
             return states[_CPU].clone() if _CPU in states else torch.default_generator.get_state()
+
+    @contextmanager
+    def _looking_for_unrouted_draws(self) -> Iterator[None]:
+        """A thread that the model starts, or an extension, needs the state in the generator."""
+        self._expected = torch.get_rng_state()
+        try:
+            with _Routed(self, None):
+                yield
+            self._check_the_state()
+        finally:
+            self._expected = None
+
+    def _check_the_state(self) -> None:
+        assert self._expected is not None
+        self.may_go_aside &= torch.equal(torch.get_rng_state(), self._expected)
 
     def _hold(self, alone: bool, must: bool = True) -> bool:
         if not _process.lock.acquire(self._contender, alone, must):
@@ -272,16 +290,6 @@ class RandomStream:
         for spare in spares.values():
             spare.seed()
         return {where: spare.get_state() for where, spare in spares.items()}
-
-    @contextmanager
-    def _routed(self, watch: Callable[..., None] | None) -> Iterator[None]:
-        assert self._router is not None
-        before, _process.thread.stream = getattr(_process.thread, "stream", None), self
-        try:
-            with self._router.routing(), _watching(watch):
-                yield
-        finally:
-            _process.thread.stream = before
 
     def _watch_each_call(self) -> Callable[..., None]:
         """Calls such as `torch.manual_seed` are no operators, so each gets the generators."""
@@ -333,14 +341,55 @@ class RandomStream:
         return watch
 
 
-@contextmanager
-def _watching(watch: Callable[..., None] | None) -> Iterator[None]:
-    """Have `watch` told of each call that this thread makes."""
-    with ExitStack() as stack:
-        if watch is not None:
-            stack.callback(sys.setprofile, sys.getprofile())
-            sys.setprofile(watch)
-        yield
+class _Watching:
+    """Has `watch`, if there is one, told of each call that this thread makes."""
+
+    def __init__(self, watch: Callable[..., None] | None) -> None:
+        self._watch = watch
+
+    def __enter__(self) -> None:
+        if self._watch is not None:
+            self._profiler: Any = sys.getprofile()
+            sys.setprofile(self._watch)
+
+    def __exit__(self, *error: object) -> None:
+        if self._watch is not None:
+            sys.setprofile(self._profiler if callable(self._profiler) else None)
+            if hasattr(self._profiler, "enable"):  # cProfile's cannot be set as a function is.
+                self._profiler.enable()
+
+
+class _Routed(_Watching):
+    """Also hands this thread's random operators to a stream. It is entered for every batch."""
+
+    def __init__(self, stream: RandomStream, watch: Callable[..., None] | None) -> None:
+        self._stream, self._watch = stream, watch
+
+    def __enter__(self) -> None:
+        stream, thread = self._stream, _process.thread
+        assert stream._router is not None
+        self._before, thread.stream = getattr(thread, "stream", None), stream
+        self._routing = stream._router.routing()
+        self._routing.__enter__()
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        self._routing.__exit__(None, None, None)
+        _process.thread.stream = self._before
+
+
+class _Aside(_Routed):
+    def __enter__(self) -> None:
+        _process.unwatched.add(self._stream)
+        if _process.sensitive:
+            _process.unwatched.discard(self._stream)
+            self._watch = self._stream._watch_each_call()
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__()
+        _process.unwatched.discard(self._stream)
 
 
 @contextmanager

@@ -51,6 +51,8 @@ class Shards:
         self._has_the_root = self._has_borrowed_the_root = False
         self._depth = 0
         vars(root.model)[_ATTRIBUTE] = self
+        for parameter in filter(_can_learn, self._parameters.values()):
+            add_gradient_hooks(parameter, [("register_hook", _refuse_a_direct_gradient)])
         self._set_up(list(blocks.values()), mesh.device_type)
         for name, module in _outside_the_blocks(root.model, set(blocks.values())):
             module.register_forward_pre_hook(self._enter, prepend=True)
@@ -171,8 +173,7 @@ class Shards:
             return
         self._watched.add(prefix)
         for name, parameter in unit.named_parameters(prefix):
-            can_learn = parameter.is_floating_point() or parameter.is_complex()
-            if can_learn and not is_sharded(parameter):
+            if _can_learn(parameter) and not is_sharded(parameter):
                 add_gradient_hooks(parameter, [("register_hook", partial(self._arrive, name))])
 
     def _arrive(self, name: str, gradient: Tensor) -> Tensor:
@@ -181,9 +182,22 @@ class Shards:
         if self.exchange.with_gradients is not None:
             self.exchange.with_gradients.add(name)
         for method, hook in gradient_hooks(self._parameters[name]):
-            if method == "register_hook" and (changed := hook(gradient)) is not None:
+            is_the_users = method == "register_hook" and hook is not _refuse_a_direct_gradient
+            if is_the_users and (changed := hook(gradient)) is not None:
                 gradient = changed
         return gradient
+
+
+def _can_learn(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+def _refuse_a_direct_gradient(gradient: Tensor) -> None:
+    """Such a gradient would never be summed over the processes."""
+    raise StateError(
+        "under Sharding, the loss can use a block's weights only by calling that block. For a "
+        "penalty on the weights, use the optimizer's weight_decay"
+    )
 
 
 def _outside_the_blocks(model: nn.Module, blocks: set[nn.Module]) -> list[tuple[str, nn.Module]]:

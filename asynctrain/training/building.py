@@ -10,12 +10,12 @@ from ..distributed.coordinator import Coordinator
 from ..distributed.replica_group import ReplicaGroup
 from ..errors import blame
 from ..events.bus import Bus
-from ..events.plugin import ShardPlan
 from ..events.plugin_set import PluginSet
+from ..metrics import is_metric_object
 from ..models.copying import copy_model
 from ..models.criteria import move_criteria, with_criteria_on
 from ..models.independence import CannotCopy
-from ..models.losses import bypass_warning
+from ..models.losses import bypass_warning, held_by
 from ..models.members import check_has_values, claim_model
 from ..runtime.openmp import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
@@ -64,7 +64,7 @@ async def build_replicas(
 
     # Every copy is made before any optimizer, whose function may add hooks to its own model.
     builders = [_Builder(setup, supervisor, worker) for worker in workers]
-    await workers[0].thread.run(builders[0].make_model, coordinator, plugins.shard_plan)
+    await workers[0].thread.run(builders[0].make_model, coordinator, plugins)
     first_on = {workers[0].device.where: builders[0]}
     for worker, builder in zip(workers[1:], builders[1:], strict=True):
         # A copy shares the frozen base of the replica that it is made from, if it is on its device.
@@ -81,10 +81,10 @@ async def build_replicas(
     for name, rate in rates.items():
         rate.start([replica.optimizers.bare[name] for replica in replicas], peers.in_lockstep)
 
-    if setup.seed is not None and count > 1:
+    if setup.seed is not None and count > 1 and not builders[0].may_go_aside:
         supervisor.log().warning(
-            "seeded replicas take turns at their forward and backward passes, since torch has one "
-            "generator per process; leave out seed= to run them in parallel"
+            "with autocast, compile= or an accelerator, seeded replicas take turns at their "
+            "forward and backward passes; leave out seed= to run them in parallel"
         )
     return replicas
 
@@ -97,6 +97,14 @@ def _check_for_shards(setup: Setup) -> None:
         )
     if setup.recipe.compile and setup.replicas > 1:
         raise ValueError("compile= does not work with Sharding; leave it out")
+
+
+def _syncs_by_itself(model: nn.Module, plugins: PluginSet) -> bool:
+    """Whether it, or a plugin of every rank, has what would act alone without a default group."""
+    everywhere = [p for p in plugins.members if not getattr(p.entry, "first_rank_only", False)]
+    held = held_by([handler.function for each in everywhere for handler in each.handlers], model)
+    found = (*model.modules(), *held.nodes.values())
+    return any(isinstance(each, nn.SyncBatchNorm) or is_metric_object(each) for each in found)
 
 
 def _pace_of(pace: Pace, steps: list[int], applies: list[int], updating: int) -> int:
@@ -114,15 +122,19 @@ class _Builder:
         self._recipe, self._seed = setup.recipe, setup.seed
         self._function = training_function(setup.recipe)
         self._supervisor, self._worker = supervisor, worker
+        has_rivals = setup.seed is not None and len(setup.devices) > 1
+        is_plain = not (worker.device.is_async or setup.recipe.autocast or setup.recipe.compile)
+        self.may_go_aside = has_rivals and is_plain
 
-    def make_model(self, coordinator: Coordinator, plan: ShardPlan | None) -> None:
+    def make_model(self, coordinator: Coordinator, plugins: PluginSet) -> None:
         self._open_streams()
-        device = self._worker.device.where
+        device, plan = self._worker.device.where, plugins.shard_plan
         with self._users_code():
             model = make_model(self._recipe)
             if plan is None:
                 self._adopt(model)
                 coordinator.broadcast_model(model, device)  # Before an optimizer can copy weights.
+                coordinator.keep_the_default_group(partial(_syncs_by_itself, model, plugins))
             else:
                 claim_model(self._supervisor.claims, model, parts=False)
                 shard(model, plan, coordinator, device, seeded=self._seed is not None)
@@ -167,7 +179,7 @@ class _Builder:
         where = (supervisor.name, f"replica {worker.number}", supervisor.out_of_patience)
         own_seed = derive_seed(seed, "replica", worker.number) if worker.number else seed
         self._random = self._building = RandomStream(own_seed, *where, worker.device.where)
-        self._random.lodges = True
+        self._random.lodges, self._random.may_go_aside = True, self.may_go_aside
         supervisor.defer(partial(worker.thread.submit, self._random.move_out))
         # Every process builds the same model, down to what is in no state dict.
         if worker.number and not worker.index:

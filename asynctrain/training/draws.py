@@ -1,8 +1,11 @@
-"""Having code draw from a replica's random stream, in between the calls that it makes to us."""
+"""How an update function and its passes take up a replica's random stream."""
 
 from contextlib import AbstractContextManager
+from time import perf_counter
 
 from ..runtime.randomness import RandomStream
+
+_LONG = 0.001  # Seconds. Shorter passes would only hand the GIL back and forth.
 
 
 class Draws:
@@ -25,3 +28,19 @@ class Draws:
         block, self._entered = self._entered, None
         if block is not None:
             block.__exit__(None, None, None)
+
+
+class SideBySide:
+    """Wraps the passes of a seeded replica that has others beside it. Long ones take no lock."""
+
+    def __init__(self, random: RandomStream) -> None:
+        self._random = random
+        self._began = self._took = 0.0
+
+    def __enter__(self) -> None:
+        self._random.enter(aside=self._random.may_go_aside and self._took >= _LONG)
+        self._began = perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self._took = perf_counter() - self._began
+        self._random.__exit__(*error)

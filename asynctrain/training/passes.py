@@ -16,6 +16,7 @@ from ..models.members import BufferBackup, Members
 from ..runtime.devices import Device
 from ..runtime.randomness import RandomStream
 from .compiling import Compiled
+from .draws import SideBySide
 from .gradients import Gradients
 from .recipe import Recipe, autocast
 from .reports import means_of, read_parts
@@ -51,6 +52,7 @@ class Passes:
         self._run_backward = Backward()
         self._probed: set[object] = set()
         self._known: object = None
+        self._drawing = SideBySide(random) if random.may_go_aside else random
 
     def run(
         self,
@@ -140,7 +142,7 @@ class Passes:
         if self._compiled is not None and self._compiled.must_be_alone(_code_of(loss), batches):
             return self.random.alone()
         if loss is self._known or not batches or not self.is_new(loss):
-            return self.random
+            return self._drawing
         self._known = loss if is_the_only_one else None  # That spares later updates the question.
         return self.random.probing()
 

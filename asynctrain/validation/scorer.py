@@ -240,7 +240,8 @@ class Scorer:
             with nullcontext() if shards is None else shards.scoring():
                 try:
                     if chosen.is_custom:
-                        means.add(_as_numbers(function(batches)), 1)
+                        with self._coordinator.alone():
+                            means.add(_as_numbers(function(batches)), 1)
                     else:
                         self._add_losses(function, batches, means, totals, chosen.step)
                 except _Stopped:  # Other processes may still need this one's shards.

@@ -20,6 +20,7 @@ from asynctrain import (
     RunEnding,
     RunStarted,
     StepEnded,
+    StoreError,
     ValidationEnded,
     hook,
     list_checkpoints,
@@ -200,6 +201,8 @@ def _resolved(path: Any) -> object:
 def _is_intact(checkpoint: Checkpoint) -> bool:
     try:
         checkpoint.verify()
+    except StoreError:
+        raise
     except CheckpointError:
         return False
     return True

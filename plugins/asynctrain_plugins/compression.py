@@ -6,6 +6,7 @@ They are lossy. The caller keeps what a codec leaves out, and adds it to the nex
 import math
 from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +15,8 @@ from .checks import check_fraction
 
 _INDEX_BLOCK = 2**15
 _QUANTIZE_BLOCK = 256
+_PIECE = 2**16  # Entries that are worked on together, so that no step allocates a whole vector.
+_SAMPLE = 2**15
 
 
 @runtime_checkable
@@ -79,7 +82,7 @@ class TopK:
         Returns:
             Two tensors of packed indices, and the entries' values.
         """
-        indices = _largest(values.abs(), math.ceil(self.fraction * len(values)))
+        indices = _largest(values, math.ceil(self.fraction * len(values)))
         return [*_pack(indices), values[indices]]
 
     def decode(self, payload: list[Tensor], size: int) -> Tensor:
@@ -117,13 +120,12 @@ class Threshold:
         Returns:
             Two tensors of packed indices and signs, and the entries' mean magnitude.
         """
-        sizes = values.abs()
-        indices = (sizes >= state.setdefault("threshold", 1e-4)).nonzero().flatten()
+        indices = _reaching(values, state.setdefault("threshold", 1e-4))
         count = max(math.ceil(len(values) / 10_000), min(len(indices), len(values) // 100))
-        if count != len(indices) and len(indices := _largest(sizes, count)):
-            state["threshold"] = sizes[indices].min().item()
+        if count != len(indices) and len(indices := _largest(values, count)):
+            state["threshold"] = values[indices].abs().min().item()
         counts, offsets = _pack(indices)
-        mean = sizes[indices].sum() / max(1, len(indices))
+        mean = values[indices].abs().sum() / max(1, len(indices))
         # An offset uses 15 bits, so inverting it marks a negative entry with the sign bit.
         return [counts, offsets.where(values[indices] > 0, ~offsets), mean]
 
@@ -170,6 +172,9 @@ class Quantize:
         Returns:
             The blocks' scales and the integers. At 4 bits, two integers share each byte.
         """
+        if len(values) > _PIECE:
+            pieces = [Quantize.encode(self, piece, state) for piece in values.split(_PIECE)]
+            return [torch.cat(each) for each in zip(*pieces, strict=True)]
         blocks, top = _in_blocks(values), 2 ** (self.bits - 1) - 1
         scales = (blocks.abs().amax(1) / top).float().clamp_(min=torch.finfo(torch.float32).tiny)
         levels = (blocks / scales[:, None]).round_().clamp_(-top, top).flatten()
@@ -197,14 +202,58 @@ class Quantize:
 BUNDLED: dict[str, type[Compression]] = {k.__name__: k for k in (TopK, Threshold, Quantize)}
 
 
+def add_decoded(compression: Compression, payload: list[Tensor], to: Tensor, sign: int = 1) -> None:
+    """Add to a vector what `decode` gives, if possible without making a second one of its size."""
+    if type(compression) is TopK:
+        counts, offsets, values = payload
+        to.index_put_((_unpack(counts, offsets),), sign * values.to(to.dtype), accumulate=True)
+    elif type(compression) is Quantize and len(to) > _PIECE:
+        scales = payload[0].split(_PIECE // _QUANTIZE_BLOCK)
+        levels = payload[1].split(_PIECE // (2 if compression.bits == 4 else 1))
+        for *piece, part in zip(scales, levels, to.split(_PIECE), strict=True):
+            add_decoded(compression, piece, part, sign)
+    else:
+        values = compression.decode(payload, len(to))
+        if not isinstance(values, Tensor) or values.shape != to.shape:
+            raise ValueError(
+                f"{type(compression).__name__}.decode must return a tensor of shape [{len(to)}]; "
+                f"got {getattr(values, 'shape', values)!r}"
+            )
+        to.add_(values.to(to.dtype), alpha=sign)
+
+
 def _in_blocks(values: Tensor) -> Tensor:
-    return F.pad(values, (0, -len(values) % _QUANTIZE_BLOCK)).view(-1, _QUANTIZE_BLOCK)
+    padding = -len(values) % _QUANTIZE_BLOCK
+    return (F.pad(values, (0, padding)) if padding else values).reshape(-1, _QUANTIZE_BLOCK)
 
 
-def _largest(sizes: Tensor, count: int) -> Tensor:
-    """Return the sorted indices of the `count` largest entries, leaving out any zeros."""
-    largest, indices = sizes.topk(count, sorted=False)
-    return indices[largest > 0].sort().values
+def _largest(values: Tensor, count: int) -> Tensor:
+    """Return the sorted indices of the `count` entries of largest magnitude, leaving out zeros.
+
+    A sample says how large they are likely to be. If too few reach that, all are compared.
+    """
+    candidates = None
+    if (stride := len(values) // _SAMPLE) > 1:
+        sample = values[:: stride | 1].abs()
+        expected = count * len(sample) / len(values)
+        generous = min(math.ceil(expected + 5 * math.sqrt(expected) + 5), len(sample))
+        least = sample.topk(generous, sorted=False).values.min().item()
+        candidates = _reaching(values, least)
+        if len(candidates) < count and least:
+            candidates = None
+    sizes = (values if candidates is None else values[candidates]).abs()
+    largest, indices = sizes.topk(min(count, len(sizes)), sorted=False)
+    indices = torch.from_numpy(np.sort(indices[largest > 0].numpy()))
+    return indices if candidates is None else candidates[indices]
+
+
+def _reaching(values: Tensor, least: float) -> Tensor:
+    """Return the indices of the entries that are not zero, and at least that large in magnitude."""
+    found = []
+    for number, piece in enumerate(values.split(_PIECE)):
+        sizes = piece.abs().to(torch.promote_types(piece.dtype, torch.float32)).numpy()
+        found.append(np.flatnonzero(sizes >= least if least else sizes > 0) + number * _PIECE)
+    return torch.from_numpy(np.concatenate(found))
 
 
 def _pack(indices: Tensor) -> tuple[Tensor, Tensor]:

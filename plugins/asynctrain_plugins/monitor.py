@@ -26,8 +26,6 @@ _LOWER_IS_BETTER = (
 
 def infer_mode(metric: str) -> Mode:
     """Return "min" or "max" if the metric's name shows which is better, and otherwise None."""
-    if "/" in metric and (mode := infer_mode(metric.rpartition("/")[2])):
-        return mode  # What comes before it names a set, such as "errors/accuracy".
     words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
     words = re.sub("[_-]", " ", words)
     if re.search(_FAULTS, words):
@@ -49,10 +47,8 @@ class BestScore:
             raise ValueError(f'mode must be "min" or "max"; got {mode!r}')
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be at least 0, such as 0.001; got {min_delta!r}")
-        known = mode or infer_mode(metric)
-        self.metric = metric
-        self._is_mode_guessed = known is None
-        self.sign = 1 if known == "max" else -1
+        self.metric, self._mode = metric, mode
+        self.sign = 1 if (mode or infer_mode(metric)) == "max" else -1
         self.min_delta = min_delta
         self.best: float | None = None
         self._set: str | None = None
@@ -86,7 +82,11 @@ class BestScore:
         ):
             choices = " or ".join(repr(f"{name}/{self.metric}") for name in event.validation_sets)
             raise ValueError(f"{plugin.name} must name the set of its metric, as in {choices}")
-        if self._is_mode_guessed and not ctx.rank:
+        # The name of a set, as in "errors/accuracy", says nothing about the metric.
+        name = self.metric if self._set is None else self.metric.partition("/")[2]
+        known = self._mode or infer_mode(name)
+        self.sign = 1 if known == "max" else -1
+        if known is None and not ctx.rank:
             ctx.log.warning(
                 f"{plugin.name} cannot tell from its name whether {self.metric!r} is better high "
                 'or low, and takes lower to be better. Say which, with mode="max" or mode="min"'

@@ -17,8 +17,11 @@ from asynctrain import (
     CheckpointSaved,
     Inbox,
     Orchestrator,
+    Plugin,
     RunStarted,
+    StoreError,
     Trainer,
+    hook,
     list_checkpoints,
     load_checkpoint,
     storage,
@@ -236,3 +239,43 @@ async def test_an_unknown_store_and_a_url_in_a_path_are_named(tmp_path, logs):
     assert "give it as a string" in messages(logs)[0]
     await fit(Checkpointer(f"file://{tmp_path}/local"))
     assert (tmp_path / "local/step-00000003").is_dir()
+
+
+async def test_a_store_that_fails_is_not_taken_for_damage(monkeypatch, tmp_path):
+    def fit(batches):
+        plugins = [Checkpointer(f"memory://{tmp_path.name}"), Remembering()]
+        return Orchestrator(tiny_recipe(), plugins=plugins).fit(tiny_data(batches), epochs=2)
+
+    def refuse(*args, **options):
+        raise PermissionError("the credentials have expired")
+
+    await fit(1)
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.get_file", refuse)
+    with pytest.raises(StoreError, match="expired"):
+        await fit(3)
+    assert [each.step for each in list_checkpoints(f"memory://{tmp_path.name}")] == [1, 2]
+
+
+class Remembering(Plugin):
+    last = None
+
+    @hook(CheckpointSaved)
+    def note(self, event, ctx):
+        self.last = event.path
+
+    def state_dict(self):
+        return {"last": self.last}
+
+    def load_state_dict(self, state):
+        self.last = state["last"]
+
+
+async def test_a_plugin_may_keep_a_checkpoints_url(tmp_path):
+    url, first, second = f"memory://{tmp_path.name}", Remembering(), Remembering()
+    async with Orchestrator(tiny_recipe(), plugins=[first]).open_run(
+        tiny_data(), paused=True
+    ) as run:
+        first.last = path = await run.save(url)
+        await run.save(url)
+    await Orchestrator(tiny_recipe(), plugins=[second]).fit(tiny_data(), resume_from=url)
+    assert second.last == path

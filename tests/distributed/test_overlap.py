@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch.distributed as dist
 from helpers import assert_same
 from nets import Block, Net, recipe, rows, trained
@@ -9,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import SumMetric
 
-from asynctrain import GradientsReady, PostUpdate, PreUpdate, hook
+from asynctrain import GradientsReady, Orchestrator, PostUpdate, PreUpdate, Validation, hook
+from asynctrain.testing import tiny_data, tiny_recipe
 from asynctrain_plugins import GradientAveraging
 from asynctrain_plugins.averaging import buckets
 
@@ -106,3 +108,29 @@ def test_a_job_has_a_default_group_for_as_long_as_it_lasts(children):
         return totals
 
     assert children.job(rank) == [[3, 6]] * 2
+
+
+@pytest.mark.parametrize("is_in_the_model", [False, True])
+def test_a_metric_that_only_rank_0_computes_waits_for_nobody(children, is_in_the_model):
+    def count(batches):
+        metric = SumMetric()
+        metric.update(len(list(batches)))
+        return metric.compute()
+
+    def model():
+        model = tiny_recipe().model()
+        if is_in_the_model:
+            model[0].metric = SumMetric()
+        return model
+
+    async def rank(parent):
+        def look(event, ctx):
+            assert dist.is_initialized() == is_in_the_model
+            assert parent.rank or is_in_the_model or count("abc") == 3
+
+        plugins = [GradientAveraging(), hook(PostUpdate)(look)]
+        validation = Validation(tiny_data(2), score=lambda model, batches: {"n": count(batches)})
+        orchestrator = Orchestrator(tiny_recipe(model=model), distributed=True, plugins=plugins)
+        return (await orchestrator.fit(tiny_data(1), validation, epochs=2)).metrics
+
+    assert children.job(rank) == [{"n": 2}] * 2

@@ -74,7 +74,7 @@ async def test_it_gives_a_threads_bits_and_the_module_and_plugins_get_their_stat
     assert_same(returned, kept)
     assert there.history == here.history and theirs[1].best == ours[1].best is not None
     assert ours[3].events == [Here(os.getpid())] != theirs[3].events
-    assert sum("take turns" in entry["event"] for entry in logs) == 2
+    assert sum(entry["event"] == "run started" for entry in logs) == 2
 
 
 async def test_a_plugin_in_the_host_can_steer_the_child():

@@ -10,6 +10,7 @@ from torch import nn
 from asynctrain import Loss, Orchestrator
 from asynctrain.testing import tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, Quantize, Threshold, TopK
+from asynctrain_plugins.compression import add_decoded
 
 CODECS = [TopK(0.01), TopK(0.9), Threshold(), Quantize(16), Quantize(8), Quantize(4)]
 
@@ -145,3 +146,28 @@ async def test_a_codec_that_breaks_the_protocol_is_told_how(method, fault):
 def test_settings_that_make_no_sense(make, fix):
     with pytest.raises((TypeError, ValueError), match=fix):
         make()
+
+
+@pytest.mark.parametrize("kind", ["noise", "mostly zeros", "large only where it samples", "equal"])
+def test_topk_of_a_long_vector_is_exact_whatever_its_sample_shows(kind):
+    values = noise(5 * 2**15)
+    if kind == "mostly zeros":
+        values[100:] = 0
+    elif kind == "large only where it samples":
+        values[::5] *= 1000
+    elif kind == "equal":
+        values = values.sign()
+    received, _ = through(TopK(0.01), values)
+    count = math.ceil(len(values) / 100)
+    assert torch.equal(received.abs().topk(count).values, values.abs().topk(count).values)
+    assert received.count_nonzero() <= count and torch.equal(received, values * (received != 0))
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_adding_in_place_has_the_bits_of_decoding_first(codec, dtype):
+    values, total = noise(2**17 + 301, dtype=dtype), noise(2**17 + 301, 1, dtype)
+    payload = codec.encode(values, {})
+    expected = total - codec.decode(payload, len(values))
+    add_decoded(codec, payload, total, sign=-1)
+    assert torch.equal(total, expected)

@@ -249,3 +249,17 @@ async def test_a_missing_package_names_its_extra(make, package, extra, monkeypat
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         await fit(make())
+
+
+async def test_runs_that_branch_from_one_checkpoint_are_tracked_apart(tmp_path, logs):
+    first, second, third, renamed = (Prometheus(registry=CollectorRegistry()) for _ in range(4))
+    await fit(first, Checkpointer(tmp_path), steps=2)
+    with (gate := Gate(PreUpdate)):
+        live = asyncio.create_task(fit(second, gate, resume_from=tmp_path))
+        await gate.reached()
+        await fit(third, resume_from=tmp_path)
+    await live
+    renamed.name = "a branch"
+    await fit(renamed, resume_from=tmp_path)
+    assert first.run == second.run and len({first.run, third.run, renamed.run}) == 3
+    assert "begins a new tracked run" in messages(logs)[0]

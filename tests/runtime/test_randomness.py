@@ -1,7 +1,10 @@
 """A seed repeats a run, whatever else goes on."""
 
 import asyncio
+import cProfile
+import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -29,6 +32,8 @@ from asynctrain import (
     hook,
 )
 from asynctrain.testing import Recorder, tiny_data, tiny_recipe
+from asynctrain.training import draws
+from asynctrain_plugins import GradientAveraging
 
 SOURCES = {
     "Arrays": Arrays(*tiny_data(1, batch_size=64)[0], batch_size=8, shuffle=True),
@@ -74,6 +79,69 @@ async def test_a_seeded_run_leaves_the_global_generator_as_it_found_it(kind, log
     orchestrator = Orchestrator(tiny_recipe(), replicas=2, seed=0, plugins=[server()])
     await orchestrator.fit(SOURCES[kind], SOURCES[kind], epochs=2)
     assert torch.equal(torch.get_rng_state(), before)
+    assert not messages(logs)
+
+
+class Rewinding(nn.Dropout):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class LateRewinding(Rewinding):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) if self.calls > 3 else x
+
+
+class InAThread(nn.Module):
+    def forward(self, x):
+        with ThreadPoolExecutor(1) as pool:
+            return x * pool.submit(torch.rand, x.shape).result()
+
+
+class NoisyGradient(nn.Module):
+    def forward(self, x):
+        x.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
+        return x
+
+
+class Autocasting(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return F.dropout(super().forward(super().forward(x))).float()
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Dropout, nn.RReLU, Rewinding, LateRewinding, InAThread, NoisyGradient, Autocasting]
+)
+async def test_seeded_replicas_have_the_same_bits_side_by_side_as_in_turns(layer, monkeypatch):
+    recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 8), layer(), nn.Linear(8, 3)))
+    orchestrator, models = Orchestrator(recipe, replicas=2, seed=0, plugins=[GradientAveraging]), []
+    for long in (math.inf, 0):
+        monkeypatch.setattr(draws, "_LONG", long)
+        models.append((await orchestrator.fit(tiny_data(16))).model)
+    assert_same(*models)
+
+
+async def test_seeded_replicas_run_in_parallel_after_their_first_update(monkeypatch, logs):
+    monkeypatch.setattr(draws, "_LONG", 0)
+    both = threading.Barrier(2, timeout=20)
+
+    def loss(model, batch):
+        if model.w:
+            both.wait()
+        return mean_loss(model, batch + 0 * torch.rand(()))
+
+    options = {"replicas": 2, "seed": 0, "plugins": [GradientAveraging]}
+    assert (
+        await Orchestrator(scalar_recipe(loss=loss), **options).fit(values(*[1] * 6))
+    ).steps == 3
+    await Orchestrator(tiny_recipe(autocast=torch.bfloat16), **options).fit(tiny_data(2))
     (warning,) = messages(logs)
     assert "take turns" in warning
 
@@ -127,3 +195,11 @@ async def test_activation_checkpointing_replays_the_right_dropout_mask(reentrant
         values(*[1] * 200)
     )
     assert right == [True] * 200
+
+
+async def test_a_profiler_that_a_hook_has_started_goes_on():
+    profile = cProfile.Profile()
+    start = hook(PreUpdate)(lambda event, ctx: profile.enable())
+    stop = hook(GradientsReady)(lambda event, ctx: profile.disable())
+    await Orchestrator(tiny_recipe(), plugins=[start, stop]).fit(tiny_data(1))
+    assert any(getattr(each.code, "co_name", "") == "apply" for each in profile.getstats())

@@ -146,6 +146,51 @@ def test_other_sources_lose_no_row(children, tmp_path, kind):
     assert any("begins epoch 1 again" in text for text in warned[0]) == (kind == "list")
 
 
+def loader(batch_size, is_dealt=True):
+    rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
+    data = list(zip(X[:40], Y[:40], strict=True))
+    sampler = DistributedSampler(data, size, rank) if is_dealt else None
+    return DataLoader(data, batch_size, sampler=sampler, shuffle=not is_dealt)
+
+
+def arrays(batch_size):
+    return Arrays(X[:40], Y[:40], batch_size=batch_size, shuffle=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "repeated", "said"),
+    [
+        (lambda: loader(2), lambda: loader(4), 0, "stays as it was"),
+        (lambda: arrays(2), lambda: arrays(4), 0, "stays as it was"),
+        (lambda: arrays(2), lambda: arrays(5), 2, "repeats 2 rows"),
+        (lambda: loader(2, is_dealt=False), lambda: loader(4), 12, "same kind of sampler"),
+    ],
+)
+def test_another_batch_size_or_sampler_loses_no_row(
+    children, tmp_path, first, then, repeated, said
+):
+    *_, before, _ = leg(children, 2, "whole", first, tmp_path, 3)
+    *_, after, warned = leg(children, 1, "whole", then, tmp_path, None)
+    assert set(before + after) == set(range(40)) and len(before + after) == 40 + repeated
+    assert any(said in text for text in warned[0])
+
+
+def test_a_sources_state_is_not_dropped_in_silence_between_epochs(children, tmp_path):
+    class Counting:
+        def __iter__(self):
+            return iter(arrays(20))
+
+        def state_dict(self):
+            return {"place": 4}
+
+        def load_state_dict(self, state):
+            pass
+
+    leg(children, 2, "whole", Counting, tmp_path, None)
+    *_, warned = leg(children, 1, "whole", Counting, tmp_path, None)
+    assert any("not given its saved state" in text for text in warned[0])
+
+
 def test_what_each_process_had_learned_since_the_last_average_is_kept(children, tmp_path):
     async def rank(parent, stop):
         plugins = [Checkpointer(tmp_path), stop_at(stop)]

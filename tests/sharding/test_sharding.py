@@ -349,6 +349,10 @@ def penalizing_gradients(model, batch):
     return gradient.norm()
 
 
+def penalizing_weights(model, batch):
+    return model(batch[0]).mean() + model.blocks[0].up.weight.full_tensor().square().sum()
+
+
 async def play(policy):
     return rows(2)
 
@@ -375,6 +379,7 @@ def test_what_cannot_work_is_refused_by_name_on_every_rank(children):
             model=on_meta, sync=lambda: sharding(initialize=lambda m: m.stem.weight.zero_())
         ),
         "rank 0 is entering blocks.1, and rank 1 is entering blocks.0": fit(loss=skipping),
+        "weight_decay": fit(loss=penalizing_weights),
         "torch.autograd.grad": fit(loss=penalizing_gradients),
         "can be called only by the loss": fit(hook(PreUpdate)(lambda e, c: c.model(rows(1)[0]))),
     }

@@ -212,3 +212,14 @@ async def test_predict_can_be_left_early_and_raises_a_failure_in_its_place(logs)
     await orchestrator.fit(tiny_data(1))
     await (unused := orchestrator.predict(tiny_data(1))).aclose()
     assert "pass model=result.model" in messages(logs)[0] and await anext(unused, None) is None
+
+
+@pytest.mark.parametrize(("name", "best"), [(None, 1), ("loss", 3)])
+async def test_only_the_name_of_a_set_is_ignored_in_choosing_the_mode(name, best):
+    def score(model, batches):
+        return {"dice" if name else "loss/dice": model.w.abs()}
+
+    validation, stopper = Validation(values(1), score=score), EarlyStopping("loss/dice")
+    orchestrator = Orchestrator(scalar_recipe(), plugins=[stopper])
+    await orchestrator.fit(values(1), {name: validation} if name else validation, epochs=3)
+    assert stopper.best == best

@@ -95,21 +95,8 @@ class Session(Protocol):
         """End the session. Any thread may call this at any time."""
 
 
-def decode(compression: Compression, encoded: list[Tensor], like: Tensor) -> Tensor:
-    """Call a codec's `decode`, and check that the result has the shape of `like`."""
-    values = compression.decode(encoded, len(like))
-    if not isinstance(values, Tensor) or values.shape != like.shape:
-        raise ValueError(
-            f"{type(compression).__name__}.decode must return a tensor of shape [{len(like)}]; "
-            f"got {getattr(values, 'shape', values)!r}"
-        )
-    return values.to(like.dtype)
-
-
-def encode(
-    compression: Compression, values: Tensor, state: dict[str, Any]
-) -> tuple[list[Tensor], Tensor]:
-    """Call a codec's `encode`, and return its result and what the receiver will decode."""
+def encode(compression: Compression, values: Tensor, state: dict[str, Any]) -> list[Tensor]:
+    """Call a codec's `encode`, and check its result."""
     encoded = compression.encode(values, state)
     if not (isinstance(encoded, list | tuple) and all(isinstance(t, Tensor) for t in encoded)):
         raise TypeError(
@@ -117,5 +104,4 @@ def encode(
             f"what is sent; got {type(encoded).__name__}"
         )
     # Copy them, since they may be views of `values`, which the caller goes on to modify.
-    encoded = [tensor.clone() for tensor in encoded]
-    return encoded, decode(compression, encoded, values)
+    return [tensor.clone() for tensor in encoded]

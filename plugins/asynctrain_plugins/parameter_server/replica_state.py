@@ -8,9 +8,9 @@ from torch import Tensor
 
 from asynctrain import Context
 
-from ..compression import Compression
+from ..compression import Compression, add_decoded
 from ..tensors import Layout, ModelTensors, all_finite, as_real
-from .messages import JoinReply, JoinRequest, Payload, Push, decode, encode
+from .messages import JoinReply, JoinRequest, Payload, Push, encode
 
 
 class ReplicaState:
@@ -142,9 +142,8 @@ class ReplicaState:
             else:
                 residual += push.dense
                 state = self.state.setdefault("up", {})
-                push.encoded, received = encode(self._compression, residual, state)
-                push.dense = None
-                residual -= received
+                push.encoded, push.dense = encode(self._compression, residual, state), None
+                add_decoded(self._compression, push.encoded, residual, sign=-1)
         return push
 
     @torch.no_grad()
@@ -158,11 +157,11 @@ class ReplicaState:
         if view is not None and flat is not None:
             view.copy_(flat)
         elif view is not None and self._compression is not None and reply.encoded is not None:
-            flat = view.add_(decode(self._compression, reply.encoded, view))
+            add_decoded(self._compression, reply.encoded, flat := view)
         if flat is not None and "residual" in self.state:
             # Keep the unsent part in the model. Otherwise the replica would learn it again after
             # every pull, and the sum would overshoot.
-            flat = flat + self.state["residual"]
+            flat = torch.add(flat, self.state["residual"], out=self._change)
         for name, theirs in self._layout.views(flat).items() if flat is not None else ():
             own, anchor = as_real(model.parameters[name]), self._anchors[name]
             rounded = theirs.to(own.dtype)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compression import Compression
+from ..compression import Compression, add_decoded
 from ..tensors import Layout
-from .messages import JoinReply, JoinRequest, Payload, Push, decode, encode
+from .messages import JoinReply, JoinRequest, Payload, Push, encode
 from .store import OuterOptimizer, WeightStore
 
 _PULL_WAIT_SECONDS = 0.1
@@ -187,6 +187,7 @@ class ServerSession:
         self._server, self._compression = server, compression
         self._version: int | None = None
         self._values: dict[str, Tensor] = {}
+        self._scratch: Tensor | None = None
 
     def resume(self, request: JoinRequest, saved: dict[str, Any]) -> JoinReply:
         """Rejoin without a transfer, given a `ReplicaState.state` saved along with the server."""
@@ -236,7 +237,7 @@ class ServerSession:
         if push.encoded is not None:
             if self._compression is None:
                 raise ValueError("a push is compressed, and its worker named no compression")
-            change = decode(self._compression, push.encoded, self._store.flat)
+            add_decoded(self._compression, push.encoded, change := self._room().zero_())
             push = replace(push, dense=change, encoded=None)
         with server.condition:
             if self.has_left:
@@ -269,7 +270,7 @@ class ServerSession:
             self._values |= reply.values
             is_behind = self._version != server.stats.version
             if compression is not None and self.view is not None and not self.is_done:
-                missed = store.flat - self.view if is_behind else None
+                missed = torch.sub(store.flat, self.view, out=self._room()) if is_behind else None
             elif is_behind and server.staleness == 0 and compression is None:
                 # Lend the weights without a copy. In lock-step they seldom change before this
                 # replica's next push, and `apply_pending` copies them if they must.
@@ -279,8 +280,8 @@ class ServerSession:
                 self.view = torch.empty_like(store.flat) if self.view is None else self.view
                 reply.dense, self._version = self.view.copy_(store.flat), server.stats.version
         if compression is not None and missed is not None and self.view is not None:
-            reply.encoded, received = encode(compression, missed, self.codec_state)
-            self.view += received
+            reply.encoded = encode(compression, missed, self.codec_state)
+            add_decoded(compression, reply.encoded, self.view)
         with server.condition:
             server.add_stats(bytes_pulled=reply.nbytes)
         return reply
@@ -304,6 +305,14 @@ class ServerSession:
         """How many syncs this replica is ahead of the slowest."""
         min_syncs = self._server.min_syncs()
         return 0 if min_syncs is None else self.syncs - min_syncs
+
+    def _room(self) -> Tensor:
+        """A vector for one push or pull. Writing to fresh memory would take five times as long."""
+        flat, old = self._store.flat, self._scratch
+        is_free = self.pending is None or self.pending.dense is not old
+        if old is None or not is_free or (old.shape, old.dtype) != (flat.shape, flat.dtype):
+            old = self._scratch = torch.empty_like(flat)
+        return old
 
     def _register(self, request: JoinRequest) -> JoinReply:
         server = self._server

@@ -48,19 +48,22 @@ class Prometheus(Tracker):
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
-        package = await self._begin(ctx, "prometheus_client", "prometheus")
-        registry = package.REGISTRY if self._registry is None else self._registry
-        if (collector := _collectors.get(registry)) is None:
-            collector = _collectors[registry] = _Collector()
-            await ctx.run_sync(registry.register, collector)
-        if any(other._is_live and other.run == self.run for other in collector.plugins):
-            raise StateError(f"another live run has the label run={self.run!r}; give each its own")
-        self._steps, self._scalars, self._settings, self._is_live = {}, {}, {}, True
-        collector.plugins = WeakSet([*collector.plugins, self])  # A scrape may be reading the old.
-        try:
-            yield
-        finally:
-            self._is_live = False
+        async with self._tracking(ctx, "prometheus_client", "prometheus") as package:
+            registry = package.REGISTRY if self._registry is None else self._registry
+            if (collector := _collectors.get(registry)) is None:
+                collector = _collectors[registry] = _Collector()
+                await ctx.run_sync(registry.register, collector)
+            if any(other._is_live and other.run == self.run for other in collector.plugins):
+                raise StateError(
+                    f"another live run has the label run={self.run!r}; give each its own"
+                )
+            self._steps, self._scalars, self._settings, self._is_live = {}, {}, {}, True
+            # A new set, since a scrape may be reading the old.
+            collector.plugins = WeakSet([*collector.plugins, self])
+            try:
+                yield
+            finally:
+                self._is_live = False
 
     def _note_settings(self, settings: dict[str, Any]) -> None:
         self._settings = settings

@@ -53,12 +53,12 @@ class SendingTracker(Tracker):
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
-        package = await self._begin(ctx, self._package, self._extra)
-        sender = self._sender = _Sender(lambda: self._connect(package, self._key), ctx.log)
-        try:
-            yield
-        finally:
-            await sender.close(self._reason, self.timeout)
+        async with self._tracking(ctx, self._package, self._extra) as package:
+            sender = self._sender = _Sender(lambda: self._connect(package, self._key), ctx.log)
+            try:
+                yield
+            finally:
+                await sender.close(self._reason, self.timeout)
 
     def _connect(self, package: Any, key: str) -> Session:
         raise NotImplementedError
