@@ -44,6 +44,17 @@ def cnn_batches(count):
     return [distinct[index % 10] for index in range(count)]
 
 
+def plain(batches, recipe=None, after_a_step=lambda: None):
+    recipe = recipe or small_recipe()
+    model = recipe.model()
+    optimizer = recipe.optimizer(model)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        after_a_step()
+
+
 def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 

@@ -1,8 +1,9 @@
 """Waiting and training at once.
 
 All on one torch thread. The stream has 150 batches for the CNN, and sleeps before each for as long
-as a step takes. The runs are of the small MLP, with 300 steps each, gathered on one loop or awaited
-one after another.
+as a step takes. The DataLoader has no workers, and its dataset sleeps as long for each batch, of
+which there are 150 for the CNN and 1,500 for the small MLP. The runs are of the small MLP, with 300
+steps each, gathered on one loop or awaited one after another.
 """
 
 import asyncio
@@ -10,7 +11,8 @@ import time
 
 import torch
 import torch.nn.functional as F
-from common import cnn_batches, cnn_recipe, interleave, report, small_batches, small_recipe
+from common import cnn_batches, cnn_recipe, interleave, plain, report, small_batches, small_recipe
+from torch.utils.data import DataLoader, Dataset
 
 from asynctrain import Orchestrator
 
@@ -48,6 +50,32 @@ def stream():
     report(name, times["ours"] / times["in turn"], at_most=0.55)
 
 
+class Sleepy(Dataset):
+    def __init__(self, batches, seconds):
+        self.batches, self.seconds = batches, seconds
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return self.batches[index]
+
+
+def loader(name, recipe, batches):
+    for _ in range(2):
+        started = time.perf_counter()
+        plain(batches, recipe=recipe)
+    source = DataLoader(Sleepy(batches, (time.perf_counter() - started) / len(batches)), None)
+    contenders = {
+        "ours": lambda: asyncio.run(Orchestrator(recipe, device="cpu").fit(source)),
+        "plain": lambda: plain(source, recipe=recipe),
+    }
+    times = interleave(contenders, 7)
+    title = f"A DataLoader that takes as long as {name}'s step, against a plain loop"
+    report(title, times["ours"] / times["plain"], at_most=0.6)
+
+
 def many_runs():
     batches, orchestrator = small_batches(STEPS), Orchestrator(small_recipe(), device="cpu")
 
@@ -66,4 +94,6 @@ def many_runs():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     stream()
+    loader("the CNN", cnn_recipe(), cnn_batches(BATCHES))
+    loader("the small MLP", small_recipe(), small_batches(10 * BATCHES))
     many_runs()

@@ -14,8 +14,7 @@ from functools import partial
 from itertools import islice
 
 import torch
-import torch.nn.functional as F
-from common import interleave, report, small_batches, small_recipe
+from common import interleave, plain, report, small_batches, small_recipe
 from peers import ignite_fit, lightning_fit
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -35,17 +34,6 @@ class Rows(Dataset):
         return self.x[index], self.y[index]
 
 
-def plain(batches, after_a_step=lambda: None):
-    recipe = small_recipe()
-    model = recipe.model()
-    optimizer = recipe.optimizer(model)
-    for x, y in batches:
-        optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
-        after_a_step()
-
-
 def bare_hook(batches):
     async def hook():
         pass
@@ -53,7 +41,9 @@ def bare_hook(batches):
     async def main():
         loop = asyncio.get_running_loop()
         await asyncio.to_thread(
-            plain, batches, lambda: asyncio.run_coroutine_threadsafe(hook(), loop).result()
+            plain,
+            batches,
+            after_a_step=lambda: asyncio.run_coroutine_threadsafe(hook(), loop).result(),
         )
 
     asyncio.run(main())

@@ -11,6 +11,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import hypothesis
+import simulated
 import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
@@ -29,7 +30,7 @@ WAYS = st.sampled_from(["awaited", "left running", "cancelled"])
 if_live = precondition(lambda machine: isinstance(machine.session, LiveSession))
 
 
-def run_campaign(make_loop, isolation, sequences, seed=None):
+def run_campaign(make_loop, isolation, sequences, seed=None, device="cpu"):
     """Returns how many sequences were run. Without a `seed`, they are always the same ones."""
     loop, checked, complaints = make_loop(), [], []
     loop.set_exception_handler(lambda loop, context: complaints.append(context))
@@ -46,7 +47,7 @@ def run_campaign(make_loop, isolation, sequences, seed=None):
     class Campaign(RuleBasedStateMachine):
         session = None
 
-        @initialize(scenario=scenarios(isolation), paused=st.booleans())
+        @initialize(scenario=scenarios(isolation, device), paused=st.booleans())
         def begin(self, scenario, paused):
             kind = LiveSession if scenario.source == "inbox" else Session
             session = kind(scenario, Path(tempfile.mkdtemp()))
@@ -149,3 +150,12 @@ def run_campaign(make_loop, isolation, sequences, seed=None):
         thread.join()
         loop.close()
     return len(checked)
+
+
+def run_on_the_simulated_device(make_loop, sequences, seed=None):
+    """The device stays in this process for good."""
+    simulated.install(streams=True)
+    leaf = torch.ones(1, device="sim", requires_grad=True)
+    leaf.register_hook(lambda gradient: threading.current_thread() and None)
+    leaf.sum().backward()  # torch starts a thread for the device, which is not a run's leak.
+    return run_campaign(make_loop, "thread", sequences, seed, "sim")

@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 
 import pytest
 import stores
@@ -25,6 +26,16 @@ def pytest_asyncio_loop_factories(config, item):
     return loops
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    counts = Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if counts[test := item.nodeid.partition("[")[0]] % sampled.args[0]:
+                item.add_marker(pytest.mark.slow)
+            counts[test] += 1
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
@@ -46,8 +57,7 @@ async def _neither_blocks_nor_leaks():
 
 @pytest.fixture(autouse=True)
 def _fork_isolated_runs(request, monkeypatch, _fork_server):
-    """The tests of isolation itself start their children as users do."""
-    if request.path.parent.name != "isolation":
+    if not request.node.get_closest_marker("fresh_child"):
         monkeypatch.setattr("asynctrain.isolation.host.ChildProcess", ForkedProcess)
 
 

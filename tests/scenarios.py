@@ -21,6 +21,7 @@ from asynctrain import (
     Partitions,
     PostUpdate,
     PreUpdate,
+    Rollouts,
     StepEnded,
     Validation,
     hook,
@@ -89,12 +90,24 @@ def _partitions(trip):
     return Partitions(range(7), load=load, batch_size=8, shuffle=True, window=2, workers=2)
 
 
+def _rollouts(trip, workers=1, max_staleness=0):
+    async def play(policy):
+        await policy.predict(X[:2])
+        trip()
+        # The order of stale rollouts varies, so only if they are all alike does the run repeat.
+        return BATCHES[0 if max_staleness else policy.step % len(BATCHES)]
+
+    return Rollouts(play, workers=workers, max_staleness=max_staleness)
+
+
 SOURCES = {
     "list": lambda trip: BATCHES,
     "arrays": lambda trip: Arrays(X, Y, batch_size=8, shuffle=True),
     "loader": _loader,
     "stream": Stream,
     "partitions": _partitions,
+    "rollouts": _rollouts,
+    "stale rollouts": lambda trip: _rollouts(trip, workers=3, max_staleness=2),
     "inbox": lambda trip: Inbox(batch_size=2, max_wait=0.001),
 }
 
@@ -111,6 +124,7 @@ class Scenario:
     is_custom: bool
     fault: str | None
     call: int
+    device: str = "cpu"
 
     @property
     def repeats(self):
@@ -124,7 +138,7 @@ class Scenario:
     def first_model(self):
         with torch.random.fork_rng([]):
             torch.manual_seed(1)
-            return MODELS[self.model]()
+            return MODELS[self.model]().to(self.device)
 
     def make(self, folder=None, model=None, plugins=()):
         """The orchestrator, and the arguments of its run. Without a `folder`, nothing fails.
@@ -189,7 +203,7 @@ class Scenario:
         orchestrator = Orchestrator(
             recipe(loss=loss, model=model or self.first_model(), **custom),
             replicas=self.replicas,
-            device="cpu",
+            device=self.device,
             threads=1,
             seed=0,
             isolation=self.isolation if folder else "thread",
@@ -229,14 +243,17 @@ MODELS = {"plain": tiny_recipe().model, "awkward": awkward, "tallies": tally_rec
 
 
 @st.composite
-def scenarios(draw, isolation):
+def scenarios(draw, isolation, device):
     sync = draw(st.sampled_from(list(SYNCS)))
     fault = draw(st.sampled_from([None, None, None, *BLAMED]))
     # An Inbox would blame a sample for a loss that fails once.
     is_live = fault not in ("source", "loss", "function") and draw(st.booleans())
     sources = list(SOURCES)[2 if fault == "source" else 0 : -1]
+    if sync in ("stale", "unbounded"):
+        sources = [source for source in sources if "rollouts" not in source]
     return Scenario(
         isolation=isolation,
+        device=device,
         model="tallies" if is_live else draw(st.sampled_from(["plain", "awkward"])),
         replicas=1 if sync == "none" else draw(st.sampled_from([2, 1, 3])),
         sync=sync,

@@ -9,9 +9,10 @@ import os
 import signal
 from contextlib import AsyncExitStack
 
+import helpers
 import torch
 import torch.nn.functional as F
-from helpers import Boom, assert_same, turns, weights
+from helpers import Boom, checkpoints_in, turns
 from scenarios import BATCHES, BLAMED, HALVES, PREFETCH, SAVE_EVERY, STEPS, TALLIES, X, decay
 from torch import nn
 
@@ -23,11 +24,18 @@ from asynctrain import (
     StepEnded,
     ValidationEnded,
     hook,
-    list_checkpoints,
     load_checkpoint,
 )
 from asynctrain.testing import Recorder, no_leaks
 from asynctrain_plugins import Checkpointer
+
+
+def weights(model):
+    return {name: tensor.cpu() for name, tensor in helpers.weights(model).items()}
+
+
+def assert_same(*two):
+    helpers.assert_same(*(weights(each) if isinstance(each, nn.Module) else each for each in two))
 
 
 def host_state():
@@ -96,12 +104,14 @@ class Session:
         await self.run.resume()
 
     async def predict(self, lag, how):
-        run, inputs = self.run, self.inputs
+        run, inputs, device = self.run, self.inputs, self.scenario.device
         oldest, revision = run.step - lag, run.revision
         if how == "predict":
             answer = await run.predict(inputs, max_lag=lag)
         elif how == "call":  # It draws, as sampling does.
-            answer = await run.call(lambda model: model(inputs) + 0 * torch.rand(()), max_lag=lag)
+            answer = await run.call(
+                lambda model: model(inputs.to(device)) + 0 * torch.rand(()), max_lag=lag
+            )
         else:
             answer = await self.predictors[lag](inputs)
         self.answers.append(answer)
@@ -163,10 +173,14 @@ class Session:
                 fired and type(self.result) is (FileExistsError if fault == "writer" else Boom)
             ):
                 raise self.result
-            assert BLAMED[fault] in "".join(self.result.__notes__), self.result.__notes__
+            is_a_play = fault == "source" and "rollouts" in self.scenario.source
+            assert ("the play" if is_a_play else BLAMED[fault]) in "".join(self.result.__notes__), (
+                self.result.__notes__
+            )
         elif not (self.cancelled or self.interrupted):
-            # A window is loaded ahead, so its error may be at a batch that the run never needed.
-            is_read_ahead = fault == "source" and self.scenario.source == "partitions"
+            # These are made ahead, so an error may be at a batch that the run never needed.
+            made_ahead = ("partitions", "stale rollouts")
+            is_read_ahead = fault == "source" and self.scenario.source in made_ahead
             assert is_read_ahead or not fired
             assert self.is_complete()
         if isinstance(outcome, asyncio.CancelledError):
@@ -217,7 +231,7 @@ class Session:
         is_whole = not self.scenario.is_custom or (not self.failed and self.cancelled < 2)
         states[self.steps] += [weights(oracle), *[self.final] * is_whole]
         self.check_what_was_seen(states)
-        saved = [each.path for each in list_checkpoints(self.folder / "saved")]
+        saved = [each.path for each in await checkpoints_in(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
             if may_be_short and f"{self.steps:08d}" in path.name:
                 continue
@@ -234,20 +248,24 @@ class Session:
                 (model := self.scenario.first_model()).load_state_dict(state)
                 yield model.eval()
 
+        inputs, batches = X[:4].to(self.scenario.device), self.batches()
         seen = [(answer.step, answer.output) for answer in self.answers]
-        seen += [(snapshot.step, snapshot.model(X[:4])) for snapshot, _ in self.snapshots]
+        seen += [(snapshot.step, snapshot.model(inputs)) for snapshot, _ in self.snapshots]
         for step, output in seen:
-            assert any(torch.equal(output, model(X[:4])) for model in models(step))
+            assert any(torch.equal(output.cpu(), model(inputs).cpu()) for model in models(step))
         for event in self.scores.events:
             losses = [
-                [F.cross_entropy(m(x), y).item() for x, y in BATCHES[:2]]
+                [F.cross_entropy(m(x), y).item() for x, y in batches[:2]]
                 for m in models(event.step)
             ]
             assert event.metrics["loss"] in [sum(each) / 2 for each in losses]
 
+    def batches(self):
+        return [tuple(part.to(self.scenario.device) for part in batch) for batch in BATCHES]
+
     def by_hand(self, rates):
-        size = self.scenario.accumulate
-        groups = [BATCHES[start : start + size] for start in range(0, len(BATCHES), size)]
+        size, batches = self.scenario.accumulate, self.batches()
+        groups = [batches[start : start + size] for start in range(0, len(batches), size)]
         model = self.scenario.first_model()
         optimizers = [torch.optim.Adam(model.parameters())]
         if self.scenario.is_custom:

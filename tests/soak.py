@@ -20,15 +20,17 @@ from typing import NamedTuple
 
 import structlog
 import uvloop
-from campaign import run_campaign
+from campaign import run_campaign, run_on_the_simulated_device
+from children import Children
 from helpers import Boom
+from job_campaign import run_job_campaign
 from scenarios import BLAMED, SAVE_EVERY, SOURCES, SYNCS, Scenario, X
 
 from asynctrain import StateError
 from asynctrain_plugins import Checkpointer
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
-IN_A_CHILD = 20  # One sequence in so many, since a child takes seconds to import torch.
+RARELY = 20  # One sequence in so many is of each slow kind: in a child, in a job, on a device.
 MEGABYTES, OBJECTS = 10, 1000
 
 
@@ -52,6 +54,7 @@ def census():
 
 async def one_run(number, sync, source, fault):
     replicas = 1 if sync == "none" else 2
+    source = "list" if "rollouts" in source and sync in ("stale", "unbounded") else source
     choices = {"background": bool(number % 2), "is_custom": number % 3 == 0}
     scenario = Scenario(
         "thread", "plain", replicas, sync, source, 1, fault=fault, call=2, **choices
@@ -88,16 +91,26 @@ def drop(*entry):
 def soak(loop, sequences, runs, seed):
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
     structlog.configure(processors=[drop])
-    shares = {"thread": sequences - sequences // IN_A_CHILD, "process": sequences // IN_A_CHILD}
-    for isolation, share in shares.items():
+    Children.warm_up()
+    few = sequences // RARELY
+    for isolation, share in {"thread": sequences - 3 * few, "process": few}.items():
         done = run_campaign(LOOPS[loop], isolation, share, seed) if share else 0
         print(f"{loop}: {done} sequences with isolation={isolation!r} passed", flush=True)
+    with Children() as children, tempfile.TemporaryDirectory() as folder:
+        done = run_job_campaign(children, range(seed * few, (seed + 1) * few), folder)
+        print(f"{loop}: {done} sequences in a job passed", flush=True)
     with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
         before, after = runner.run(many_runs(runs))
     print(f"{loop}: after {runs // 5} runs {before}, and after {runs} {after}")
     assert (after.threads, after.descriptors) == (before.threads, before.descriptors)
     assert after.objects - before.objects < OBJECTS
     assert after.megabytes - before.megabytes < MEGABYTES
+    on_the_device(loop, few, seed)
+
+
+def on_the_device(loop, sequences, seed):
+    done = run_on_the_simulated_device(LOOPS[loop], sequences, seed) if sequences else 0
+    print(f"{loop}: {done} sequences on the simulated device passed")
 
 
 if __name__ == "__main__":
@@ -106,8 +119,11 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument("--loop", choices=LOOPS, help="do this loop's half alone")
+    parser.add_argument("--simulated", type=int, help="do only so many on the simulated device")
     options = parser.parse_args()
-    if options.loop:
+    if options.simulated:
+        on_the_device(options.loop or "asyncio", options.simulated, options.seed)
+    elif options.loop:
         seed = 2 * options.seed + (options.loop == "uvloop")
         soak(options.loop, options.sequences // 2, options.runs, seed)
     else:

@@ -6,6 +6,8 @@ import pytest
 import soak
 import uvloop
 from campaign import run_campaign
+from children import forked_script
+from job_campaign import run_job_campaign
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +25,17 @@ def _neither_blocks_nor_leaks(logs):
 )
 def test_the_guarantees_hold_whatever_is_asked_and_whatever_fails(make_loop, isolation, sequences):
     assert run_campaign(make_loop, isolation, sequences) >= sequences
+
+
+def test_they_hold_in_a_job_that_is_sharded_or_not(children, tmp_path):
+    assert run_job_campaign(children, range(2), tmp_path) == 2
+
+
+def test_they_hold_on_the_simulated_device():
+    done = forked_script(soak.__file__, "--loop", "asyncio", "--seed", 0, "--simulated", 5)
+    assert done.returncode == 0 and "5 sequences on the simulated device" in done.stdout, (
+        done.stderr
+    )
 
 
 async def test_runs_of_every_ending_leave_the_process_as_it_was():

@@ -1,7 +1,7 @@
 """The host's side of an isolated run: its own plugins and streams, and its child."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -15,7 +15,7 @@ from ..data.kinds import AsyncStream
 from ..engine.lifecycle import Lifecycle, Phase
 from ..engine.plan import Plan
 from ..engine.result import Result
-from ..errors import Aborted, Over, StateError, WorkerError, check_rate
+from ..errors import Aborted, Over, StateError, WorkerError
 from ..events.bus import Bus
 from ..events.context import Context
 from ..events.plugin import Plugin
@@ -29,87 +29,19 @@ from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection, ConnectionEnded
 from ..runtime.children.packing import unpack, unpack_error
 from ..runtime.children.process import ChildProcess
-from ..runtime.claims import refuse_if_claimed
-from ..runtime.executor import run_once
-from ..serving.looks import Live, Look
 from ..serving.server import Server
 from ..signals import Election
 from ..storage import Location
-from ..training.rate import NO_OPTIMIZER
-from ..training.recipe import Name, check_name
+from ..training.recipe import Name
 from ..training.setup import Setup
 from . import inbox
+from .child_view import ChildView
 from .messages import Outcome, Status, pack_request, refusal, unpack_result
 from .rollouts import PlayersInTheHost
 from .serving import RemoteServing
 from .streams import Outlet
 
 T = TypeVar("T")
-
-
-class _Child:
-    """What the host knows of the run in the child, and what its plugins can ask of that."""
-
-    def __init__(self, life: Lifecycle) -> None:
-        self._life, self._supervisor = life, life.supervisor
-        self.step, self.revision, self.is_paused = 0, 0, life.supervisor.pausing
-        self.result: Result | None = None
-        self.rates: Mapping[Name, float] = {}
-        self.resumed_plugins: dict[str, Any] | None = None
-        """Set when it is ready."""
-        self.connection: Connection | None = None
-        """Set once the host has taken that up, so that it may be told things."""
-        self.outcome: Outcome | None = None
-        self.is_gone = self.has_said_run_ended = False
-
-    @property
-    def is_over(self) -> bool:
-        return self.outcome is not None or self.is_gone
-
-    def current(self) -> Mapping[Name, float]:
-        if self.connection is None:
-            raise StateError(NO_OPTIMIZER)
-        return self.rates
-
-    def set(self, lr: float, optimizer: Name) -> None:
-        check_name(optimizer, self.current())
-        self.tell("rate", check_rate(lr), optimizer)
-
-    def note(self, status: Status) -> None:
-        step, revision, self.rates, stop = status
-        self.step, self.revision = max(self.step, step), max(self.revision, revision)
-        if stop is not None and not self._supervisor.stopping:
-            self._supervisor.stop(stop)
-
-    async def serve(self, name: str, *args: object) -> Any:
-        """Have its server do that, or raise Over once the host has what it has left."""
-        supervisor = self._supervisor
-        if self.connection is not None and not (self.is_over or supervisor.aborted):
-            try:
-                answer, status = await self.connection.ask("serve", name, *args)
-            except (ConnectionEnded, Over):
-                pass
-            else:
-                self.note(status)
-                return answer
-        await supervisor.changed.until(lambda: self._life.phase is Phase.OVER or supervisor.ended)
-        raise Over
-
-    async def look(self, look: Look[T]) -> T:
-        """At the model that it has left."""
-        if self._supervisor.failure is not None:
-            raise self._supervisor.failure
-        if self.result is None or self.outcome is None:
-            raise StateError("the run was cancelled before its model was built")
-        if self.outcome.torn is not None:
-            raise StateError(self.outcome.torn)
-        if self._supervisor.ended:
-            refuse_if_claimed(self.result.model)
-        return await run_once(look, Live(self.result.model, self.step, self.revision))
-
-    def tell(self, name: str, *args: object) -> None:
-        if self.connection is not None:
-            self.connection.tell(name, *args)
 
 
 class IsolatedRun:
@@ -121,7 +53,7 @@ class IsolatedRun:
     def __init__(self, setup: Setup, plan: Plan, paused: bool) -> None:
         self.life = Lifecycle(setup.grace, paused)
         self._setup, self._plan, self._supervisor = setup, plan, self.life.supervisor
-        child = self._child = _Child(self.life)
+        child = self._child = ChildView(self.life)
         forward = partial(child.tell, "publish")
         services = Services(
             replicas=setup.replicas,

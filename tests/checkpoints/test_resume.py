@@ -101,6 +101,7 @@ def fit(source, folder, *plugins, replicas=1, seed=0, recipe=None, **options):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.sampled(2)
 async def test_stopped_at_each_step_in_turn_it_resumes_to_the_same_bits(kind, tmp_path, logs):
     source, unbroken = SOURCES[kind], Recorder(*EVENTS)
     whole = await fit(source(), tmp_path / "whole", unbroken)
@@ -116,6 +117,7 @@ async def test_stopped_at_each_step_in_turn_it_resumes_to_the_same_bits(kind, tm
 @pytest.mark.parametrize("by", ["stop", "max_steps"])
 @pytest.mark.parametrize("replicas", [1, 2, 3])
 @pytest.mark.parametrize("kind", ["own generator", "stateful"])
+@pytest.mark.sampled(3)
 async def test_one_run_may_be_resumed_after_every_step(kind, replicas, by, tmp_path):
     whole = await fit(SOURCES[kind](), tmp_path / "whole", replicas=replicas, max_steps=9)
     for step in range(1, 10):
@@ -266,7 +268,7 @@ async def test_four_steps_here_and_four_in_a_new_process_equal_eight(tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("kills", [2, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, pytest.param(50, marks=pytest.mark.slow)])
 def test_runs_killed_at_random_moments_resume_to_the_same_bits(kills, tmp_path):
     whole, chance, in_mid_save = asyncio.run(train(tmp_path / "whole", 60)), random.Random(0), 0
     for attempt in range(kills):

@@ -52,6 +52,7 @@ def isolated(recipe=None, **options):
     return Orchestrator(recipe or scalar_recipe(), device="cpu", isolation="process", **options)
 
 
+@pytest.mark.fresh_child
 async def test_it_gives_a_threads_bits_and_the_module_and_plugins_get_their_state_back(logs):
     async def train(isolation):
         torch.manual_seed(0)
@@ -181,6 +182,7 @@ async def test_a_model_that_cannot_be_pickled_still_comes_back():
     assert_same(result.model, plain_loop(recipe, tiny_data()))
 
 
+@pytest.mark.fresh_child
 async def test_a_dead_child_wakes_every_waiter():
     recorder = Recorder(Here, RunEnded)
     with Gate(PreUpdate) as gate, pytest.raises(WorkerError, match="killed by signal 9") as caught:

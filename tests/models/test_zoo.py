@@ -97,6 +97,7 @@ def assert_warned_of_no_copy(logs, is_expected):
 
 
 @pytest.mark.parametrize("background", [True, False])
+@pytest.mark.sampled(3)
 async def test_validation(specimen, background, logs):
     validation = Validation(HELD_OUT, every=2, background=background)
     result = await orchestrator(specimen).fit(DATA, validation)
@@ -166,6 +167,7 @@ async def test_a_trainers_copy(specimen):
     assert_alike(copy, by_hand(specimen, 3))
 
 
+@pytest.mark.sampled(2)
 async def test_looking_while_the_parked_model_is_scored(specimen, tmp_path):
     gate = Gate()
 
@@ -198,6 +200,7 @@ SYNCS = {
 
 
 @pytest.mark.parametrize("sync", SYNCS)
+@pytest.mark.sampled(4)
 async def test_two_replicas(specimen, sync):
     """Given the same batches, each has to do what one model does alone."""
     models = {}
@@ -236,6 +239,7 @@ async def test_weight_average(specimen):
     assert result.metrics == {"loss": score(specimen, expected)}
 
 
+@pytest.mark.sampled(2)
 async def test_resume_and_the_best_weights(specimen, tmp_path):
     def fit(*more):
         saver = Checkpointer(tmp_path, every=1, best="loss")

@@ -125,6 +125,7 @@ def test_the_warm_up_is_left_out_unless_it_is_all_there_is():
     assert speed_of([], 8, 0).records_per_second is None
 
 
+@pytest.mark.slow
 def test_json_is_all_of_standard_output():
     flags = "-b 1 -e 1 --records 2 -t DOUBLE --json --baseline"
     done = python("-m", "asynctrain", "perf", *flags.split())

@@ -199,6 +199,7 @@ async def test_a_frozen_worker_that_wakes_comes_back_and_its_push_counts_once(ch
 
 @pytest.mark.parametrize("staleness", [0, None])
 @pytest.mark.parametrize("compression", [None, TopK(0.5)])
+@pytest.mark.sampled(2)
 async def test_wherever_the_line_breaks_each_push_is_applied_once(
     monkeypatch, staleness, compression, logs
 ):

@@ -10,6 +10,7 @@ import sys
 from contextlib import asynccontextmanager, contextmanager
 
 import httpx
+import pytest
 from children import forked_script
 from helpers import ROOT, Boom, names_in
 from playwright.async_api import async_playwright, expect
@@ -38,6 +39,7 @@ def service(folder, *options, ending=signal.SIGTERM):
     assert "Application shutdown complete" in said and "Traceback" not in said, said
 
 
+@pytest.mark.sampled(2)
 def test_it_learns_serves_saves_on_shutdown_and_resumes(isolation, tmp_path):
     with service(tmp_path, "--isolation", isolation, "--capacity", "1024") as client:
         assert client.post("/predict", json=SAMPLE).json()["step"] == 0
@@ -109,6 +111,7 @@ async def test_bad_requests_do_no_harm_and_the_page_steers_the_run(tmp_path):
             )
 
 
+@pytest.mark.slow
 async def test_only_good_versions_are_served_and_the_page_rolls_back(tmp_path):
     def predict():
         return client.post("/predict", json=SAMPLE).json()

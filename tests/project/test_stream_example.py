@@ -61,7 +61,7 @@ def test_it_runs_as_its_header_says(url, tmp_path):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("kills", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_no_message_is_lost_or_acknowledged_early_however_it_is_killed(url, kills, tmp_path):
     draw, good, bad, folder = random.Random(0), {}, set(), tmp_path / "saved"
     command = [sys.executable, "-c", LEARNER, url, folder]

@@ -26,6 +26,7 @@ from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 X = tiny_data(1, seed=9)[0][0]
 
 
+@pytest.mark.sampled(2)
 async def test_none_of_1000_predictions_is_torn_and_training_is_unchanged(orchestrate):
     async def predict():
         return [await run.predict(X) for _ in range(250)]

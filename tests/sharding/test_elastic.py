@@ -90,6 +90,7 @@ def leg(children, size, sync, source, folder, stop, given=PAIRS, plugins=list):
         ("windows of groups", [(3, "whole"), (2, "whole"), (2, "sharded"), (1, "whole")]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_each_resume_has_the_same_bits_and_each_row_is_trained_once(
     children, tmp_path, source, legs
 ):

@@ -1,0 +1,14 @@
+"""The manual's table of which features work together is what trying them gives."""
+
+import pairs
+import pytest
+
+
+@pytest.mark.sampled(11)
+@pytest.mark.parametrize("pair", pairs.PAIRS, ids=" and ".join)
+def test_a_pair_works_or_is_refused_as_the_manual_says(pair, children, tmp_path):
+    assert pairs.try_out(children, pair, tmp_path).partition(":")[0] == pairs.read()[pair]
+
+
+def test_the_table_is_as_the_script_writes_it():
+    assert pairs.render(pairs.read()) in pairs.PAGE.read_text()
