@@ -280,7 +280,7 @@ class DeltaOptimizer(Optimizer):
         """
         saved: dict[str, Any] = {}
 
-        def check(_: Optimizer, state_dict: dict[str, Any]) -> None:
+        def check(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
             theirs = state_dict["param_groups"][0].get("stages", "none: another optimizer's")
             if theirs != self.defaults["stages"]:
                 raise ValueError(
@@ -288,10 +288,12 @@ class DeltaOptimizer(Optimizer):
                     f"({self.defaults['stages']}). Use the same chain, or load the weights alone"
                 )
             saved.update(state_dict)
+            indices = {index for group in saved["param_groups"] for index in group["params"]}
+            return saved | {"state": {k: v for k, v in saved["state"].items() if k not in indices}}
 
         def copy_state(_: Optimizer) -> None:
             # torch would share the source's tensors, or round them to a half-precision weight's
-            # dtype, so copy them again.
+            # dtype, so it was not given them.
             for group, source in zip(self.param_groups, saved["param_groups"], strict=True):
                 for weight, index in zip(group["params"], source["params"], strict=True):
                     for key, value in saved["state"].get(index, {}).items():

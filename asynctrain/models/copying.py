@@ -60,7 +60,7 @@ def copy_model(
         )
     try:
         copier = _Copier(model, purpose, loss, function)
-        twin = copy.deepcopy(model, copier)
+        twin = copier.copy_of(model)
         followed = copier.follow(loss if purpose == "replica" else function)
     except CannotCopy:
         raise

@@ -1,16 +1,37 @@
 """Teaching `copy.deepcopy` to copy functions, methods and weak references, which it shares."""
 
 import copy
+import importlib.util
 import sys
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from torch import Tensor
 
 from .graph import IMMUTABLE, LINKS, Global, Graph, contents, global_variables, globals_of, is_users
 
 _SPECIAL = (*LINKS, types.CellType, Tensor)
+
+
+def _find_deepcopy() -> Callable[[Any, "Memo"], Any]:
+    """From Python 3.14 on, deepcopy shares functions and weak references without asking its memo.
+
+    So this loads a second instance of its module, and has that one ask.
+    """
+    links = {types.FunctionType, types.BuiltinFunctionType, weakref.ref}
+    if links.isdisjoint(getattr(copy, "_atomic_types", ())):
+        return copy.deepcopy
+    spec: Any = copy.__spec__
+    own: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(own)
+    own._atomic_types = own._atomic_types - links
+    own._deepcopy_dispatch.update(dict.fromkeys(links, lambda link, memo: link))
+    return cast(Callable[[Any, "Memo"], Any], own.deepcopy)
+
+
+_deepcopy = _find_deepcopy()
 
 
 class Memo(dict[int, Any]):
@@ -20,10 +41,15 @@ class Memo(dict[int, Any]):
         self.graph, self.globals = graph, globals
         self._special = {id(node): node for node in graph.of_type(_SPECIAL)}
 
+    # Versions of Python ask in one way or the other.
+
     def get(self, key: int, default: Any = None) -> Any:
-        if key in self._special and key not in self:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __contains__(self, key: Any) -> bool:
+        if key in self._special and not dict.__contains__(self, key):
             self.prepare(self._special[key])
-        return dict.get(self, key, default)
+        return dict.__contains__(self, key)
 
     def prepare(self, node: Any) -> None:
         """Enter a copy of `node`, if deepcopy would not make the right one."""
@@ -45,7 +71,7 @@ class Memo(dict[int, Any]):
             self[id(node)] = weakref.proxy(self.copy_of(target)) if self.must_copy(target) else node
 
     def copy_of(self, value: Any) -> Any:
-        return copy.deepcopy(value, self)
+        return _deepcopy(value, self)
 
     def must_copy(self, value: object) -> bool:
         raise NotImplementedError
@@ -78,7 +104,7 @@ class Memo(dict[int, Any]):
             return
         # Made empty and filled in afterwards, since what it holds may lead back to it.
         new = [cell for cell, is_wanted in zip(cells, wanted, strict=True) if is_wanted]
-        new = [cell for cell in new if id(cell) not in self]
+        new = [cell for cell in new if not dict.__contains__(self, id(cell))]
         self.update({id(cell): types.CellType() for cell in new})
         closure = tuple(dict.get(self, id(cell), cell) for cell in cells)
         named = {k: v for k, v in globals_of(function).items() if self.must_copy(v)}

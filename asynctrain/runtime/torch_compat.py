@@ -31,7 +31,7 @@ def is_unwritten_copy(tensor: Tensor) -> bool:
     """Whether it has been on either side of a `copy_on_write`, and not been written to since."""
     try:
         return bool(vars(torch._C)["_is_cow_tensor"](tensor))
-    except KeyError:
+    except (KeyError, RuntimeError):  # It takes no subclass.
         return False
 
 

@@ -147,11 +147,15 @@ async def test_a_seed_repeats_the_order_of_any_source_and_leaves_the_generator_a
     assert orders[0] == orders[1] and torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("fails_at", [2, 1000])
 async def test_a_dataloaders_workers_are_gone_when_a_run_ends_early(fails_at):
     collate = failing(torch.stack, Boom(), call=fails_at)
     fit = Orchestrator(scalar_recipe()).fit(
-        DataLoader(torch.ones(100), num_workers=1, collate_fn=collate), max_steps=3
+        DataLoader(
+            torch.ones(100), num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+        ),
+        max_steps=3,
     )
     (outcome,) = await asyncio.gather(fit, return_exceptions=True)
     assert isinstance(outcome, Boom) == (fails_at == 2)

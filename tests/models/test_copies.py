@@ -140,6 +140,7 @@ def test_models_that_torch_has_transformed_are_copied(how):
     if how == "compiled forward":
         model.forward = torch.compile(model.forward, backend="eager")
     elif how == "script":
+        skip_without_torchscript()
         with pytest.warns(DeprecationWarning):
             model = torch.jit.script(model)
     else:
@@ -435,6 +436,8 @@ async def test_replicas_follow_settings_that_the_model_has_as_an_attribute():
 
 
 async def test_a_scripted_model_trains_and_is_scored():
+    skip_without_torchscript()
+
     def scripted():
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return torch.jit.script(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
@@ -443,3 +446,8 @@ async def test_a_scripted_model_trains_and_is_scored():
     (twin := scripted()).load_state_dict(model.state_dict())
     await Orchestrator(recipe(model)).fit(DATA, Validation(DATA, every=2))
     assert_same(model, plain_loop(recipe(lambda: twin), DATA))
+
+
+def skip_without_torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")

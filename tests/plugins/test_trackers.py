@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 
@@ -144,7 +145,8 @@ def test_a_tracker_that_never_answers_holds_up_neither_training_nor_a_save(child
             result = await fit(tracker, Checkpointer(tmp_path, every=10), steps=50)
         return result.steps, [log for log in parent.logs if log["log_level"] == "warning"]
 
-    steps, (log,) = in_a_child(children, work)
+    steps, (*others, log) = in_a_child(children, work)
+    assert not others
     assert (steps, log["event"], log["points_lost"]) == (
         50,
         "the tracker did not get all of this run",
@@ -174,7 +176,7 @@ def test_wandb_keeps_two_runs_apart_and_goes_on_after_a_resume(children, tmp_pat
                 item.key or item.nested_key[0]: json.loads(item.value_json)
                 for item in record.history.item
             }
-            for file in tmp_path.glob(f"wandb/offline-*/run-{tracker.run_id}.wandb")
+            for file in tmp_path.glob(f"*/wandb/offline-*/run-{tracker.run_id}.wandb")
             for record in read_offline(file)
         ]
         return sorted({(row["step"], row[name]) for row in rows if name in row})
@@ -182,15 +184,15 @@ def test_wandb_keeps_two_runs_apart_and_goes_on_after_a_resume(children, tmp_pat
     async def work(parent):
         import wandb
 
-        def make():
-            return WandB("tests", dir=str(tmp_path), settings={"data": "mine"})
+        def make():  # Within one second, some versions would give a resumed run the same file.
+            return WandB("tests", dir=tempfile.mkdtemp(dir=tmp_path), settings={"data": "mine"})
 
         first, second, again = await two_at_once_and_a_resume(make, tmp_path / "saved")
         assert first.run_id == again.run_id != second.run_id and wandb.run is None
         assert logged(again, "train/loss") == [(n, 1 - n) for n in (1, 2, 3, 4)]
         assert logged(second, "validation/loss") == [(2, -4), (4, -8)]
         assert logged(second, f"train/{ODD}") == [(n, 2) for n in (1, 2, 3, 4)]
-        (file,) = tmp_path.glob(f"wandb/offline-*/run-{second.run_id}.wandb")
+        (file,) = tmp_path.glob(f"*/wandb/offline-*/run-{second.run_id}.wandb")
         config = {i.key: i.value_json for r in read_offline(file) for i in r.config.update}
         assert config.items() >= {"data": '"mine"', "optimizer": '"SGD"'}.items()
         await asyncio.to_thread(wandb.teardown)
