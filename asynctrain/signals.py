@@ -1,7 +1,7 @@
 """Signals that any thread can set without blocking, and that coroutines can await."""
 
 import asyncio
-import itertools
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -176,7 +176,7 @@ class Latch:
 
     def __init__(self, count: int = 1, name: str = "a latch") -> None:
         self._count = check_count("count", count, least=0)
-        self._arrivals = itertools.count(1)
+        self._arrivals = iter(range(1, sys.maxsize))  # Unlike a count, it can be pickled.
         self._opening: Election[None] = Election(name)
         self._open = count == 0 and self._opening.nominate(None)
 

@@ -6,6 +6,7 @@ import gc
 import shutil
 import tempfile
 import threading
+import warnings
 import weakref
 from contextlib import chdir
 from pathlib import Path
@@ -141,6 +142,8 @@ def run_campaign(make_loop, isolation, sequences, seed=None, device="cpu"):
     gc.freeze()  # Or each sequence's collection would take longer than the sequence.
     try:
         machine = Campaign if seed is None else hypothesis.seed(seed)(Campaign)
+        # Hypothesis cannot see what refers to its generator among the frozen objects.
+        warnings.filterwarnings("ignore", "It looks like `register_random`")
         with tempfile.TemporaryDirectory() as empty, chdir(empty):  # Nobody else writes there.
             run_state_machine_as_test(machine, settings=options)
     finally:

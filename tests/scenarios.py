@@ -1,7 +1,6 @@
 """The runs that the fault campaign draws: their replicas, data and scripted failure."""
 
 import asyncio
-import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -149,7 +148,7 @@ class Scenario:
         fault, call = (self.fault, self.call) if folder else (None, 0)
 
         def tripwire(part):
-            calls = itertools.count(1)
+            calls = iter(range(1, 10**9))
 
             def trip():
                 if part == fault and next(calls) == call:

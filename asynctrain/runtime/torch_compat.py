@@ -316,7 +316,17 @@ def end_loader_workers(iterator: Any) -> None:
         iterator._worker_result_queue = iterator._data_queue = None
 
 
-# CUDA graphs.
+# Tracing, and CUDA graphs.
+
+
+def prepare_for_tracing() -> None:
+    """Call from a thread that outlives the replicas', before they shard or compile on the CPU.
+
+    A CUDA build of torch 2.11 that finds no GPU keeps a pointer into the first thread that traces,
+    and crashes at the next trace once that thread has ended.
+    """
+    if torch.__version__ < "2.13" and torch.version.cuda:
+        getattr(torch._C, "_ensureCUDADeviceGuardSet", bool)()
 
 
 def make_room_for_graphs() -> None:

@@ -111,7 +111,7 @@ def _key_of(inputs: Any, rows: set[int | None]) -> object:
             rows.add(None)
             return None
         rows.add(len(inputs))
-        return inputs.shape[1:], inputs.dtype, str(inputs.device)
+        return inputs.shape[1:], inputs.dtype, str(getattr(inputs, "device", "cpu"))
     if type(inputs) in _SETTINGS:
         return type(inputs), inputs
     parts = dict(parts_of(inputs))

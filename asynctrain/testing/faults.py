@@ -1,6 +1,6 @@
 """Injecting failures at a chosen point."""
 
-import itertools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,7 +41,7 @@ def failing(function: Callable[..., T], error: BaseException, *, call: int) -> C
     Returns:
         A function that passes every other call on to `function`.
     """
-    calls = itertools.count(1)
+    calls = iter(range(1, sys.maxsize))  # Python 3.14 cannot pickle an itertools.count.
 
     def wrapper(*args: Any, **kwargs: Any) -> T:
         if next(calls) == call:

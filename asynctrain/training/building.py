@@ -20,6 +20,7 @@ from ..models.members import check_has_values, claim_model
 from ..runtime.openmp import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
+from ..runtime.torch_compat import prepare_for_tracing
 from ..sharding.building import shard
 from .context import Peers
 from .optimization import Shared
@@ -59,6 +60,8 @@ async def build_replicas(
     for worker, device in zip(workers, setup.devices, strict=True):
         place = coordinator.local_rank * count + worker.index
         await worker.start(device, place, setup.threads, count)
+    if (plugins.shard_plan or setup.recipe.compile) and not workers[0].device.is_async:
+        prepare_for_tracing()
     group = ReplicaGroup(supervisor, coordinator, [worker.device for worker in workers])
     peers = Peers(bus, rates, group, pace is None, plugins.averages_gradients, steps)
 

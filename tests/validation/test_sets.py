@@ -138,10 +138,9 @@ async def test_a_check_finds_a_fault_before_the_first_update(orchestrate):
 
 def with_auroc(metric):
     def loss(model, batch):
-        output = model(batch[0])
-        return Loss(
-            F.cross_entropy(output, batch[1]), len(output), {"auroc": (metric, output, batch[1])}
-        )
+        output, labels = model(batch[0]), batch[1]
+        scores = {"auroc": (metric, output.softmax(1), labels)}
+        return Loss(F.cross_entropy(output, labels), len(output), scores)
 
     return tiny_recipe(model=lambda: nn.Linear(4, 3), loss=loss)
 
@@ -155,9 +154,9 @@ def test_a_custom_loss_feeds_a_metric_object_over_all_processes(children):
         recorder, metric = Recorder(EpochEnded), MulticlassAUROC(3)
         own = [] if parent.rank == 2 else list(Arrays(x, y, batch_size=4))[parent.rank :: 2]
         plugins = [GradientAveraging(), recorder]
-        result = await Orchestrator(with_auroc(metric), distributed=True, plugins=plugins).fit(
-            own, own
-        )
+        result = await Orchestrator(
+            with_auroc(metric), distributed=True, plugins=plugins, seed=0
+        ).fit(own, own)
         assert "auroc" in recorder.events[0].metrics and not metric.update_count
         return result.metrics["auroc"], MulticlassAUROC(3)(result.model(x), y).item()
 
