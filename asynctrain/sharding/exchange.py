@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from ..distributed.channel import JobChannel
 from ..errors import StateError
@@ -19,6 +20,10 @@ from ..runtime.heap import Freed
 
 _NOTHING, _WEIGHTS, _WEIGHTS_AGAIN, _GRADIENTS = range(4)
 _KINDS, _UNITS = 4, 2**20
+_NOT_OURS = (
+    "under Sharding, gradients can be computed only by update.backward and update.minimize, and "
+    "not by torch.autograd.grad or a backward() of your own"
+)
 
 
 class Exchange:
@@ -33,7 +38,7 @@ class Exchange:
         """The parameters that this pass has reached, where torch sums only those."""
         self._names, self._units = list(units), list(units.values())
         self._is_helping = False
-        self._freed = Freed()
+        self._freed, self._autograd = Freed(), ModuleTracker()
         for index, unit in enumerate(self._units):
             unit.set_custom_all_gather(_Collective(self._all_gather, index))
             unit.set_custom_reduce_scatter(_Collective(self._reduce_scatter, index))
@@ -43,6 +48,8 @@ class Exchange:
         self._ask(_NOTHING, 0)
 
     def _all_gather(self, unit: int, flat: Tensor, own: Tensor) -> None:
+        if self._autograd.is_bw and not self.is_in_backward:
+            raise StateError(_NOT_OURS)
         if not self._is_helping:
             self._ask(_WEIGHTS_AGAIN if self.is_in_backward else _WEIGHTS, unit)
         self._tidy_up(flat)
@@ -50,10 +57,7 @@ class Exchange:
 
     def _reduce_scatter(self, unit: int, own: Tensor, flat: Tensor) -> None:
         if not self.is_in_backward:
-            raise StateError(
-                "under Sharding, gradients can be computed only by update.backward and "
-                "update.minimize, and not by torch.autograd.grad or a backward() of your own"
-            )
+            raise StateError(_NOT_OURS)
         form = (len(flat), sorted(self.with_gradients or ()))
         self._ask(_GRADIENTS, unit, zlib.crc32(repr(form).encode()))
         self.channel.reduce_scatter(own, flat if self.contributes else flat.zero_())
