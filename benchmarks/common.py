@@ -1,7 +1,7 @@
 """The small jobs that the benchmarks share, and how their ratios are reported."""
 
 import gc
-import resource
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -55,8 +55,14 @@ def plain(batches, recipe=None, after_a_step=lambda: None):
         after_a_step()
 
 
-def resident_mb():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+def resident_mb(field="VmRSS"):
+    kilobytes = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return int(kilobytes) * 1024 / 1e6
+
+
+def peak_mb():
+    """Unlike the peak of `getrusage`, this one is not inherited from the parent process."""
+    return resident_mb("VmHWM")
 
 
 def interleave(contenders, rounds):

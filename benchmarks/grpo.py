@@ -10,7 +10,6 @@ saves every 4 updates.
 
 import asyncio
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import report
+from common import peak_mb, report
 
 from asynctrain import Orchestrator, PostUpdate, Rollouts, Validation, hook, list_checkpoints
 from asynctrain_plugins import Checkpointer
@@ -103,8 +102,7 @@ if __name__ == "__main__" and sys.argv[1:]:
     with tempfile.TemporaryDirectory() as name:
         extra = globals()[sys.argv[1]](task, lambda: times.append(time.perf_counter()), Path(name))
     seconds = (times[-1] - times[WARM_UP - 1]) / (UPDATES - WARM_UP)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    print("\n" + json.dumps([seconds, peak, extra if isinstance(extra, float) else 0]))
+    print("\n" + json.dumps([seconds, peak_mb(), extra if isinstance(extra, float) else 0]))
 elif __name__ == "__main__":
     rounds = []
     for _ in range(ROUNDS):

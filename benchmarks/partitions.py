@@ -8,15 +8,13 @@ loaded rows at batch 32, against a DataLoader over a `TensorDataset`, on one tor
 
 import asyncio
 import multiprocessing
-import re
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
-from common import report, small_recipe
+from common import peak_mb, report, resident_mb, small_recipe
 from torch.utils.data import DataLoader, TensorDataset
 
 from asynctrain import Arrays, DataReady, Orchestrator, Partitions
@@ -54,10 +52,6 @@ async def seconds_until_ready(load):
         return time.perf_counter() - began
 
 
-def memory(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def peak(parts, part_bytes, window, load=make_part):
     """How far resident memory rises in a run. For a new process, which has no peak yet."""
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
@@ -69,9 +63,9 @@ def peak(parts, part_bytes, window, load=make_part):
         asyncio.run(orchestrator().fit(source, **options))
 
     fit([4096])
-    before = memory("VmRSS")
+    before = resident_mb()
     fit([part_bytes // ROW_BYTES] * parts, max_steps=None if window else 1)
-    return memory("VmHWM") - before
+    return (peak_mb() - before) * 1e6
 
 
 def peaks(*job):

@@ -11,10 +11,11 @@ import resource
 import tempfile
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
-from common import report, resident_mb, small_batches, small_recipe
+from common import peak_mb, report, resident_mb, small_batches, small_recipe
 from jobs import enter_a_namespace, job
 from prometheus_client import CollectorRegistry, generate_latest
 from torch import nn
@@ -133,10 +134,10 @@ FEATURES = {
 def measure(feature, count):
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     asyncio.run(feature(1))  # Its imports are no part of the work.
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     idle, started = resident_mb(), time.perf_counter()
     asyncio.run(feature(count))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
-    return time.perf_counter() - started, max(peak - idle, 1)
+    return time.perf_counter() - started, max(peak_mb() - idle, 1)
 
 
 if __name__ == "__main__":

@@ -8,14 +8,13 @@ steps, after one of warm-up. The formula is the one under [several machines](mac
 """
 
 import asyncio
-import resource
 import tempfile
 import time
 
 import numpy as np
 import torch
 import torch._dynamo
-from common import report, resident_mb
+from common import peak_mb, report, resident_mb
 from jobs import bytes_sent, enter_a_namespace, job
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -106,7 +105,7 @@ def unsharded():
 
 def peak(function, *args):
     idle, result = resident_mb() * 1e6, function(*args)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle, *result
+    return peak_mb() * 1e6 - idle, *result
 
 
 def in_new_processes(size, function, *args):
