@@ -105,11 +105,13 @@ def soak(loop, sequences, runs, seed):
     assert (after.threads, after.descriptors) == (before.threads, before.descriptors)
     assert after.objects - before.objects < OBJECTS
     assert after.megabytes - before.megabytes < MEGABYTES
-    on_the_device(loop, few, seed)
+    if few:  # torch takes a new back end only before a process's first backward pass.
+        alone = [f"--loop={loop}", f"--simulated={few}", f"--seed={seed}"]
+        subprocess.run([sys.executable, __file__, *alone], check=True)
 
 
 def on_the_device(loop, sequences, seed):
-    done = run_on_the_simulated_device(LOOPS[loop], sequences, seed) if sequences else 0
+    done = run_on_the_simulated_device(LOOPS[loop], sequences, seed)
     print(f"{loop}: {done} sequences on the simulated device passed")
 
 
