@@ -77,18 +77,20 @@ def mlflow_port(tmp_path_factory):
             os.killpg(server.pid, signal.SIGKILL)
 
 
-@pytest.fixture(params=["a database", pytest.param("a server", marks=pytest.mark.slow)])
-def tracking_uri(request, tmp_path):
-    if request.param == "a database":
-        return f"sqlite:///{tmp_path}/runs.db"
-    return f"http://127.0.0.1:{request.getfixturevalue('mlflow_port')}"
-
-
 def history(client, tracker, name):
     return sorted({(m.step, m.value) for m in client.get_metric_history(tracker.run_id, name)})
 
 
-def test_mlflow_keeps_two_runs_apart_and_goes_on_after_a_resume(children, tracking_uri, tmp_path):
+def test_mlflow_with_a_database(children, tmp_path):
+    two_runs_stay_apart_and_a_resume_goes_on(children, f"sqlite:///{tmp_path}/runs.db", tmp_path)
+
+
+@pytest.mark.slow
+def test_mlflow_with_a_server(children, mlflow_port, tmp_path):
+    two_runs_stay_apart_and_a_resume_goes_on(children, f"http://127.0.0.1:{mlflow_port}", tmp_path)
+
+
+def two_runs_stay_apart_and_a_resume_goes_on(children, tracking_uri, tmp_path):
     async def work(parent):
         import mlflow
 
