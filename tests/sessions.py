@@ -221,7 +221,8 @@ class Session:
             states[event.step] = [weights(ctx.model)]
 
         orchestrator, arguments = self.scenario.make(plugins=[follow, look])
-        oracle = (await orchestrator.fit(**arguments, max_steps=self.steps)).model
+        undisturbed = await orchestrator.fit(**arguments, max_steps=self.steps)
+        oracle = undisturbed.model
         # A source's error may cut the last update short, even if a stop comes before it is raised.
         may_be_short = self.scenario.fault == "source" and (self.folder / "fired").exists()
         if not (self.failed or may_be_short) and self.cancelled < 2:
@@ -230,6 +231,8 @@ class Session:
             assert_same(oracle, self.by_hand(rates))  # 3
         is_whole = not self.scenario.is_custom or (not self.failed and self.cancelled < 2)
         states[self.steps] += [weights(oracle), *[self.final] * is_whole]
+        if may_be_short and sum(e.weight for e in self.updates.events) < undisturbed.samples:
+            del states[self.steps]  # The oracle never had the weights of a short update.
         self.check_what_was_seen(states)
         saved = [each.path for each in await checkpoints_in(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
@@ -251,9 +254,10 @@ class Session:
         inputs, batches = X[:4].to(self.scenario.device), self.batches()
         seen = [(answer.step, answer.output) for answer in self.answers]
         seen += [(snapshot.step, snapshot.model(inputs)) for snapshot, _ in self.snapshots]
-        for step, output in seen:
+        unknown = {self.steps} - states.keys()
+        for step, output in (each for each in seen if each[0] not in unknown):
             assert any(torch.equal(output.cpu(), model(inputs).cpu()) for model in models(step))
-        for event in self.scores.events:
+        for event in (each for each in self.scores.events if each.step not in unknown):
             losses = [
                 [F.cross_entropy(m(x), y).item() for x, y in batches[:2]]
                 for m in models(event.step)

@@ -366,18 +366,18 @@ async def killable(parent, folder, steps, doom):
     await asyncio.Event().wait()  # fsspec keeps a thread and its sockets for good.
 
 
-@pytest.mark.parametrize(
-    ("kills", "where"),
-    [
-        (2, "disk"),
-        pytest.param(20, "disk", marks=pytest.mark.slow),
-        pytest.param(20, "s3", marks=[pytest.mark.slow, pytest.mark.timeout(600)]),
-    ],
-)
-def test_after_any_kills_a_job_comes_to_the_bits_of_an_unbroken_one(
-    children, tmp_path, request, kills, where
-):
-    folder = request.getfixturevalue("bucket") if where == "s3" else tmp_path / "killed"
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_after_any_kills_a_job_comes_to_the_bits_of_an_unbroken_one(children, tmp_path, kills):
+    kill_and_compare(children, tmp_path / "killed", kills, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_same_holds_on_an_object_store(children, bucket, tmp_path):
+    kill_and_compare(children, bucket, 20, tmp_path)
+
+
+def kill_and_compare(children, folder, kills, tmp_path):
     chance, steps, nobody = random.Random(0), 4 * kills + 3, (None, None, None)
     for number in range(kills):
         victim, what = chance.randrange(2), ("update", "write")[number % 2]
