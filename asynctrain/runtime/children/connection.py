@@ -127,20 +127,25 @@ class Connection:
             self._soon(self._dispatch, kind, number, name, value)
 
     def _dispatch(self, kind: str, number: int, name: str, value: Any) -> None:
-        if kind == "tell" and self._handlers is not None:
-            try:
-                getattr(self._handlers, f"on_{name}")(*value)
-            except Exception as error:
-                self._fail(error)
+        if kind in ("tell", "cancel"):
+            # In a task, as an `ask` is, or it would overtake one whose task has not begun.
+            self._loop.create_task(self._hear(kind, number, name, value))
         elif kind == "fail":
             self._fail(value)
         elif kind == "ask" and not self._ended:
             task = self._serving[number] = self._loop.create_task(self._answer(number, name, value))
             task.add_done_callback(partial(self._serving.pop, number))
-        elif kind == "cancel" and number in self._serving:
-            self._cancel(self._serving[number])
         elif kind in ("answer", "error") and (answer := self._asked.get(number)) is not None:
             answer.fail(value) if kind == "error" else answer.nominate(value)
+
+    async def _hear(self, kind: str, number: int, name: str, args: Any) -> None:
+        if kind == "cancel" and number in self._serving:
+            self._cancel(self._serving[number])
+        elif kind == "tell" and self._handlers is not None:
+            try:
+                getattr(self._handlers, f"on_{name}")(*args)
+            except Exception as error:
+                self._fail(error)
 
     async def _answer(self, number: int, name: str, args: Any) -> None:
         try:
