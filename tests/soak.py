@@ -90,7 +90,6 @@ def drop(*entry):
 
 def soak(loop, sequences, runs, seed):
     resource.setrlimit(resource.RLIMIT_DATA, (6 * 2**30, 6 * 2**30))
-    structlog.configure(processors=[drop])
     Children.warm_up()
     few = sequences // RARELY
     for isolation, share in {"thread": sequences - 3 * few, "process": few}.items():
@@ -123,6 +122,7 @@ if __name__ == "__main__":
     parser.add_argument("--loop", choices=LOOPS, help="do this loop's half alone")
     parser.add_argument("--simulated", type=int, help="do only so many on the simulated device")
     options = parser.parse_args()
+    structlog.configure(processors=[drop])
     if options.simulated:
         on_the_device(options.loop or "asyncio", options.simulated, options.seed)
     elif options.loop:
