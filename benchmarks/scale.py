@@ -96,7 +96,8 @@ async def predicted_batches(count):
 
 
 async def stored_checkpoints(count):
-    await orchestrator(Checkpointer("memory://scale", every=1)).fit(small_batches(count))
+    saver = Checkpointer(f"memory://scale-{count}", every=1)
+    await orchestrator(saver).fit(small_batches(count))
 
 
 async def scalars(count):
