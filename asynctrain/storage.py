@@ -95,6 +95,16 @@ class Url:
         with suppress(FileNotFoundError):
             self._call(lambda fs, path: fs.rm_file(path))
 
+    def rmdir(self) -> None:
+        """Remove it if it is an empty folder. An object store has no folders to remove."""
+
+        def remove(fs: Any, path: str) -> None:
+            if not fs.async_impl:
+                with suppress(OSError):
+                    fs.rmdir(path)
+
+        self._call(remove)
+
     def _call(self, action: Callable[[Any, str], T], writes: bool = False) -> T:
         """Raises FileNotFoundError, or StoreError once it has tried for long enough."""
         from fsspec import url_to_fs

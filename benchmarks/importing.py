@@ -1,6 +1,7 @@
 """Importing.
 
-Each round is a new process that imports torch and then times the rest, with bytecode cached.
+Each round is a new process that imports torch and then times the rest, with bytecode cached. Python
+may start a full garbage collection of torch's objects meanwhile, so one row has that done first.
 """
 
 import subprocess
@@ -8,10 +9,21 @@ import sys
 
 from common import report
 
-PROGRAM = "import time, torch; t = time.perf_counter(); import {}; print(time.perf_counter() - t)"
+PROGRAM = """
+import gc, time, torch
+{}
+started = time.perf_counter()
+import {}
+print(time.perf_counter() - started)
+"""
+ROWS = [
+    ("`import asynctrain` beyond torch, in seconds", "", "asynctrain", 0.15),
+    ("The same after a full collection", "gc.collect()", "asynctrain", None),
+    ("`import asynctrain_plugins` beyond torch, in seconds", "", "asynctrain_plugins", None),
+]
 
 if __name__ == "__main__":
-    for name, target in (("asynctrain", 0.15), ("asynctrain_plugins", None)):
-        command = [sys.executable, "-c", PROGRAM.format(name)]
+    for title, first, name, target in ROWS:
+        command = [sys.executable, "-c", PROGRAM.format(first, name)]
         seconds = [float(subprocess.check_output(command)) for _ in range(8)][1:]
-        report(f"`import {name}` beyond torch, in seconds", seconds, at_most=target, form="{:.3f}")
+        report(title, seconds, at_most=target, form="{:.3f}")

@@ -77,6 +77,7 @@ class Checkpoint:
         if isinstance(path, Url):
             for name in own:
                 (path / name).unlink()
+            path.rmdir()
         else:
             shutil.rmtree(path.rename(path.with_name(PARTIAL + path.name)))
         return True

@@ -155,6 +155,13 @@ async def test_in_memory(case):
     await case(f"memory://{os.urandom(4).hex()}/run")
 
 
+async def test_pruning_leaves_no_empty_folders_on_a_store_that_has_folders(tmp_path):
+    url = f"memory://{tmp_path.name}"
+    await Orchestrator(tiny_recipe(), plugins=[Checkpointer(url, every=1)]).fit(tiny_data(5))
+    left = fsspec.filesystem("memory").glob(f"{url}/step-*")
+    assert [name[-1] for name in left] == ["4", "5"]
+
+
 def in_a_child(children, work, *args):
     async def live(parent):
         parent.send(await work(parent, *args))
