@@ -231,9 +231,8 @@ class Session:
             assert_same(oracle, self.by_hand(rates))  # 3
         is_whole = not self.scenario.is_custom or (not self.failed and self.cancelled < 2)
         states[self.steps] += [weights(oracle), *[self.final] * is_whole]
-        if may_be_short and sum(e.weight for e in self.updates.events) < undisturbed.samples:
-            del states[self.steps]  # The oracle never had the weights of a short update.
-        self.check_what_was_seen(states)
+        is_short = may_be_short and sum(e.weight for e in self.updates.events) < undisturbed.samples
+        self.check_what_was_seen(states, short_step=self.steps if is_short else None)
         saved = [each.path for each in await checkpoints_in(self.folder / "saved")]
         for path in self.saves[-1:] + saved[:1]:  # 5
             if may_be_short and f"{self.steps:08d}" in path.name:
@@ -243,8 +242,11 @@ class Session:
             assert_same(resumed.model, oracle)
 
     @torch.no_grad()
-    def check_what_was_seen(self, states):
-        """8: each prediction, snapshot and score is that of the oracle's weights at its step."""
+    def check_what_was_seen(self, states, short_step):
+        """8: each prediction, snapshot and score is that of the oracle's weights at its step.
+
+        The oracle never had the weights of a `short_step`, so that one cannot be compared.
+        """
 
         def models(step):
             for state in states[step]:
@@ -254,10 +256,9 @@ class Session:
         inputs, batches = X[:4].to(self.scenario.device), self.batches()
         seen = [(answer.step, answer.output) for answer in self.answers]
         seen += [(snapshot.step, snapshot.model(inputs)) for snapshot, _ in self.snapshots]
-        unknown = {self.steps} - states.keys()
-        for step, output in (each for each in seen if each[0] not in unknown):
+        for step, output in (each for each in seen if each[0] != short_step):
             assert any(torch.equal(output.cpu(), model(inputs).cpu()) for model in models(step))
-        for event in (each for each in self.scores.events if each.step not in unknown):
+        for event in (each for each in self.scores.events if each.step != short_step):
             losses = [
                 [F.cross_entropy(m(x), y).item() for x, y in batches[:2]]
                 for m in models(event.step)

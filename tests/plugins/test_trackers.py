@@ -9,11 +9,9 @@ import struct
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 
 import pytest
-from children import free_port
+from children import free_port, wait_until_it_listens
 from helpers import Boom, messages, scalar_recipe, values
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -68,10 +66,7 @@ def mlflow_port(tmp_path_factory):
     environment = os.environ | OFFLINE | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as server:
         try:
-            while server.poll() is None:
-                with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.1)
+            wait_until_it_listens(server, port)
             yield port
         finally:
             os.killpg(server.pid, signal.SIGKILL)
@@ -145,6 +140,7 @@ def test_a_tracker_that_never_answers_holds_up_neither_training_nor_a_save(child
         with socket.create_server(("127.0.0.1", 0)) as silent:
             tracker = MLflow(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1)
             result = await fit(tracker, Checkpointer(tmp_path, every=10), steps=50)
+        await asyncio.to_thread(tracker._sender._thread.join)  # Its request fails only now.
         return result.steps, [log for log in parent.logs if log["log_level"] == "warning"]
 
     steps, (*others, log) = in_a_child(children, work)

@@ -121,7 +121,7 @@ class _Sender:
                     break
                 pause = _FIRST_PAUSE
             except Exception as error:
-                if not has_warned:
+                if not (has_warned or self._is_abandoned):
                     has_warned = True
                     self._log.warning("the tracker has failed; training goes on", error=repr(error))
                 if self._ending.wait(pause):
