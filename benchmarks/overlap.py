@@ -2,12 +2,15 @@
 
 All on one torch thread. The stream has 150 batches for the CNN, and sleeps before each for as long
 as a step takes. The DataLoader has no workers, and its dataset sleeps as long for each batch, of
-which there are 150 for the CNN and 1,500 for the small MLP. The runs are of the small MLP, with 300
-steps each, gathered on one loop or awaited one after another.
+which there are 150 for the CNN and 1,500 for the small MLP. The bare reading thread uses none of
+asynctrain, and hands batches to a plain loop through a queue. The runs are of the small MLP, with
+300 steps each, gathered on one loop or awaited one after another.
 """
 
 import asyncio
 import time
+from queue import SimpleQueue
+from threading import Thread
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +65,18 @@ class Sleepy(Dataset):
         return self.batches[index]
 
 
+def read_ahead(source):
+    queue = SimpleQueue()
+
+    def read():
+        for batch in source:
+            queue.put(batch)
+        queue.put(None)
+
+    Thread(target=read).start()
+    return iter(queue.get, None)
+
+
 def loader(name, recipe, batches):
     for _ in range(2):
         started = time.perf_counter()
@@ -70,10 +85,12 @@ def loader(name, recipe, batches):
     contenders = {
         "ours": lambda: asyncio.run(Orchestrator(recipe, device="cpu").fit(source)),
         "plain": lambda: plain(source, recipe=recipe),
+        "bare": lambda: plain(read_ahead(source), recipe=recipe),
     }
     times = interleave(contenders, 7)
     title = f"A DataLoader that takes as long as {name}'s step, against a plain loop"
     report(title, times["ours"] / times["plain"], at_most=0.6)
+    report("The same with a bare reading thread", times["bare"] / times["plain"])
 
 
 def many_runs():

@@ -128,7 +128,6 @@ class Dispatcher:
     ) -> list[Staged] | None:
         """The batches of a replica's next update, or None when it should park. On its thread."""
         supervisor, queue, speaker = self._supervisor, self._queues[replica], self._speaker
-        has_given_way = False
         while not supervisor.aborted:
             if speaker is not None:
                 speaker.take()
@@ -146,9 +145,6 @@ class Dispatcher:
                     self.wake()
                     break
             if speaker is not None:
-                # A quick reader needs only one turn, and that is no time to wake the loop for.
-                if not has_given_way and (has_given_way := speaker.give_way()):
-                    continue
                 speaker.leave()
             before_idling()
             self._bells[replica].wait()

@@ -14,6 +14,7 @@ from ..signals import ThreadBell
 from .clock import Track
 
 _SMALL = 0.001  # Processor seconds for a step or a batch. Larger ones gain from running at once.
+_CROWDED = 4 * _SMALL  # What a small piece can cost while other threads fight it for the GIL.
 _SLICE = 0.02
 _SHORT_SLICE = 0.002
 _STALL = 0.005
@@ -34,7 +35,7 @@ class Speaker:
         self._give_up = give_up
         self._bell = ThreadBell()
         self._is_queued = self._holds = False
-        self._abstains = self._has_spoken = False
+        self._abstains = self._has_spoken = self._seemed_unfit = False
         self._seen = self._review_at = 0.0
         self._pieces, self._held, self._spent = 0, 0.0, 0.0
         self._began: tuple[float, float] | None = None
@@ -68,15 +69,6 @@ class Speaker:
             self._began = None
         self.close()
 
-    def give_way(self) -> bool:
-        """Leave, and return True, if another thread of the same run is waiting for the floor."""
-        is_wanted = self._holds and any(
-            other is not self and other._track.clock is self._track.clock for other in tuple(_queue)
-        )
-        if is_wanted:
-            self.leave()
-        return is_wanted
-
     def close(self) -> None:
         """From any thread, in case its own has failed while it held the floor."""
         if self._is_queued:
@@ -87,12 +79,21 @@ class Speaker:
         return any(other._track.clock is not self._track.clock for other in tuple(_brief))
 
     def _review(self, now: float) -> None:
-        """Work that is large, or that mostly waits, is better done beside the others'."""
-        is_large = self._spent > _SMALL * self._pieces
-        waits = not self._abstains and self._held > 2 * self._spent
+        """Work that is large, or that mostly waits, is better done beside the others'.
+
+        Beside threads that are off the floor, small work also seems large and seems to wait. If
+        that sent it off, it would do the same to the next holder. So such work leaves only after
+        two turns in a row, and comes back to be measured again.
+        """
         # One piece proves nothing: the first are slow, and so is any that meets a collection.
         if self._pieces > 2 or self._held > _ABSENCE:
-            self._abstains = is_large or waits
+            is_large = self._spent > _CROWDED * self._pieces
+            if self._abstains:
+                self._abstains = is_large
+            else:
+                seems_unfit = self._spent > _SMALL * self._pieces or self._held > 2 * self._spent
+                self._abstains = is_large or (seems_unfit and self._seemed_unfit)
+                self._seemed_unfit = seems_unfit
             self._pieces, self._held, self._spent = 0, 0.0, 0.0
         self._review_at = now + (_ABSENCE if self._abstains else _SLICE)
 

@@ -89,6 +89,27 @@ def test_work_that_is_large_or_waits_leaves_the_floor(monkeypatch, computes, tak
     speaker.leave()
 
 
+def test_small_work_that_a_crowd_has_slowed_keeps_the_floor_or_comes_back_to_it(monkeypatch):
+    now = spent = 1
+    monkeypatch.setattr(floor, "perf_counter", lambda: now)
+    monkeypatch.setattr(floor, "thread_time", lambda: spent)
+    speaker = floor.Speaker(lambda: False, Clock()["a"])
+
+    def on_the_floor(pieces, computes, takes):
+        nonlocal now, spent
+        for _ in range(pieces):
+            speaker.take()
+            yield bool(floor._queue)
+            now, spent = now + takes, spent + computes
+
+    crowded, alone = (1.2e-3, 6e-3), (3e-4, 3e-4)
+    assert all([*on_the_floor(5, *crowded), *on_the_floor(200, *alone)])
+    stayed = list(on_the_floor(150, *crowded))
+    assert True in stayed[stayed.index(False) :]
+    assert all(list(on_the_floor(3000, *alone))[2000:])
+    speaker.leave()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="libgomp")
 def test_only_the_replica_keeps_openmp_workers_and_the_host_gets_its_own_back():
     done = python(
