@@ -1,8 +1,10 @@
 """The errors that asynctrain raises, and the checks and notes that explain them."""
 
 import math
+from collections.abc import Callable
 from datetime import timedelta
 from numbers import Integral, Real
+from typing import TypeAlias
 
 
 class StateError(RuntimeError):
@@ -54,6 +56,13 @@ def blame(error: BaseException, part: str) -> BaseException:
     if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
         # Not add_note(), which an exception that is a frozen dataclass refuses.
         vars(error).setdefault("__notes__", []).append(_NOTE + part)
+    return error
+
+
+Explain: TypeAlias = Callable[[BaseException], BaseException]
+
+
+def unchanged(error: BaseException) -> BaseException:
     return error
 
 

@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import re
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +27,8 @@ _PULSE = timedelta(seconds=0.1)
 _CONNECTING = timedelta(seconds=20)
 _BUCKET_BYTES = 25 * 2**20
 _GRACES = 10
+_BROKEN_CONNECTION = re.compile(r"^\[\S*gloo.transport.")
+"""gloo's errors have no class of their own, and begin with the name of its source file."""
 
 
 class Channel:
@@ -177,6 +181,17 @@ class JobChannel(Channel):
             with suppress(RuntimeError):
                 self._store.compare_set("failure", "", f"rank {self.rank} failed: {failure!r}")
 
+    def explain(self, error: BaseException) -> BaseException:
+        """gloo says only that a connection has broken, when a peer leaves torch's own group."""
+        if type(error) is not RuntimeError or not _BROKEN_CONNECTION.search(str(error)):
+            return error
+        lost = self._lost()
+        lost.__notes__ = list(getattr(error, "__notes__", ()))
+        # Its traceback is kept as text, since the frames would hold the group's sockets open.
+        error.__notes__ = ["".join(traceback.format_tb(error.__traceback__))]
+        lost.__cause__ = error.with_traceback(None)
+        return lost
+
     def abort_nccl(self) -> None:
         """End the kernels that wait for a peer, which would hold up every wait for the device."""
         if (nccl := self._nccl) is not None:
@@ -210,10 +225,14 @@ class JobChannel(Channel):
                 with suppress(RuntimeError):
                     works[0].wait(_PULSE)
         except RuntimeError as error:
-            why = "another one was killed or cancelled, or has stopped answering"
-            with suppress(RuntimeError):
-                why = self._store.get("failure").decode() if self._store.check(["failure"]) else why
-            raise WorkerError(f"rank {self.rank} lost the job's other processes: {why}") from error
+            raise self._lost() from error
+
+    def _lost(self) -> WorkerError:
+        why, store = "another one was killed or cancelled, or has stopped answering", self._store
+        with suppress(RuntimeError):
+            if store is not None and store.check(["failure"]):
+                why = store.get("failure").decode()
+        return WorkerError(f"rank {self.rank} lost the job's other processes: {why}")
 
     def _check_patience(self, began: float) -> None:
         """A cancelled run gives the others time for their step, and the last checkpoint."""

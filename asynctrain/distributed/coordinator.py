@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ..errors import StateError
+from ..errors import StateError, unchanged
 from ..models.members import check_fits
 from ..models.memory import LARGE, is_dense
 from ..runtime.executor import Executor
@@ -212,6 +212,7 @@ class JobCoordinator(Coordinator):
         for name in ("control", "replicas"):
             self._channels.append(JobChannel(self._supervisor, self._rank, store, name))
         self.control, self.replicas = self._channels
+        self._supervisor.explain = self._channels[0].explain
         default_group.join(
             self, dist.PrefixStore("default", store), place, self.control.any_of, gives_up
         )
@@ -231,6 +232,7 @@ class JobCoordinator(Coordinator):
 
     def _close(self) -> None:
         let_go_of_the_group(self._mesh)
+        self._supervisor.explain = unchanged
         self._store = self._mesh = None
         for channel in self._channels:
             channel.close()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from ..errors import Aborted, StateError, blame
+from ..errors import Aborted, Explain, StateError, blame, unchanged
 from ..signals import Election, Latch
 from .openmp import release_openmp_threads
 
@@ -53,9 +53,13 @@ class _Errand:
 
 
 class Executor:
-    """The thread starts with the first job. `around()` is entered on it for each job."""
+    """The thread starts with the first job. `around()` is entered on it for each job.
 
-    def __init__(self, name: str) -> None:
+    `explain` is called there with a job's error, and returns the error that its caller gets.
+    """
+
+    def __init__(self, name: str, explain: Explain = unchanged) -> None:
+        self._explain = explain
         self.keeps_openmp_threads = False
         """Whether its OpenMP workers stay between jobs, as only a replica's should."""
         self.around: Callable[[], AbstractContextManager[object]] = nullcontext
@@ -158,7 +162,7 @@ class Executor:
         except StopIteration as error:
             fail(blame(error, f"a job on the thread {self._thread.name}"))
         except BaseException as error:
-            fail(error)
+            fail(self._explain(error))
         else:
             succeed(result)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import anyio
 from anyio.abc import TaskGroup
 
-from ..errors import Aborted, StateError
+from ..errors import Aborted, Explain, StateError, unchanged
 from ..signals import Bell, Election, Latch
 from .claims import Claims
 from .clock import Clock
@@ -47,6 +47,8 @@ class Supervisor:
         self.clock = Clock()
         self.claims = Claims()
         self.rank: int | None = None
+        self.explain: Explain = unchanged
+        """What an error on one of the run's threads stands for. It is called on that thread."""
         self.stopping = self.pausing = False
         self.aborted = False
         self.ended = False
@@ -133,7 +135,7 @@ class Supervisor:
 
     def executor(self, name: str, *, last: bool = False) -> Executor:
         """A thread that is waited for on every ending: with `last`, after all other clean-ups."""
-        executor = Executor(f"asynctrain-{self.name}-{name}")
+        executor = Executor(f"asynctrain-{self.name}-{name}", lambda error: self.explain(error))
         self._cleanups.insert(0 if last else len(self._cleanups), executor.close)
         return executor
 

@@ -448,6 +448,34 @@ def test_a_failure_on_one_rank_is_named_on_the_others(children, where):
     children.job(rank)
 
 
+@pytest.mark.parametrize("how", ["failed", "was killed"])
+@pytest.mark.parametrize("where", ["a hook", "an async hook", "the loss"])
+def test_a_rank_that_waits_in_torchs_own_group_is_told_what_became_of_its_peer(
+    children, where, how
+):
+    async def rank(parent):
+        def meet(*args):
+            if not parent.rank:
+                torch.distributed.all_reduce(torch.ones(1))
+            elif how == "failed":
+                raise Boom
+            else:
+                signal.raise_signal(signal.SIGKILL)
+
+        async def meet_on_a_thread(event, ctx):
+            await asyncio.to_thread(meet)
+
+        hooks = {"a hook": lambda event, ctx: meet(), "an async hook": meet_on_a_thread}
+        plugins = [hook(PostUpdate)(hooks[where])] if where in hooks else []
+        with pytest.raises(Boom if parent.rank else WorkerError) as caught:
+            await job(None if plugins else recipe(loss=meet), *plugins).fit([rows(2)])
+        return str(caught.value), caught.value.__notes__
+
+    message, notes = children.start_job(rank)[0].recv()
+    assert ("rank 1 failed: Boom" if how == "failed" else "another one was killed") in message
+    assert "replica 0" in notes[0]
+
+
 @pytest.mark.parametrize("inside", ["ours", "torch's"])
 def test_a_rank_is_not_held_by_a_frozen_peer(children, inside):
     async def rank(parent):
