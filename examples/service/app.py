@@ -99,12 +99,13 @@ def make_app(
     *,
     isolation: Literal["thread", "process"] = "thread",
     capacity: int = 4096,
+    keep: int = 10,
     hosts: list[str] | None = None,
     recipe: Recipe = RECIPE,
 ) -> FastAPI:
     inbox = Inbox(batch_size=32, max_wait=0, capacity=capacity, collate=collate)
     version_folder = folder.absolute() / "versions"
-    versions, held_out = Versions(version_folder, recipe), held_out_digits()
+    versions, held_out = Versions(version_folder, recipe, keep), held_out_digits()
     curve: deque[tuple[int, float]] = deque(maxlen=500)
     shown: dict[str, Any] = {"lr": None, "rejected": 0, "why": None, "predictions": 0, "passes": 0}
 

@@ -24,7 +24,6 @@ from asynctrain import (
 
 MARGIN = 0.02
 """A version passes if its accuracy is no further than this below the best version's."""
-KEEP = 10
 
 
 class Version(NamedTuple):
@@ -52,12 +51,12 @@ class Versions(Plugin):
     _run: Run
     _predictor: Predictor
 
-    def __init__(self, folder: Path, recipe: Recipe) -> None:
+    def __init__(self, folder: Path, recipe: Recipe, keep: int) -> None:
         self.passed: list[Version] = []
         self.refused: Version | None = None
         """The newest version, if that did not pass."""
         self._folder, self._recipe, self._index = folder, recipe, folder / "index.json"
-        self._undone_up_to = -math.inf
+        self._keep, self._undone_up_to = keep, -math.inf
         self._rolling_back, self._writing = asyncio.Lock(), asyncio.Lock()
 
     async def start(self, run: Run, predictor: Predictor, held_out: Any) -> None:
@@ -87,7 +86,7 @@ class Versions(Plugin):
         if version.step <= self._undone_up_to:
             pass  # It was still being scored when it was rolled back.
         elif version.accuracy >= best.accuracy - MARGIN:
-            newest = [*self.passed, version][-KEEP:]
+            newest = [*self.passed, version][-self._keep :]
             self.passed = newest if best in newest else [best, *newest[1:]]
             await self._serve(version, snapshot)
         else:

@@ -41,7 +41,7 @@ def service(folder, *options, ending=signal.SIGTERM):
 
 @pytest.mark.sampled(2)
 def test_it_learns_serves_saves_on_shutdown_and_resumes(isolation, tmp_path):
-    with service(tmp_path, "--isolation", isolation, "--capacity", "1024") as client:
+    with service(tmp_path, "--isolation", isolation, "--capacity", "1024", "--keep", "2") as client:
         assert client.post("/predict", json=SAMPLE).json()["step"] == 0
         sent = forked_script(SERVICE / "send_digits.py", "--url", str(client.base_url))
         assert int(re.match(r"(\d+) of 200 right", sent.stdout)[1]) >= 180, sent
@@ -49,6 +49,7 @@ def test_it_learns_serves_saves_on_shutdown_and_resumes(isolation, tmp_path):
         paused = client.post("/pause").json()
         assert paused["state"] == "paused"
         served = client.post("/predict", json=SAMPLE).json()
+        assert len(client.get("/status").json()["versions"]) == 2
         answers = [client.post("/samples", json={"samples": [SAMPLE] * 256}) for _ in range(5)]
         assert answers[-1].status_code == 429 and answers[-1].headers["Retry-After"] == "1"
         waiting = sum(answer.json().get("accepted", 0) for answer in answers)
@@ -116,7 +117,8 @@ async def test_only_good_versions_are_served_and_the_page_rolls_back(tmp_path):
     def predict():
         return client.post("/predict", json=SAMPLE).json()
 
-    with service(tmp_path) as client:
+    # A version passes every second, so with fewer a slow machine would lose the first.
+    with service(tmp_path, "--keep", "1000") as client:
         async with open_the_page(client) as page:
             untrained, serving = predict(), page.get_by_role("row").filter(has_text="serving")
             forked_script(SERVICE / "send_digits.py", "--url", str(client.base_url))
