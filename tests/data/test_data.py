@@ -289,11 +289,19 @@ async def test_an_async_source_gets_to_clean_up_and_may_hold_a_task_group(idle):
 
 
 async def test_an_async_source_that_waits_on_a_thread_does_not_hold_up_a_stop():
+    def wait():
+        try:
+            gate.hold()
+        finally:
+            returned.count_down()
+
     with Gate() as gate:
-        source = stream([], lambda: anyio.to_thread.run_sync(gate.hold))
+        returned = Latch()
+        source = stream([], lambda: anyio.to_thread.run_sync(wait, abandon_on_cancel=True))
         async with Orchestrator(scalar_recipe(), grace=1000).open_run(source) as run:
             await gate.reached()
-        assert run.state == "stopped"
+        assert run.state == "stopped" and not returned.is_open
+    await returned.wait()
 
 
 async def test_an_idle_source_does_not_freeze_a_seeded_neighbour():

@@ -287,7 +287,7 @@ async def test_the_clock_saves_a_busy_or_paused_run_and_a_stop_does_not_repeat_t
     orchestrator = Orchestrator(
         scalar_recipe(), plugins=[Checkpointer(tmp_path, every=MOMENT), saved]
     )
-    async with orchestrator.open_run(values(*[1] * 10**6)) as run:
+    async with orchestrator.open_run(values(1) * 10**6) as run:
         saves = run.events(CheckpointSaved)
         await anext(saves)
         await run.pause()
