@@ -1,5 +1,7 @@
 """Lowering the learning rate when a run no longer improves."""
 
+from typing import SupportsFloat
+
 from asynctrain import Context, RunStarted, ValidationEnded, hook
 
 from .checks import check_count, check_fraction
@@ -47,7 +49,12 @@ class ReduceOnPlateau(MetricMonitor):
         self.optimizer = optimizer
 
     @hook(RunStarted)
-    def check_the_optimizer(self, event: RunStarted, ctx: Context) -> None:
+    def check_the_options(self, event: RunStarted, ctx: Context) -> None:
+        if not isinstance(self.min_lr, SupportsFloat):  # YAML reads 1e-6 as a string.
+            ctx.log.warning(
+                f"min_lr must be a number, such as min_lr=1e-6; got {self.min_lr!r}. The run will "
+                "fail at its first plateau"
+            )
         if self.optimizer is not None and self.optimizer not in ctx.learning_rates:
             names = [name for name in ctx.learning_rates if name is not None]
             fix = f"Choose from {names}" if names else "Leave out optimizer="

@@ -150,6 +150,11 @@ async def test_reduce_on_plateau_follows_torch():
     assert [event.lr for event in recorder.events] == expected and expected[-1] == 0.1
 
 
+async def test_a_least_rate_that_is_no_number_is_warned_of_at_the_start(logs):
+    await fit(ReduceOnPlateau("score", min_lr="1e-6"), scores=[2, 1], steps=2)
+    assert any("got '1e-6'" in entry["event"] for entry in logs if entry["log_level"] == "warning")
+
+
 async def test_the_result_and_the_last_score_are_of_the_weight_average():
     result = await fit(WeightAverage(0.5), steps=3, validation=Validation(values(1), every=3))
     assert result.model.w.item() == result.metrics["loss"] == -2.25
