@@ -74,6 +74,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_in_a_fork)
 
 
+def hosts_cpu_state() -> Tensor:
+    """The state that unseeded code draws from, even while a stream's own is in the generator."""
+    with _process.mutex:
+        displaced = _process.displaced.get(_CPU)
+        return torch.default_generator.get_state() if displaced is None else displaced.clone()
+
+
 def _route(draw: Draw) -> Any:
     stream: RandomStream | None = getattr(_process.thread, "stream", None)
     return draw.run() if stream is None else stream.draw(draw)
@@ -227,8 +234,7 @@ class RandomStream:
     def cpu_state(self) -> Tensor:
         """What `torch.get_rng_state()` is for this stream, while it does not hold the generator."""
         with _process.mutex:
-            states = _process.displaced | self._own
-            return states[_CPU].clone() if _CPU in states else torch.default_generator.get_state()
+            return self._own[_CPU].clone() if _CPU in self._own else hosts_cpu_state()
 
     @contextmanager
     def _looking_for_unrouted_draws(self) -> Iterator[None]:

@@ -1,9 +1,13 @@
 """How an update function and its passes take up a replica's random stream."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from time import perf_counter
 
-from ..runtime.randomness import RandomStream
+import torch
+from torch import Tensor
+
+from ..runtime.randomness import RandomStream, hosts_cpu_state
 
 _LONG = 0.001  # Seconds. Shorter passes would only hand the GIL back and forth.
 
@@ -31,16 +35,41 @@ class Draws:
 
 
 class SideBySide:
-    """Wraps the passes of a seeded replica that has others beside it. Long ones take no lock."""
+    """Wraps the passes of a seeded replica that has others beside it. Long ones take no lock.
 
-    def __init__(self, random: RandomStream) -> None:
-        self._random = random
+    If the host's generator moves during such a pass, either the host has drawn from it, or the pass
+    has by a way that cannot be routed. The next pass is probed to tell which.
+    """
+
+    def __init__(self, random: RandomStream, warn: Callable[[str, str], object]) -> None:
+        self._random, self._warn = random, warn
         self._began = self._took = 0.0
+        self._hosts_state: Tensor | None = None
+        self._moves = 0
+        self._probe: AbstractContextManager[None] | None = None
 
     def __enter__(self) -> None:
-        self._random.enter(aside=self._random.may_go_aside and self._took >= _LONG)
+        if self._probe is not None:
+            self._probe.__enter__()
+        else:
+            aside = self._random.may_go_aside and self._took >= _LONG
+            self._hosts_state = hosts_cpu_state() if aside else None
+            self._random.enter(aside=aside)
         self._began = perf_counter()
 
     def __exit__(self, *error: object) -> None:
         self._took = perf_counter() - self._began
-        self._random.__exit__(*error)
+        probe, self._probe = self._probe, None
+        (probe or self._random).__exit__(None, None, None)
+        if probe is not None and not self._random.may_go_aside:
+            self._warn(
+                "a thread or an extension has begun to draw from torch's generator during the "
+                "passes, so seed= will not repeat this run. Give that code a torch.Generator of "
+                "its own. The replicas take turns from now on",
+                "unrouted draws",
+            )
+        before, self._hosts_state = self._hosts_state, None
+        if before is not None and not torch.equal(before, hosts_cpu_state()):
+            self._moves += 1
+            if self._moves.bit_count() == 1:  # Ever more rarely, since a host may draw all along.
+                self._probe = self._random.probing()

@@ -52,7 +52,7 @@ class Passes:
         self._run_backward = Backward()
         self._probed: set[object] = set()
         self._known: object = None
-        self._drawing = SideBySide(random) if random.may_go_aside else random
+        self._drawing = SideBySide(random, warn) if random.may_go_aside else random
 
     def run(
         self,

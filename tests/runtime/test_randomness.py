@@ -31,7 +31,7 @@ from asynctrain import (
     Validation,
     hook,
 )
-from asynctrain.testing import Recorder, tiny_data, tiny_recipe
+from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 from asynctrain.training import draws
 from asynctrain_plugins import GradientAveraging
 
@@ -126,6 +126,45 @@ async def test_seeded_replicas_have_the_same_bits_side_by_side_as_in_turns(layer
         monkeypatch.setattr(draws, "_LONG", long)
         models.append((await orchestrator.fit(tiny_data(16))).model)
     assert_same(*models)
+
+
+async def test_a_model_that_begins_to_draw_in_a_thread_is_warned_of(monkeypatch, logs):
+    class Late(InAThread):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) if self.calls > 3 else x
+
+    monkeypatch.setattr(draws, "_LONG", 0)
+    recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 3), Late()))
+    await Orchestrator(recipe, replicas=2, seed=0, plugins=[GradientAveraging]).fit(tiny_data(40))
+    (warning,) = messages(logs)
+    assert "seed= will not repeat this run" in warning
+
+
+async def test_a_draw_of_the_hosts_is_not_blamed_on_seeded_replicas(monkeypatch, logs):
+    monkeypatch.setattr(draws, "_LONG", 0)
+    gate, drawn = Gate(), []
+
+    def loss(model, batch):
+        if batch == 2:
+            gate.hold()
+        drawn.append(torch.rand(()).item())
+        return mean_loss(model, batch)
+
+    orchestrator = Orchestrator(
+        scalar_recipe(loss=loss), replicas=2, seed=0, plugins=[GradientAveraging]
+    )
+    data = values(1, 1, 2, 1, 1, 1, 1, 1)
+    with gate:
+        async with orchestrator.open_run(data) as run:
+            await gate.reached()
+            torch.rand(())
+            gate.open()
+            await run.wait()
+    await orchestrator.fit(data)
+    assert sorted(drawn[:8]) == sorted(drawn[8:]) and not messages(logs)
 
 
 async def test_seeded_replicas_run_in_parallel_after_their_first_update(monkeypatch, logs):
