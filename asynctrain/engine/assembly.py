@@ -82,6 +82,7 @@ class Assembly:
             rank=setup.rank,
             rates=self.rates,
             step=partial(self._steps.__getitem__, 0),
+            steps=self._steps,
             lock_folder=self._folders.reserve,
         )
         self.bus = Bus(supervisor, services)

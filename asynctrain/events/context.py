@@ -102,6 +102,13 @@ class Context(Protocol):
     def model(self) -> nn.Module:
         """The replica's live model, replica 0's on a run-wide event, or the one that was scored."""
 
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """How many updates each replica of this process has made.
+
+        Independent replicas may train while replica 0, whose step is the run's, stays where it is.
+        """
+
     # In hooks on ValidationEnded.
 
     @property

@@ -1,7 +1,7 @@
 """The `Context` that plugins get where no replica is theirs, and the base of the others."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
@@ -62,6 +62,8 @@ class Services:
     rank: Rank
     rates: RateControl
     step: Callable[[], int]
+    steps: Sequence[int] = ()
+    """The live counts of the replicas, if they are in this process."""
     lock_folder: Callable[[Folder], Awaitable[None]] | None = None
     forward: Callable[[object], None] = lambda event: None
     """Takes a published event to the hooks that are in another process."""
@@ -109,6 +111,15 @@ class PluginContext:
                 "the weights may be in mid-update. Use @hook in place of @observer"
             )
         return self._model
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        if self._model is None:
+            raise StateError(
+                "ctx.steps is for hooks on asynctrain's events, which training waits for. Use "
+                "@hook in place of @observer, or read event.step"
+            )
+        return tuple(self._bus.services.steps)
 
     @property
     def snapshot(self) -> Snapshot:

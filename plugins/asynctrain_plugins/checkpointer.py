@@ -80,7 +80,8 @@ class Checkpointer(Plugin):
         self.every = check_count("every", cast(int, every), 1000) if is_a_count else every
         self.keep = check_count("keep", keep, 2)
         self._best_score = None if best is None else BestScore(best, mode)
-        self._saved_at: int | None = None
+        self._saved_at: tuple[int, ...] | None = None
+        """Every replica's step at the last save, since the others may train without replica 0."""
         self._rates_when_idle: object = None
         """The learning rates at the last save, if that was an idle run's and nothing is new."""
         self._damaged: set[object] = set()
@@ -123,15 +124,13 @@ class Checkpointer(Plugin):
         self, event: StepEnded | EpochEnded | RunEnding | CheckpointDue, ctx: Context
     ) -> None:
         by_the_clock = isinstance(event, StepEnded) and isinstance(self.every, timedelta)
-        is_saved = event.step == self._saved_at and not isinstance(event, CheckpointDue)
+        is_saved = ctx.steps == self._saved_at and not isinstance(event, CheckpointDue)
         if isinstance(event, RunEnding) and event.reason == "stopped":
             is_saved &= self._rates_when_idle == ctx.learning_rates  # They may have been set since.
         if not (is_saved and (by_the_clock or isinstance(event, RunEnding))):
             is_idle = by_the_clock or isinstance(event, CheckpointDue)
-            self._saved_at, self._rates_when_idle = (
-                event.step,
-                ctx.learning_rates if is_idle else None,
-            )
+            self._saved_at = ctx.steps
+            self._rates_when_idle = ctx.learning_rates if is_idle else None
             await ctx.save(
                 self.folder, after_hooks=True, weights=self.weights, metadata=self.metadata
             )

@@ -6,6 +6,8 @@ import math
 import threading
 import weakref
 from collections import Counter
+from concurrent.futures import Future
+from datetime import timedelta
 
 import pytest
 import torch
@@ -36,6 +38,7 @@ from asynctrain import (
     PreUpdate,
     StateError,
     StepEnded,
+    TrainerStarted,
     hook,
     load_checkpoint,
 )
@@ -325,3 +328,28 @@ async def test_only_the_checkpointers_saves_count_and_a_paused_run_makes_one(tmp
         await run.pause()
         inbox.put_nowait(1)
         assert (await ticket.saved()).parent.name == "kept"
+
+
+@pytest.mark.parametrize("by", ["finishing", "stopping", "the clock"])
+async def test_what_the_others_learn_while_replica_0_stays_at_its_step_is_saved(tmp_path, by):
+    @hook(TrainerStarted, replica=0)
+    def stay_behind(event, ctx):
+        ctx.park_until(Future())
+
+    inbox, every = Inbox(max_wait=0), timedelta(milliseconds=5) if by == "the clock" else 100
+    plugins = [server(staleness=None), Checkpointer(tmp_path, every=every), stay_behind]
+    async with Orchestrator(tally_recipe(), replicas=2, plugins=plugins).open_run(inbox) as run:
+        first = await inbox.put_nowait(0).saved()
+        saves = run.events(CheckpointSaved)
+        await (ticket := inbox.put_nowait(1)).trained()
+        if by == "the clock":
+            while (await anext(saves)).path == first:
+                pass
+        else:
+            (inbox.close if by == "finishing" else run.stop)()
+            await run.wait()
+        assert await ticket.saved() != first and run.step == 0
+    (empty := Inbox()).close()
+    again = Orchestrator(tally_recipe(), replicas=2, plugins=[server(staleness=None)])
+    resumed = await again.fit(empty, resume_from=tmp_path)
+    assert counted(resumed.model) == [0, 1]

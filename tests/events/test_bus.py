@@ -154,6 +154,15 @@ async def test_a_replica_hook_sees_the_live_parts_and_a_state_of_its_own():
     assert seen == {0: (2, 2, [0, 10]), 1: (2, 2, [0, 10])}
 
 
+async def test_a_run_wide_hook_sees_the_step_of_every_replica():
+    seen = []
+    await fit(server(), hook(StepEnded, every=2)(lambda e, ctx: seen.append(ctx.steps)), replicas=2)
+    assert seen == [(2, 2), (4, 4)]
+    await fit(observer(EpochEnded)(lambda e, ctx: seen.append(ctx)))
+    with pytest.raises(StateError, match="@hook in place of @observer"):
+        _ = seen[-1].steps
+
+
 async def gather_on_the_loop(event, ctx):
     ctx.all_gather(1)
 
