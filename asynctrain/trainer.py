@@ -128,9 +128,7 @@ class Trainer(Served):
         supervisor.defer(self._refuse_callers)
         rates = Rates(optimizer_names(self._setup.recipe), replicas=1)
         steps = [0]
-        services = Services(
-            replicas=1, rank=Rank(), rates=rates, step=lambda: steps[0], steps=steps
-        )
+        services = Services(replicas=1, rank=Rank(), rates=rates, steps=steps.copy)
         self._bus = Bus(supervisor, services)
         supervisor.start(partial(self._serve, rates, steps))
         try:

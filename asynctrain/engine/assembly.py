@@ -81,8 +81,7 @@ class Assembly:
             replicas=setup.replicas,
             rank=setup.rank,
             rates=self.rates,
-            step=partial(self._steps.__getitem__, 0),
-            steps=self._steps,
+            steps=self._steps.copy,
             lock_folder=self._folders.reserve,
         )
         self.bus = Bus(supervisor, services)

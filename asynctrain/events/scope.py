@@ -61,9 +61,8 @@ class Services:
     replicas: int
     rank: Rank
     rates: RateControl
-    step: Callable[[], int]
-    steps: Sequence[int] = ()
-    """The live counts of the replicas, if they are in this process."""
+    steps: Callable[[], Sequence[int]]
+    """Each replica's count of updates. The parent of an isolated run knows only replica 0's."""
     lock_folder: Callable[[Folder], Awaitable[None]] | None = None
     forward: Callable[[object], None] = lambda event: None
     """Takes a published event to the hooks that are in another process."""
@@ -119,7 +118,7 @@ class PluginContext:
                 "ctx.steps is for hooks on asynctrain's events, which training waits for. Use "
                 "@hook in place of @observer, or read event.step"
             )
-        return tuple(self._bus.services.steps)
+        return tuple(self._bus.services.steps())
 
     @property
     def snapshot(self) -> Snapshot:
@@ -181,7 +180,7 @@ class PluginContext:
     def record(self, **scalars: float | Tensor) -> None:
         metrics = {name: float(value) for name, value in as_scalars(scalars).items()}
         step = getattr(self.event, "step", None)
-        step = self._bus.services.step() if step is None else step
+        step = self._bus.services.steps()[0] if step is None else step
         self._bus.send(
             Recorded(step=step, metrics=metrics, replica=getattr(self.event, "replica", 0))
         )

@@ -59,7 +59,7 @@ class IsolatedRun:
             replicas=setup.replicas,
             rank=setup.rank,
             rates=child,
-            step=lambda: child.step,
+            steps=lambda: [child.step],
             forward=forward,
         )
         self.bus = Bus(self._supervisor, services)
