@@ -1,8 +1,9 @@
 """Train PyTorch models inside asyncio programs."""
 
 from .batch import Batch
-from .checkpoints.lock import FolderLock
+from .checkpoints.folders import CheckpointFolder
 from .checkpoints.manifest import Checkpoint, list_checkpoints
+from .checkpoints.ownership import FolderLock
 from .checkpoints.weights import load_checkpoint
 from .criteria import supervised
 from .data.arrays import Arrays
@@ -46,6 +47,7 @@ from .runtime.logs import get_logger
 from .serving.predictor import Predictor
 from .serving.server import Prediction
 from .signals import Election, Latch
+from .storage import locate
 from .trainer import Trainer
 from .training.recipe import Recipe
 from .training.update import Update
@@ -57,6 +59,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointDue",
     "CheckpointError",
+    "CheckpointFolder",
     "CheckpointSaved",
     "Context",
     "DataReady",
@@ -114,6 +117,7 @@ __all__ = [
     "list_checkpoints",
     "load_checkpoint",
     "load_plugin",
+    "locate",
     "observer",
     "supervised",
 ]

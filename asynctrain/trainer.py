@@ -35,7 +35,7 @@ from .serving.served import Served
 from .serving.server import Server, Serving
 from .serving.weights import LocalWeights
 from .signals import Election, Latch
-from .storage import Location, PathName, locate
+from .storage import Location, PathName, give_up_when, locate
 from .training.building import build_replicas
 from .training.rate import Rates
 from .training.recipe import Recipe, optimizer_names, steps_by_epoch, training_function
@@ -241,11 +241,12 @@ class Trainer(Served):
 
     async def _serve(self, rates: Rates, steps: list[int]) -> None:
         bus, supervisor = self._bus, self._bus.supervisor
+        give_up_when(supervisor.out_of_patience)
         plugins = PluginSet(supervisor.claims, replicas=1, rank=0)
         await plugins.resolve(self._setup.plugins)
         await bus.start(plugins.members)
         alone, wake = Coordinator(Rank()), supervisor.changed.ring
-        folders = Folders(supervisor, writes=True)
+        folders = Folders(supervisor, self._resume_from, writes=True)
         writer = Writer(bus, alone, folders)
         built = await build_replicas(self._setup, bus, alone, plugins, rates, steps, wake=wake)
         function = training_function(self._setup.recipe)
@@ -258,10 +259,8 @@ class Trainer(Served):
             "loss": replicas.loss_state,
             "rate": rates,
         }
-        collector = Collector(parts, [replicas], lambda: (replicas.step, 0, {}, replicas.revision))
-        await replicas.thread.run(
-            resume, collector, replicas, None, alone, self._resume_from, supervisor
-        )
+        collector = Collector(parts, [replicas], lambda: (replicas.step, 0, {}, *replicas.counts))
+        await replicas.thread.run(resume, collector, replicas, None, alone, folders, supervisor)
         self._saver = Saver(collector, writer, replicas, bus, alone)
         looks = Looks(replicas, wake)
         self._own_server = Server(

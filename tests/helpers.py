@@ -75,7 +75,7 @@ def join_feeders():
 
 
 def names_in(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != ".asynctrain.lock")
 
 
 async def checkpoints_in(folder):

@@ -18,10 +18,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import stores
 import structlog
 import uvloop
 from campaign import run_campaign, run_on_the_simulated_device
 from children import Children
+from folder_campaign import run_folder_campaign
 from helpers import Boom
 from job_campaign import run_job_campaign
 from scenarios import BLAMED, SAVE_EVERY, SOURCES, SYNCS, Scenario, X
@@ -31,6 +33,7 @@ from asynctrain_plugins import Checkpointer
 
 LOOPS = {"asyncio": asyncio.new_event_loop, "uvloop": uvloop.new_event_loop}
 RARELY = 20  # One sequence in so many is of each slow kind: in a child, in a job, on a device.
+BETWEEN_RESTARTS = 50  # Each killed process keeps descriptors open until its `Children` close.
 MEGABYTES, OBJECTS = 10, 1000
 
 
@@ -109,6 +112,19 @@ def soak(loop, sequences, runs, seed):
         subprocess.run([sys.executable, __file__, *alone], check=True)
 
 
+def on_shared_folders(sequences, seed):
+    Children.warm_up()
+    for first in range(seed * sequences, (seed + 1) * sequences, BETWEEN_RESTARTS):
+        seeds = range(first, min(first + BETWEEN_RESTARTS, (seed + 1) * sequences))
+        with (
+            Children() as children,
+            tempfile.TemporaryDirectory() as root,
+            stores.s3_server() as s3,
+        ):
+            counts = run_folder_campaign(children, seeds, root, s3)
+        print(f"two runs on one folder passed: {dict(counts)}", flush=True)
+
+
 def on_the_device(loop, sequences, seed):
     done = run_on_the_simulated_device(LOOPS[loop], sequences, seed)
     print(f"{loop}: {done} sequences on the simulated device passed")
@@ -117,6 +133,7 @@ def on_the_device(loop, sequences, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sequences", type=int, default=2000)
+    parser.add_argument("--shared", type=int, default=500, help="those of two runs on one folder")
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
     parser.add_argument("--loop", choices=LOOPS, help="do this loop's half alone")
@@ -127,7 +144,9 @@ if __name__ == "__main__":
         on_the_device(options.loop or "asyncio", options.simulated, options.seed)
     elif options.loop:
         seed = 2 * options.seed + (options.loop == "uvloop")
-        soak(options.loop, options.sequences // 2, options.runs, seed)
+        on_shared_folders(options.shared // 2, seed)
+        if options.sequences:
+            soak(options.loop, options.sequences // 2, options.runs, seed)
     else:
         print(f"--seed {options.seed}", flush=True)
         command = [sys.executable, *sys.argv, "--seed", str(options.seed), "--loop"]

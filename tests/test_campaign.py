@@ -7,6 +7,7 @@ import soak
 import uvloop
 from campaign import run_campaign
 from children import forked_script
+from folder_campaign import run_folder_campaign
 from job_campaign import run_job_campaign
 
 
@@ -29,6 +30,11 @@ def test_the_guarantees_hold_whatever_is_asked_and_whatever_fails(make_loop, iso
 
 def test_they_hold_in_a_job_that_is_sharded_or_not(children, tmp_path):
     assert run_job_campaign(children, range(2), tmp_path) == 2
+
+
+def test_what_is_saved_stays_saved_when_two_runs_share_a_folder(children, tmp_path, s3_port):
+    counts = run_folder_campaign(children, range(6), tmp_path, s3_port)
+    assert counts["sequences"] == 6 and all(counts[n] for n in ("stalled", "killed", "refused"))
 
 
 def test_they_hold_on_the_simulated_device():

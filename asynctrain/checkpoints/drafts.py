@@ -2,28 +2,56 @@
 
 import os
 import shutil
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from ..errors import CheckpointError
+from ..errors import StoreError
+from ..runtime.logs import get_logger
 from ..storage import Url, scratch
-from .manifest import FILE_NAME, MANIFEST, PARTIAL, describe_file
+from .manifest import ABANDONED, FILE_NAME, MANIFEST, PARTIAL, SET_ASIDE, describe_file
 
-WRITER = ".asynctrain-writer"
-"""The file that says which run may write to a folder on a store."""
 _BEGUN = PARTIAL + "upload"
+_OURS = (".safetensors", "state.pt", "extras.pt", "shards.json", MANIFEST)
 
+Place = TypeVar("Place", Path, Url)
 Receipt = dict[str, Any]
 """A file's entry in the manifest."""
 
 
-class LocalDraft:
-    """Its files gather in a hidden folder, which is flushed and then renamed."""
+class Draft(Generic[Place]):
+    """`origin` is what the manifest says of the run. `check` raises if that has lost the folder."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self._partial = path, path.with_name(PARTIAL + path.name)
+    def __init__(
+        self,
+        path: Place,
+        origin: Mapping[str, Any] | None = None,
+        check: Callable[[], object] = bool,
+        is_set_aside: bool = False,
+    ) -> None:
+        self.path: Place = path
+        self.origin, self.is_set_aside, self._check = origin or {}, is_set_aside, check
+        self.manifest = ""
+
+    def begin(self) -> None:
+        raise NotImplementedError
+
+    def add(self, name: str, write: Callable[[Path], object]) -> Receipt:
+        raise NotImplementedError
+
+    def commit(self, manifest: str) -> None:
+        """Once this has returned, every later owner of the folder finds the checkpoint."""
+        if self.is_set_aside:
+            self.add(SET_ASIDE, Path.touch)
+        self.add(MANIFEST, lambda file: file.write_text(manifest, encoding="utf-8"))
+        self.manifest = manifest
+
+    def discard(self) -> None:
+        """Remove it unless it was committed. On a store, that is left to the next owner."""
+
+
+class LocalDraft(Draft[Path]):
+    """Its files gather in a hidden folder, which is flushed and then renamed."""
 
     def begin(self) -> None:
         self._partial.mkdir()
@@ -37,29 +65,31 @@ class LocalDraft:
         return describe_file(file)
 
     def commit(self, manifest: str) -> None:
-        self.add(MANIFEST, lambda file: file.write_text(manifest, encoding="utf-8"))
+        super().commit(manifest)
         _flush(self._partial)
+        self._check()
         os.rename(self._partial, self.path)
         _flush(self.path.parent)
 
     def discard(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
 
+    @property
+    def _partial(self) -> Path:
+        return self.path.with_name(PARTIAL + self.path.name)
 
-class StoreDraft:
+
+class StoreDraft(Draft[Url]):
     """Its files go straight to their places, and count for nothing until the manifest is there.
 
-    `token` is what this run has put in the folder's writer file. A run that takes the folder over
-    replaces that file and then lists the folder, and `begin` does the opposite. So either the
-    newcomer sees this name and avoids it, or this run sees the newcomer and writes nothing.
+    A newcomer claims the folder and then lists it, and a draft writes and then checks its claim.
+    So the newcomer sees what was written, or else the check fails. That holds at the beginning, so
+    no two runs use one name, and at the end, so no save is reported that the newcomer has missed.
     """
 
-    def __init__(self, path: Url, token: bytes) -> None:
-        self.path, self._token = path, token
-
     def begin(self) -> None:
-        (self.path / _BEGUN).write_bytes(self._token)
-        self._check_the_writer()
+        (self.path / _BEGUN).write_bytes(b"")
+        self._check()
 
     def add(self, name: str, write: Callable[[Path], object]) -> Receipt:
         with scratch(name) as file:
@@ -69,33 +99,29 @@ class StoreDraft:
 
     def commit(self, manifest: str) -> None:
         (self.path / _BEGUN).unlink()
-        self._check_the_writer()
-        (self.path / MANIFEST).write_bytes(manifest.encode())
-
-    def discard(self) -> None:
-        """The store may be down, so this is left to the next run that takes the folder."""
-
-    def _check_the_writer(self) -> None:
-        with suppress(FileNotFoundError):  # Somebody has emptied the folder, and nobody has it.
-            if (self.path.parent / WRITER).read_bytes() != self._token:
-                raise CheckpointError(
-                    f"another run has taken over {self.path.parent}, so this one may not save "
-                    "there any more. Give each run a folder of its own"
-                )
+        self._check()  # This one only spares the folder a checkpoint that nobody wants.
+        super().commit(manifest)
+        self._check()
 
 
-Draft = LocalDraft | StoreDraft
-
-
-def clear_away(path: Url) -> None:
-    """Remove what an upload has left, if it was never committed."""
-    names = path.entries()
-    for name in names if MANIFEST not in names else ():
-        if name == _BEGUN or (FILE_NAME.fullmatch(name) and name.endswith(_OURS)):
+def abandon(path: Url, names: Mapping[str, object]) -> None:
+    """Make sure that an unfinished upload never counts, even if a stalled run goes on with it."""
+    if ABANDONED not in names:
+        (path / ABANDONED).write_bytes(b"")
+        try:
+            path.abort_uploads()
+        except StoreError as error:  # Listing uploads needs a permission of its own.
+            get_logger().warning(f"pieces of an unfinished upload may be left: {error}")
+    for name in names:
+        if name in (_BEGUN, SET_ASIDE) or (FILE_NAME.fullmatch(name) and name.endswith(_OURS)):
             (path / name).unlink()
 
 
-_OURS = (".safetensors", "state.pt", "extras.pt", "shards.json")
+def forget(path: Url) -> None:
+    """Remove an abandoned upload's mark, once a later checkpoint would be chosen before it."""
+    abandon(path, path.entries())
+    (path / ABANDONED).unlink()
+    path.rmdir()
 
 
 def _flush(path: Path) -> None:

@@ -1,21 +1,29 @@
 """Copying state into a form that `torch.load(weights_only=True)` reads, and back."""
 
+import io
 from collections import Counter, OrderedDict, defaultdict, deque
+from copy import deepcopy
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..models.memory import is_wrapper
 from ..models.sharded import is_sharded, is_split_by_rows, local, whole
-from ..storage import Url
+from ..storage import Url, locate
 from .shards import IN_THE_SHARDS, Piece
 
 _TAG = "__asynctrain__"
-_PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_PLAIN = {type(None), bool, int, float, complex, str}
+_PLAIN |= {torch.dtype, torch.device, torch.Size, torch.qscheme}
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+
+# torch allows its other schemes of quantization by itself. Quantized embeddings have this one.
+_BY_FLOATS = torch.per_channel_affine_float_qparams
+torch.serialization.add_safe_globals([(cast(Any, _BY_FLOATS), str(_BY_FLOATS))])
 
 
 class Freezer:
@@ -29,6 +37,7 @@ class Freezer:
         """This process's rows of the sharded tensors in the last state, by their keys."""
         self._spare: dict[str, Tensor] = {}
         self._used: dict[str, Tensor] = {}
+        self._loadable: set[object] = set()
 
     def freeze(self, state: dict[str, Any]) -> dict[str, Any]:
         self._spare, self._used, self.pieces = self._used, {}, {}
@@ -66,7 +75,7 @@ class Freezer:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             return {_TAG: "ndarray", "tensor": torch.from_numpy(value.copy())}
         if kind is Url:
-            return {_TAG: "url", "url": value.text}
+            return {_TAG: "url", "url": str(value)}
         if isinstance(value, PurePath):
             return {_TAG: "path", "path": str(value)}
         raise CheckpointError(
@@ -81,8 +90,8 @@ class Freezer:
         return IN_THE_SHARDS + where
 
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
-        if tensor.layout is not torch.strided:
-            return tensor.to("cpu", copy=True)
+        if _is_odd(tensor):
+            return self._copy_odd_tensor(tensor, where)
         copy = self._spare.pop(where, None)
         form = (tensor.shape, tensor.dtype)
         if copy is None or (copy.shape, copy.dtype) != form:
@@ -90,12 +99,35 @@ class Freezer:
         self._used[where] = copy
         return copy.copy_(tensor)
 
+    def _copy_odd_tensor(self, tensor: Tensor, where: str) -> Tensor:
+        """The first of each kind is tried out, or the resume would be the first to refuse it."""
+        try:
+            copy = deepcopy(tensor) if tensor.is_cpu else tensor.cpu()
+            if (kind := (type(copy), copy.layout, copy.dtype)) not in self._loadable:
+                torch.save(copy, file := io.BytesIO())
+                torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+                self._loadable.add(kind)
+        except Exception as error:
+            raise CheckpointError(
+                f"{where} is a {type(tensor).__name__} of {tensor.dtype}, which a checkpoint could "
+                "not load without unpickling. Give its class to "
+                "torch.serialization.add_safe_globals, or keep it out of the state_dict()"
+            ) from error
+        return copy
+
 
 class _Rehearsal(Freezer):
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
+        return self._copy_odd_tensor(tensor, where) if _is_odd(tensor) else tensor
+
+    def _copy_sharded(self, tensor: Tensor, where: str) -> Tensor:
         return tensor
 
-    _copy_sharded = _copy_tensor
+
+def _is_odd(tensor: Tensor) -> bool:
+    """Whether a plain tensor of its shape and dtype could not hold it."""
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    return not is_strided or tensor.is_quantized or is_wrapper(tensor)
 
 
 def check_savable(value: Any, name: str) -> None:
@@ -119,7 +151,7 @@ def thaw(value: Any) -> Any:
         case "ndarray":
             return value["tensor"].numpy()
         case "url":
-            return Url(value["url"])
+            return locate(value["url"])
         case "path":
             return Path(value["path"])
     return type(value)((key, thaw(part)) for key, part in value.items())

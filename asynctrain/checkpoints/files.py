@@ -1,19 +1,20 @@
 """Writing a checkpoint so that it is whole or absent, and reading one back."""
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Container, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from ..distributed.channel import Channel
 from ..distributed.differences import SAME
 from ..errors import CheckpointError, StoreError
+from ..models.memory import is_wrapper
 from ..storage import Location, entries
 from .drafts import Draft, Receipt
 from .encoding import thaw
@@ -22,13 +23,15 @@ from .manifest import (
     SET_ASIDE,
     SHARDS,
     STATE,
+    VERSION,
     Checkpoint,
     NewerFormat,
+    checkpoint_names,
     damaged,
     is_checkpoint,
+    is_committed,
     make_manifest,
     read_manifest,
-    scan,
     verified,
 )
 from .shards import Piece, Share, make_index, read_shards, replace_marks, shard_name
@@ -47,10 +50,15 @@ class Contents(NamedTuple):
     """State dicts by file name. "model" is replica 0's."""
     state: dict[str, Any] | None
     revision: int = 0
+    changes: int = 0
     metadata: Mapping[str, Any] | None = None
+    by_checkpointer: bool = False
+    version: int = VERSION
 
 
-def write(draft: Draft, contents: Contents, pieces: dict[str, Piece], writers: Channel) -> None:
+def write(
+    draft: Draft[Any], contents: Contents, pieces: dict[str, Piece], writers: Channel
+) -> None:
     """All the `writers` call this. Each adds its `pieces`, and rank 0 adds the rest and commits."""
     is_first = not writers.rank
 
@@ -63,7 +71,8 @@ def write(draft: Draft, contents: Contents, pieces: dict[str, Piece], writers: C
 
     def commit(receipts: list[dict[str, Receipt]]) -> None:
         files = {name: receipt for each in receipts for name, receipt in each.items()}
-        fields = {"step": contents.step, "epoch": contents.epoch, "revision": contents.revision}
+        names = ("step", "epoch", "revision", "changes", "by_checkpointer")
+        fields = {name: getattr(contents, name) for name in names} | dict(draft.origin)
         metadata = dict(contents.metadata or {})
         draft.commit(make_manifest(files, contents.metrics, **fields, metadata=metadata))
 
@@ -148,7 +157,8 @@ def read(
         if isinstance(error, CheckpointError):
             raise
         raise damaged(checkpoint.path, f"it cannot be loaded ({type(error).__name__})") from error
-    return Contents(checkpoint.step, checkpoint.epoch, checkpoint.metrics, weights, state)
+    step, epoch, metrics = checkpoint.step, checkpoint.epoch, checkpoint.metrics
+    return Contents(step, epoch, metrics, weights, state, version=checkpoint.version)
 
 
 def read_newest(
@@ -156,60 +166,51 @@ def read_newest(
     warn: Callable[[str], object],
     read_one: Callable[[Checkpoint], Contents] = read,
     readers: Channel | None = None,
-) -> tuple[Location, Contents] | None:
+) -> tuple[Checkpoint, Contents] | None:
     """The checkpoint `path`, or the newest whole one in it. None means: start afresh.
 
     Several `readers` all come to the same checkpoint, or the same refusal.
     """
-    channel, found, faults = readers or Channel(), list[Contents](), list[str]()
-
-    def attempt(candidate: Location) -> None:
-        checkpoint = read_manifest(candidate)
-        if not checkpoint.resumable:
-            raise CheckpointError(
-                f"the checkpoint {candidate} holds weights alone, so a run cannot resume from it. "
-                "Resume from its folder, or load it into a model with load_checkpoint"
-            )
-        found[:] = [read_one(checkpoint)]
-
-    names = together(channel, lambda: None if channel.rank else _candidates(path, warn))[0]
-    if names is None:
-        together(channel, partial(attempt, path))
-        return path, found[0]
-    for name in names:
-        try:
-            together(channel, partial(attempt, path / name))
-        except (NewerFormat, StoreError):
-            raise
-        except CheckpointError as error:
-            faults.append(str(error))
-            found.clear()
-        else:
-            for fault in () if channel.rank else faults:
-                warn(f"resuming from {name}, since {fault}")
-            return path / name, found[0]
-    if faults:
+    channel, faults = readers or Channel(), list[str]()
+    if _ask_the_first(channel, partial(is_checkpoint, path)):
+        return _read_together(channel, partial(_read_resumable, path, read_one))
+    found = newest_in(path, read_one, faults, channel)
+    if found is None and faults:
         raise CheckpointError(
             f"{path} holds only damaged checkpoints; move them away to start afresh. The newest: "
             f"{faults[0]}"
         )
-    return None
-
-
-def _candidates(path: Location, warn: Callable[[str], object]) -> list[str] | None:
-    """The names of a folder's resumable checkpoints, newest first, or None if it is itself one."""
-    if is_checkpoint(path):
-        return None
+    if found is not None and not channel.rank:
+        for fault in faults:
+            warn(f"resuming from {found[0].path.name}, since {fault}")
     is_lightnings = path.name in ("last", "best") or path.name.endswith((".ckpt", ".pt"))
-    if is_lightnings and path.name not in entries(path.parent):
+    if is_lightnings and not (found or channel.rank or path.name in entries(path.parent)):
         warn(f"starting afresh, since there is no {path}; resume_from= takes a folder's path")
-    return list(_resumable_names(path))
+    return found
 
 
-def _resumable_names(folder: Location) -> Iterator[str]:
-    for each in reversed(scan(folder)):
-        if each.name.startswith("step-") and SET_ASIDE not in entries(each):
-            yield each.name
+def newest_in(
+    folder: Location,
+    read_one: Callable[[Checkpoint], T],
+    faults: list[str],
+    readers: Channel | None = None,
+) -> tuple[Checkpoint, T] | None:
+    """The newest resumable one that `read_one` accepts. The damage met is added to `faults`.
+
+    One that is pruned while it is being read is no fault: there is a newer one by then.
+    """
+    channel, passed_over = readers or Channel(), set[str]()
+    while name := _ask_the_first(channel, partial(_newest_name, folder, passed_over)):
+        path = folder / name
+        try:
+            return _read_together(channel, partial(_read_resumable, path, read_one))
+        except (NewerFormat, StoreError):
+            raise
+        except CheckpointError as error:
+            if _ask_the_first(channel, partial(_is_still_there, path)):
+                passed_over.add(name)
+                faults.append(str(error))
+    return None
 
 
 def read_any(
@@ -217,15 +218,58 @@ def read_any(
     warn: Callable[[str], object],
     read_one: Callable[[Checkpoint], Contents] = read,
     readers: Channel | None = None,
-) -> tuple[Location, Contents]:
+) -> tuple[Checkpoint, Contents]:
     """The checkpoint `path`, even one of weights alone, or the newest resumable one in it."""
-    channel, found = readers or Channel(), list[Contents]()
-    if together(channel, lambda: is_checkpoint(path) or not _exists(path))[0]:
-        together(channel, lambda: found.append(read_one(read_manifest(path))))
-        return path, found[0]
+    channel = readers or Channel()
+    if _ask_the_first(channel, lambda: is_checkpoint(path) or not _exists(path)):
+        return _read_together(channel, lambda: (found := read_manifest(path), read_one(found)))
     if (newest := read_newest(path, warn, read_one, readers)) is None:
         raise CheckpointError(f"{path} holds no step-... checkpoint; give the path of one")
     return newest
+
+
+def _read_resumable(path: Location, read_one: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
+    if not (checkpoint := read_manifest(path)).resumable:
+        raise CheckpointError(
+            f"the checkpoint {path} holds weights alone, so a run cannot resume from it. "
+            "Resume from its folder, or load it into a model with load_checkpoint"
+        )
+    return checkpoint, read_one(checkpoint)
+
+
+def _newest_name(folder: Location, passed_over: Container[str]) -> str | None:
+    """A live run may commit one checkpoint and prune the one before while this is looking.
+
+    So if it meets one that is not there, it looks again until it sees the same twice.
+    """
+    last_seen = None
+    while True:
+        absent, newest = [], None
+        for name in reversed(checkpoint_names(folder)):
+            if name.startswith("step-") and name not in passed_over:
+                if not is_committed(folder / name, inside := entries(folder / name)):
+                    absent.append(name)
+                elif SET_ASIDE not in inside:
+                    newest = name
+                    break
+        if not absent or last_seen == (absent, newest):
+            return newest
+        last_seen = (absent, newest)
+
+
+def _is_still_there(path: Location) -> bool:
+    return is_committed(path, entries(path))
+
+
+def _ask_the_first(channel: Channel, ask: Callable[[], T]) -> T | None:
+    return together(channel, lambda: None if channel.rank else ask())[0]
+
+
+def _read_together(channel: Channel, read_own: Callable[[], T]) -> T:
+    """What this process has read, unless any has failed."""
+    found: list[T] = []
+    together(channel, lambda: found.append(read_own()))
+    return found[0]
 
 
 def is_a_weight(key: str) -> bool:
@@ -247,5 +291,15 @@ def _is_plain(value: object) -> bool:
     return (
         isinstance(value, Tensor)
         and value.layout is torch.strided
-        and not (value.is_complex() and value.dtype != torch.complex64)
+        and not (value.is_quantized or value.is_nested or is_wrapper(value))
+        and _is_in_safetensors(value.dtype)
     )
+
+
+@cache
+def _is_in_safetensors(dtype: torch.dtype) -> bool:
+    try:
+        save({"trial": torch.empty(2, dtype=dtype, device="cpu")})
+    except (LookupError, SafetensorError):
+        return False
+    return True

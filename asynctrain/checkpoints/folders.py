@@ -1,91 +1,349 @@
-"""The folders that one run writes checkpoints to, and that no other run may."""
+"""The folders that a run writes checkpoints to, and what it may do in each of them.
 
-import os
-import re
-import secrets
+A run first takes a folder, so that it is the only writer. It then joins it: it makes sure that the
+newest checkpoint there is in its lineage, so that what it saves undoes no other run's save.
+"""
+
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ..distributed.coordinator import Coordinator
 from ..errors import CheckpointError, StoreError
+from ..runtime.logs import get_logger
 from ..runtime.supervisor import Supervisor
-from ..storage import Location, PathName, Url, entries, locate, patiently
-from .drafts import WRITER, Draft, LocalDraft, StoreDraft, clear_away
-from .lock import FolderLock
-from .manifest import NAME, PARTIAL
+from ..storage import Location, PathName, Url, entries, locate, patiently, with_its_password
+from .drafts import Draft, LocalDraft, StoreDraft, abandon, forget
+from .files import newest_in
+from .lineage import Lineage
+from .manifest import (
+    NAME,
+    PARTIAL,
+    Checkpoint,
+    checkpoint_names,
+    is_committed,
+    order_of,
+    parse_manifest,
+    unless_damaged,
+)
+from .ownership import Claim, DiskClaim, StoreClaim, unwritable
+
+_MOST_HELD = 16  # Of the folders that no plugin has asked for. Each takes a file descriptor.
+
+
+class CheckpointFolder:
+    """What a run knows of a folder that it has taken. `ctx.lock_folder` returns one.
+
+    It is for a plugin that keeps the run's checkpoints. Use it from `RunStarted` on, off the loop.
+    """
+
+    def __init__(self, lineage: Lineage) -> None:
+        self._lineage = lineage
+        self._known: dict[str, Checkpoint] = {}
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Those that are not set aside or discarded, oldest first. No file is read for this."""
+        known = self._known.copy()
+        return [known[n] for n in sorted(known, key=order_of) if not known[n].is_set_aside]
+
+    def is_ancestor(self, checkpoint: Checkpoint) -> bool:
+        """Whether it is this run's own, or one that this run descends from."""
+        return self._lineage.includes(checkpoint)
+
+    def is_related(self, checkpoint: Checkpoint) -> bool:
+        """Whether this run and the one that wrote it go back to the same run."""
+        return self._lineage.is_related_to(checkpoint)
+
+    def discard(self, checkpoint: Checkpoint) -> bool:
+        """Delete it if a `Checkpointer` wrote it, in this run or in one that this descends from.
+
+        Returns:
+            Whether it was deleted. Either way, `checkpoints` no longer lists it.
+        """
+        is_deleted = self._lineage.may_delete(checkpoint) and checkpoint.delete()
+        self._known.pop(checkpoint.path.name, None)
+        return is_deleted
+
+
+class _Folder(CheckpointFolder):
+    """The run's own side of it."""
+
+    def __init__(self, path: Location, lineage: Lineage) -> None:
+        super().__init__(lineage)
+        self.path = path
+        self.is_kept = False
+        """Whether a plugin keeps the run's checkpoints here."""
+        self.claim: Claim | None = None
+        self._is_taken = self._has_joined = False
+        self._names: set[str] = set()
+        """Those that are in use, whether or not they show in a listing."""
+        self._abandoned: list[Url] = []
+        self._is_a_guest = self._has_rivals = False
+
+    def try_out(self) -> None:
+        """Fail early if it cannot be had. This displaces nobody."""
+        if isinstance(self.path, Path):
+            self.claim = self.claim or DiskClaim(self.path)
+            return
+        trial = self.path / (PARTIAL + self._lineage.run)
+        try:
+            trial.write_bytes(b"")
+            trial.unlink()
+        except OSError as error:
+            raise unwritable(self.path, error) from error
+
+    def check_before_taking(self) -> None:
+        """Refuse now, where taking the folder would displace its owner."""
+        if isinstance(self.path, Url) and not self._is_taken:
+            self._refuse_a_rival()
+
+    def take(self, refuses_a_rival: bool) -> None:
+        path = self.path
+        if self.claim is not None and self.claim.has_lapsed():
+            self.release()
+        if self._is_taken:
+            return
+        claim = self.claim = self.claim or (
+            DiskClaim(path) if isinstance(path, Path) else StoreClaim(path, self._lineage.run)
+        )
+        try:
+            listings = {name: entries(path / name) for name in checkpoint_names(path)}
+            claim.check()  # So whatever is unfinished in those is a displaced run's.
+            if refuses_a_rival:
+                self._refuse_a_rival()
+        except CheckpointError:
+            self.claim = None
+            with suppress(StoreError):
+                claim.withdraw()
+            raise
+        claim.confirm()
+        self._survey(listings)
+        self._is_taken = True
+
+    def is_resumed_from(self) -> bool:
+        """Whether `resume_from` is the folder itself, and not one checkpoint in it."""
+        asked = self._lineage.resume_from
+        return asked is not None and asked.resolve() == self.path.resolve()
+
+    def has_moved_on(self) -> bool:
+        """Whether its newest checkpoint is no longer the one that this run has read."""
+        newest, resumed = self._find_the_newest(), self._lineage.resumed
+        return (newest and newest.path.name) != (resumed and resumed.path.name)
+
+    def join(self) -> None:
+        """Make sure that this run's resumable saves may come after those that are here."""
+        if self._has_joined:
+            return
+        if (named := self._find_the_named()) is not None:
+            self._set_aside(named, False)
+            if self._find_a_rival() is not None:
+                self._set_aside_after(named, self.checkpoints())
+        elif self.is_kept or self.is_resumed_from():
+            self._refuse_a_rival()
+        elif self._find_a_rival() is not None:
+            self._is_a_guest = any(c.by_checkpointer and c.resumable for c in self.checkpoints())
+            self._has_rivals = not self._is_a_guest
+        self._has_joined = True
+
+    def new_path(self, kind: str, step: int) -> Location:
+        """A step that is saved again gets a number, since nothing is ever overwritten."""
+        stem = f"{kind}-{step:08d}"
+        if isinstance(self.path, Path):  # Training must not wait for a store that is down.
+            self._names.update(checkpoint_names(self.path))
+        taken = [order_of(n)[1] for n in self._names if n.partition(".")[0] == stem]
+        name = f"{stem}.{max(taken) + 1}" if taken else stem
+        # Steps only rise, so a long run need not remember the names of the earlier ones.
+        self._names -= {n for n in self._names if n.startswith(kind) and order_of(n)[0] < step}
+        self._names.add(name)
+        return self.path / name
+
+    def draft(self, path: Location) -> Draft[Any]:
+        assert self.claim is not None
+        is_aside = self._is_a_guest and path.name.startswith("step")
+        return _draft_at(path, self._lineage.describe(), self.claim.check, is_aside)
+
+    def add(self, draft: Draft[Any]) -> None:
+        """Call this once `draft` is committed, and before that is reported."""
+        saved = parse_manifest(draft.path, draft.manifest.encode(), draft.is_set_aside)
+        if saved.by_checkpointer:
+            self._known[saved.path.name] = saved
+        if saved.is_set_aside:
+            get_logger().warning(
+                f"{saved.path} is set aside, since its folder has the checkpoints of another "
+                "run's Checkpointer. To use it, give its own path"
+            )
+        elif saved.resumable:
+            if self._has_rivals:
+                self._set_aside_after(saved, [c for c in self.checkpoints() if c.resumable])
+            while self._abandoned and order_of(self._abandoned[0].name) < order_of(draft.path.name):
+                forget(self._abandoned.pop(0))
+
+    def release(self) -> None:
+        if self.claim is not None:
+            self.claim.release()
+        self.claim, self._is_taken, self._has_joined = None, False, False
+        self._is_a_guest = self._has_rivals = False
+
+    def _survey(self, listings: dict[str, dict[str, int | None]]) -> None:
+        """Read the manifests, and clear away what earlier owners did not finish."""
+        self._known.clear()
+        self._names.update(listings)
+        for name, inside in listings.items():
+            if isinstance(path := self.path / name, Url) and not is_committed(path, inside):
+                abandon(path, inside)
+                self._abandoned.append(path)
+            elif (checkpoint := unless_damaged(path, inside)) is not None:
+                self._known[name] = checkpoint
+        for leftover in self.path.glob(PARTIAL + "*") if isinstance(self.path, Path) else ():
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+
+    def _find_the_newest(self) -> Checkpoint | None:
+        """The one that a resume would choose."""
+
+        def verify(checkpoint: Checkpoint) -> None:
+            if not self._lineage.includes(checkpoint):
+                checkpoint.verify()
+
+        found = newest_in(self.path, verify, faults=[])
+        return None if found is None else found[0]
+
+    def _find_the_named(self) -> Checkpoint | None:
+        """The checkpoint here that `resume_from` names, if it does."""
+        resumed = self._lineage.resumed
+        if resumed is None or self.is_resumed_from():
+            return None
+        is_here = resumed.path.parent.resolve() == self.path.resolve()
+        is_listed = is_here and NAME.fullmatch(resumed.path.name)
+        return self._known.get(resumed.path.name, resumed) if is_listed else None
+
+    def _find_a_rival(self) -> Checkpoint | None:
+        newest = self._find_the_newest()
+        return None if newest is None or self._lineage.includes(newest) else newest
+
+    def _refuse_a_rival(self) -> None:
+        if self._find_the_named() is None and (rival := self._find_a_rival()) is not None:
+            raise CheckpointError(
+                f"{self.path} holds {rival.path.name} of an earlier run, which this one does not "
+                "descend from. Start with resume_from= that folder, or use another"
+            )
+
+    def _set_aside_after(self, chosen: Checkpoint, others: list[Checkpoint]) -> None:
+        """The newest goes last, so that a crash in between changes nothing for a resume."""
+        for each in others:
+            if order_of(each.path.name) > order_of(chosen.path.name):
+                self._set_aside(each, True)
+
+    def _set_aside(self, checkpoint: Checkpoint, aside: bool) -> None:
+        if checkpoint.is_set_aside != aside:
+            checkpoint.set_aside(aside)
+            self._known[checkpoint.path.name] = replace(checkpoint, is_set_aside=aside)
 
 
 class Folders:
-    """In a job, only the process that `writes` locks folders and names checkpoints.
+    """All the folders of one run. In a job, only the process that `writes` takes any."""
 
-    A folder on a disk is locked. One on a store cannot be, and is taken over at the first save.
-    """
-
-    def __init__(self, supervisor: Supervisor, writes: bool) -> None:
-        self.reserved: list[Location] = []
+    def __init__(self, supervisor: Supervisor, resume_from: Location | None, writes: bool) -> None:
+        self.lineage = Lineage(resume_from)
+        self.reserved: list[_Folder] = []
         """Those that plugins have asked for, as one does that is going to save."""
-        self._supervisor, self._writes = supervisor, writes
-        self._locks: dict[Path, FolderLock] = {}
-        self._names: dict[Location, set[str]] = {}
-        """Those that are taken, whether or not they show in a listing."""
-        self._token = secrets.token_hex(16).encode()
-        supervisor.defer(self._release)
+        self._writes, self._has_started = writes, False
+        self._held: dict[Location, _Folder] = {}
+        """By their real paths, with the one that was used last at the end."""
+        self._unwritten: dict[Location, _Folder] = {}
+        """By the paths that have been handed out, until those are written."""
         self._thread = supervisor.executor("folders")
+        supervisor.defer(lambda: self._thread.submit(self._release))
 
-    async def reserve(self, folder: PathName) -> None:
-        """Lock a folder ahead of the first save, and make sure that it can be written to."""
-        self.reserved.append(locate(folder))
-        if self._writes:
-            await self._thread.run(self._try_out, self.reserved[-1])
+    async def reserve(self, path: PathName, is_kept: bool) -> CheckpointFolder:
+        """Have a folder taken ahead of the first save, and until the run ends."""
+        return await self._thread.run(self._reserve, locate(path), is_kept)
+
+    def take_the_reserved(self, resumed: Checkpoint | None) -> bool:
+        """Returns whether the run has to read again what it resumes from."""
+        self.lineage.go_on_from(resumed)
+        folders = self.reserved if self._writes else []
+        # In the folder that it resumes from, the run takes up whatever has become the newest.
+        strict = [folder for folder in folders if folder.is_kept and not folder.is_resumed_from()]
+        for folder in strict:
+            folder.check_before_taking()
+        for folder in folders:
+            folder.take(refuses_a_rival=folder in strict)
+        return any(folder.is_resumed_from() and folder.has_moved_on() for folder in folders)
+
+    def start(self, resumed: Checkpoint | None) -> None:
+        """Call this once the run has the state of what it has `resumed` from."""
+        self.lineage.go_on_from(resumed)
+        self._has_started = True
+        for folder in self.reserved:
+            if folder.is_kept and self._writes:
+                folder.join()
 
     async def check_shared(self, coordinator: Coordinator) -> None:
         """Refuse, in every process, a reserved folder that any of them does not see."""
         await self._thread.run(self._check_shared, coordinator)
 
-    async def new_path(self, folder: PathName, kind: str, step: int) -> Location:
-        """A step that is saved again gets a revision: nothing on disk is ever overwritten."""
-        stem = f"{kind}-{step:08d}"
+    async def new_path(
+        self, folder: PathName, kind: str, step: int, is_kept: bool = False
+    ) -> Location:
+        """The path of the next checkpoint of that `kind`, "step" or "best"."""
         if not self._writes:
-            return locate(folder) / stem
-        return await self._thread.run(self._next_revision, locate(folder), stem)
+            return locate(folder) / f"{kind}-{step:08d}"
+        return await self._thread.run(self._new_path, locate(folder), kind, step, is_kept)
 
-    def draft(self, path: Location) -> Draft:
-        return StoreDraft(path, self._token) if isinstance(path, Url) else LocalDraft(path)
-
-    def _lock(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        if folder.resolve() not in self._locks:
-            self._locks[folder.resolve()] = FolderLock(folder)
-            for leftover in folder.glob(PARTIAL + "*"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-
-    def _take_over(self, folder: Url) -> set[str]:
-        with patiently(self._supervisor.out_of_patience):
-            (folder / WRITER).write_bytes(self._token)
-            names = set(filter(NAME.fullmatch, folder.entries()))
-            for name in names:
-                clear_away(folder / name)
-        return names
-
-    def _try_out(self, folder: Location) -> None:
-        trial = folder / (PARTIAL + self._token.decode())
+    @contextmanager
+    def drafting(self, path: Location) -> Iterator[Draft[Any]]:
+        """The block writes and commits the draft. `path` is from rank 0's `new_path`."""
+        if not self._writes:
+            yield _draft_at(path)
+            return
         try:
-            if isinstance(folder, Path):
-                self._warn_of_a_mangled_url(folder)
-                self._lock(folder)
-            trial.write_bytes(b"")
-            trial.unlink()
-        except OSError as error:
-            raise CheckpointError(
-                f"cannot write checkpoints to {folder}: {error}. Use a folder that can be written "
-                "to; resume_from= may still be this one"
-            ) from error
+            yield (draft := self._unwritten[path].draft(path))
+            self._unwritten[path].add(draft)
+        finally:
+            del self._unwritten[path]
+
+    def _find(self, path: Location, is_kept: bool) -> _Folder:
+        real = path.resolve()
+        folder = self._held.pop(real) if real in self._held else _Folder(path, self.lineage)
+        self._held[real] = folder
+        folder.is_kept |= is_kept
+        in_use = [folder, *self.reserved, *self._unwritten.copy().values()]
+        idle = [key for key, each in self._held.items() if not (each.is_kept or each in in_use)]
+        for key in idle[:-_MOST_HELD]:
+            self._held.pop(key).release()
+        return folder
+
+    def _take(self, folder: _Folder, is_resumable: bool) -> None:
+        if is_strict := is_resumable and (folder.is_kept or folder.is_resumed_from()):
+            folder.check_before_taking()
+        folder.take(refuses_a_rival=is_strict)
+        if is_resumable:
+            folder.join()
+
+    def _reserve(self, path: Location, is_kept: bool) -> _Folder:
+        if (folder := self._find(path, is_kept)) not in self.reserved:
+            self.reserved.append(folder)
+        if self._writes and self._has_started:
+            self._take(folder, is_resumable=is_kept)
+        elif self._writes:
+            folder.try_out()
+        return folder
+
+    def _new_path(self, where: Location, kind: str, step: int, is_kept: bool) -> Location:
+        folder = self._find(where, is_kept)
+        with patiently():
+            self._take(folder, is_resumable=kind == "step")
+        self._unwritten[path := where / folder.new_path(kind, step).name] = folder
+        return path
 
     def _check_shared(self, coordinator: Coordinator) -> None:
-        channel = coordinator.control
-        folders, token = channel.broadcast((list(map(os.fspath, self.reserved)), self._token.hex()))
+        channel, own = coordinator.control, [with_its_password(f.path) for f in self.reserved]
+        folders, run = channel.broadcast((own, self.lineage.run))
         for folder in map(locate, folders):
-            trial = folder / (PARTIAL + token)
+            trial = folder / (PARTIAL + run)
             if self._writes:
                 trial.write_bytes(b"")
             channel.any_of(True)
@@ -103,33 +361,10 @@ class Folders:
                     "machines share, or a URL such as s3://bucket/checkpoints"
                 )
 
-    def _next_revision(self, folder: Location, stem: str) -> Location:
-        if isinstance(folder, Path):
-            self._lock(folder)
-            listed = set(os.listdir(folder))
-        else:  # It is listed only once, so that training does not wait for a store that is down.
-            listed = set() if folder in self._names else self._take_over(folder)
-        names = self._names.setdefault(folder.resolve(), set())
-        matches = [NAME.fullmatch(n) for n in names | listed if n.partition(".")[0] == stem]
-        taken = [int(match[3] or 0) for match in matches if match]
-        name = f"{stem}.{max(taken) + 1}" if taken else stem
-        # Steps only rise, so a long run need not remember the names of the earlier ones.
-        kind, _, step = stem.partition("-")
-        names |= listed | {name}
-        names -= {n for n in names if (m := NAME.fullmatch(n)) is None or _is_past(m, kind, step)}
-        return folder / name
-
-    def _warn_of_a_mangled_url(self, folder: Path) -> None:
-        if any(len(part) > 2 and part.endswith(":") for part in folder.parts):
-            self._supervisor.warn_once(
-                f"{folder} is a folder on this machine. If it was meant as a URL, give it as a "
-                "string, since a Path drops one of its two slashes"
-            )
-
     def _release(self) -> None:
-        while self._locks:
-            self._locks.popitem()[1].release()
+        while self._held:
+            self._held.popitem()[1].release()
 
 
-def _is_past(name: re.Match[str], kind: str, step: str) -> bool:
-    return name[1] == kind and int(name[2]) < int(step)
+def _draft_at(path: Location, *details: Any) -> Draft[Any]:
+    return StoreDraft(path, *details) if isinstance(path, Url) else LocalDraft(path, *details)

@@ -14,11 +14,12 @@ from typing import Any, TypeGuard
 
 from ..errors import CheckpointError, StoreError
 from ..storage import Location, PathName, Url, entries, fetched, locate
+from .migrations import migrate_manifest
 
-FORMAT, VERSION = "asynctrain-checkpoint", 3
+FORMAT, VERSION = "asynctrain-checkpoint", 4
 MANIFEST, WEIGHTS, STATE = "manifest.json", "model.safetensors", "state.pt"
 EXTRAS, SHARDS, SET_ASIDE = "extras.pt", "shards.json", "set-aside"
-PARTIAL = ".asynctrain-partial-"
+PARTIAL, ABANDONED = ".asynctrain-partial-", ".asynctrain-abandoned"
 NAME = re.compile(r"(step|best)-(\d{8,})(?:\.(\d+))?")
 FILE_NAME = re.compile(r"[a-z0-9-]{1,64}\.[a-z]{1,16}")
 _MAX_BYTES = 2**20
@@ -51,6 +52,14 @@ class Checkpoint:
     """Whether a run has gone on from an earlier one, so that this is used only if it is named."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """The JSON of your own that was saved with it."""
+    run: str | None = None
+    """The name of the run that wrote it, if the checkpoint says."""
+    changes: int = 0
+    """How many updates that run's replicas had made in all, plus its edits and restores."""
+    lineage: Mapping[str, int] = field(default_factory=dict, repr=False)
+    """The runs that came before that one, each with the `changes` that the next went on from."""
+    by_checkpointer: bool = False
+    """Whether a `Checkpointer` wrote it, and so may come to delete it."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
@@ -71,14 +80,16 @@ class Checkpoint:
     def delete(self) -> bool:
         """Remove it, and return True, unless someone has put files of their own in it."""
         path, own = self.path, [MANIFEST, *self.files]
-        if not entries(path).keys() <= set(own) or (isinstance(path, Path) and path.is_symlink()):
+        inside = entries(path)
+        own += [name for name in inside if name.startswith(PARTIAL)]  # A displaced run's marks.
+        if not inside.keys() <= set(own) or (isinstance(path, Path) and path.is_symlink()):
             return False
         # Out of sight first, so that a crash leaves no half of a checkpoint behind.
         if isinstance(path, Url):
             for name in own:
                 (path / name).unlink()
             path.rmdir()
-        else:
+        elif inside:
             shutil.rmtree(path.rename(path.with_name(PARTIAL + path.name)))
         return True
 
@@ -89,7 +100,7 @@ def verified(checkpoint: Checkpoint, name: str) -> Iterator[Path]:
     path = checkpoint.path
     try:
         expected = checkpoint.files[name]
-        with fetched(path / name) as file:
+        with fetched(path / name, expected["bytes"]) as file:
             if (size := file.stat().st_size) != expected["bytes"]:
                 raise damaged(path, f"{name} has {size} bytes, not {expected['bytes']}")
             if describe_file(file) != expected:
@@ -110,30 +121,48 @@ def list_checkpoints(folder: PathName) -> list[Checkpoint]:
         An empty list if the folder does not exist. This reads files, so keep it off the loop.
     """
     found = []
-    for path in scan(as_given(folder)):
-        try:
-            found.append(read_manifest(path))
-        except StoreError:
-            raise
-        except CheckpointError:
-            continue
+    for path in checkpoint_paths(as_given(folder)):
+        if (checkpoint := unless_damaged(path, entries(path))) is not None:
+            found.append(checkpoint)
     return found
+
+
+def unless_damaged(path: Location, inside: Mapping[str, int | None]) -> Checkpoint | None:
+    try:
+        return read_manifest(path, inside)
+    except StoreError:
+        raise
+    except CheckpointError:
+        return None
 
 
 def as_given(name: PathName) -> Location:
     """Like `locate`, but a relative path stays relative."""
-    is_relative = isinstance(place := locate(name), Path) and "://" not in os.fspath(name)
-    return Path(name) if is_relative else place
+    place = locate(name)
+    return Path(name) if isinstance(place, Path) and place == Path(name).absolute() else place
 
 
-def scan(folder: Location) -> list[Location]:
-    """Whatever is named as a checkpoint, by step and then revision. File times play no part.
+def order_of(name: str) -> tuple[int, int, str]:
+    """Checkpoints go by step, and then by the number after it. File times play no part."""
+    parts = NAME.fullmatch(name)
+    assert parts is not None
+    return int(parts[2]), int(parts[3] or 0), name
 
-    On a store, an upload that has no manifest yet is not there.
-    """
-    names = filter(None, map(NAME.fullmatch, entries(folder)))
-    paths = [folder / n for *_, n in sorted((int(n[2]), int(n[3] or 0), n[0]) for n in names)]
-    return [path for path in paths if isinstance(path, Path) or MANIFEST in entries(path)]
+
+def checkpoint_names(folder: Location) -> list[str]:
+    """Whatever is named as a checkpoint, in order."""
+    return sorted(filter(NAME.fullmatch, entries(folder)), key=order_of)
+
+
+def checkpoint_paths(folder: Location) -> list[Location]:
+    return [folder / name for name in checkpoint_names(folder)]
+
+
+def is_committed(path: Location, inside: Mapping[str, object]) -> bool:
+    """False for an upload that is unfinished, and for what has been pruned since it was listed."""
+    if isinstance(path, Path):
+        return bool(inside) or path.exists()
+    return MANIFEST in inside and ABANDONED not in inside
 
 
 def is_checkpoint(path: Location) -> bool:
@@ -157,18 +186,23 @@ def make_manifest(files: Mapping[str, Any], metrics: Mapping[str, float], **more
     return json.dumps(fields | {"sha256": _hash_fields(fields)}, indent=2) + "\n"
 
 
-def read_manifest(path: Location) -> Checkpoint:
-    file, sizes = path / MANIFEST, entries(path)
-    if not (sizes or (isinstance(path, Path) and path.is_dir())):
+def read_manifest(path: Location, inside: Mapping[str, int | None] | None = None) -> Checkpoint:
+    inside = entries(path) if inside is None else inside
+    if ABANDONED in inside or not (inside or (isinstance(path, Path) and path.is_dir())):
         raise CheckpointError(f"there is no checkpoint at {path}; a checkpoint is a folder")
-    if (size := sizes.get(MANIFEST)) is None:
+    if (size := inside.get(MANIFEST)) is None:
         raise damaged(path, f"{MANIFEST} is missing")
     if size > _MAX_BYTES:
         raise damaged(path, f"{MANIFEST} is larger than {_MAX_BYTES} bytes")
     try:
-        fields = json.loads(file.read_bytes())
+        return parse_manifest(path, (path / MANIFEST).read_bytes(), SET_ASIDE in inside)
     except FileNotFoundError:
         raise damaged(path, f"{MANIFEST} is missing") from None
+
+
+def parse_manifest(path: Location, text: bytes, is_set_aside: bool) -> Checkpoint:
+    try:
+        fields = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"{MANIFEST} is not JSON ({error})") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
@@ -178,7 +212,8 @@ def read_manifest(path: Location) -> Checkpoint:
             f"the checkpoint {path} has format version {version}, newer than the {VERSION} that "
             "this asynctrain reads; upgrade asynctrain"
         )
-    if fields.pop("sha256", None) != _hash_fields(fields) or not _is_well_formed(fields):
+    is_as_written = fields.pop("sha256", None) == _hash_fields(fields)
+    if not (is_as_written and _is_well_formed(fields := migrate_manifest(fields))):
         raise damaged(path, f"{MANIFEST} has been altered")
     return Checkpoint(
         path=path,
@@ -188,18 +223,25 @@ def read_manifest(path: Location) -> Checkpoint:
         resumable=STATE in fields["files"],
         metrics={k: math.nan if v is None else v for k, v in fields["metrics"].items()},
         files=fields["files"],
-        revision=fields.get("revision", 0),
-        is_set_aside=SET_ASIDE in sizes,
-        metadata=fields.get("metadata", {}),
+        revision=fields["revision"],
+        is_set_aside=is_set_aside,
+        metadata=fields["metadata"],
+        run=fields["run"],
+        changes=fields["changes"],
+        lineage=dict(fields["lineage"]),
+        by_checkpointer=fields["by_checkpointer"],
     )
 
 
 def _is_well_formed(fields: dict[str, Any]) -> bool:
-    metrics, files = fields.get("metrics"), fields.get("files")
+    metrics, files, lineage = fields.get("metrics"), fields.get("files"), fields.get("lineage")
     return (
-        all(_is_count(fields.get(name)) for name in ("version", "step", "epoch"))
-        and _is_count(fields.get("revision", 0))
-        and isinstance(fields.get("metadata", {}), dict)
+        all(_is_count(fields.get(n)) for n in ("version", "step", "epoch", "revision", "changes"))
+        and isinstance(fields.get("run", 0), str | None)
+        and isinstance(fields.get("by_checkpointer"), bool)
+        and isinstance(lineage, list)
+        and all(isinstance(e, list) and list(map(type, e)) == [str, int] for e in lineage)
+        and isinstance(fields.get("metadata"), dict)
         and isinstance(metrics, dict)
         and all(
             isinstance(value, float | None) or (type(value) is int and abs(value) < 1e308)

@@ -1,20 +1,20 @@
 """One checkpoint for a whole job, and each process's part of it, however many there are now."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from ..distributed.coordinator import Coordinator
 from ..distributed.differences import fill_in_the_same
-from ..storage import Location, locate
+from ..storage import Location
 from .encoding import Freezer, thaw
 from .files import Contents, read, read_newest
+from .manifest import Checkpoint
 from .shards import Share
 
 
 class Saved(NamedTuple):
-    path: Location
+    checkpoint: Checkpoint
     ranks: list[Contents]
     """This process's own part or, if the job had another number of processes, all of theirs."""
     is_resized: bool
@@ -47,18 +47,25 @@ def read_own(
         found, others = _scatter(coordinator, found, others, is_resized)
     if found is None:
         return None
-    first = found[1]
     parts = [None, *others] if is_resized else [others[rank - 1] if rank else None]
-    ranks = [first._replace(**fill_in_the_same(part or {}, first._asdict())) for part in parts]
-    return Saved(found[0], ranks, is_resized)
+    return Saved(found[0], [_of_a_rank(found[1], part) for part in parts], is_resized)
+
+
+def of_every_rank(contents: Contents) -> list[Contents]:
+    others = contents.state.pop("ranks", []) if contents.state else []
+    return [_of_a_rank(contents, part) for part in (None, *others)]
+
+
+def _of_a_rank(first: Contents, differences: dict[str, Any] | None) -> Contents:
+    return first._replace(**fill_in_the_same(differences or {}, first._asdict()))
 
 
 def _scatter(
     coordinator: Coordinator,
-    found: tuple[Location, Contents] | None,
+    found: tuple[Checkpoint, Contents] | None,
     others: list[Any],
     to_all: bool,
-) -> tuple[tuple[Location, Contents] | None, list[Any]]:
+) -> tuple[tuple[Checkpoint, Contents] | None, list[Any]]:
     """Give every process rank 0's part, and how its own differs or, `to_all`, how each does."""
     channel, rank = coordinator.control, coordinator.rank
 
@@ -66,11 +73,11 @@ def _scatter(
         sent = channel.broadcast(part and Freezer().freeze(part))
         return thaw(sent) if rank else part
 
-    first = send(found and {"path": os.fspath(found[0]), **found[1]._asdict()})
+    first = send(found and {"checkpoint": vars(found[0]), **found[1]._asdict()})
     if first is None:
         return None, []
     kept = []
     for index in range(channel.broadcast(len(others))):
         part = send(None if rank else others.pop(0))
         kept.append(part if to_all or index + 1 == rank else None)
-    return (locate(first.pop("path")), Contents(**first)), kept
+    return (Checkpoint(**first.pop("checkpoint")), Contents(**first)), kept

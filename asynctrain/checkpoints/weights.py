@@ -1,27 +1,29 @@
 """Between a model and the weights in a checkpoint."""
 
 from collections import OrderedDict
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from ..distributed.channel import Channel
 from ..errors import CheckpointError, StateError
-from ..models.base import Base, checksum
+from ..models.base import LEFT_OUT, Base, can_be_left_out, is_left_out
 from ..models.copying import copy_model
+from ..models.forms import CHANGED, apply_the_masks, take_the_forms
 from ..models.members import check_fits, match_names, plain_name
-from ..models.memory import LARGE, has_the_same_bits, is_dense
+from ..models.memory import LARGE, has_the_same_bits, hash_tensor, is_dense
 from ..models.sharded import is_sharded, is_sharded_model, sharded_like, whole
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.logs import get_logger
 from ..storage import PathName, locate
 from .files import is_a_weight, read, read_any
+from .migrations import migrate
 from .shards import Share
-
-_LEFT_OUT = "__asynctrain_base__:"
-"""In place of a tensor of the base, a checkpoint has this text and then the tensor's checksum."""
 
 
 def load_checkpoint(path: PathName, model: nn.Module) -> None:
@@ -53,33 +55,48 @@ def load_checkpoint(path: PathName, model: nn.Module) -> None:
 def load_share(path: PathName, model: nn.Module, share: Share, readers: Channel) -> None:
     """All the `readers` call this, and each loads its `share` of the weights."""
     read_one = partial(read, share=share, is_wanted=is_a_weight)
-    path, contents = read_any(locate(path), get_logger().warning, read_one, readers)
-    weights = fitted(
-        model, contents.weights["model"], (contents.state or {}).get("module_versions")
-    )
-    if faults := misfits(model, weights, dtypes=False):
-        raise CheckpointError(f"the checkpoint {path} is for another model: {'; '.join(faults)}")
+    checkpoint, contents = read_any(locate(path), get_logger().warning, read_one, readers)
+    saved = migrate(contents, model).weights["model"]
+    with ExitStack() as undo:
+        take_the_forms(model, saved, undo, dtypes=False)
+        weights = fitted(model, saved, (contents.state or {}).get("module_versions"))
+        if faults := misfits(model, weights, dtypes=False):
+            raise CheckpointError(
+                f"the checkpoint {checkpoint.path} is for another model: {'; '.join(faults)}"
+            )
+        undo.pop_all()
     load_weights(model, weights)
 
 
-def is_left_out(value: object) -> bool:
-    return isinstance(value, str) and value.startswith(_LEFT_OUT)
-
-
 def without_the_base(weights: dict[str, Any], base: Base) -> dict[str, Any]:
-    return weights | {name: _LEFT_OUT + each for name, each in base.unchanged(weights).items()}
+    return weights | {name: LEFT_OUT + each for name, each in base.unchanged(weights).items()}
 
 
 def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
-    """A large tensor that is right already is not written to, so copies go on sharing it."""
-    spared = OrderedDict(weights)
-    vars(spared).update(getattr(weights, "__dict__", {}))
-    for name, own in model.state_dict().items():
-        if _is_large(own) and _is_large(new := weights.get(name)) and has_the_same_bits(own, new):
-            spared[name] = own
-        elif is_sharded(own) and name in weights:
-            spared[name] = sharded_like(own, weights[name])
-    model.load_state_dict(spared)
+    """A frozen or large tensor that is right already is not written to, since it may be shared."""
+    given, spared = OrderedDict(weights), set[tuple[int, int]]()
+    vars(given).update(getattr(weights, "__dict__", {}))
+    for name, own in model.state_dict(keep_vars=True).items():
+        new: Any = weights.get(name)
+        if is_sharded(own) and name in weights:
+            given[name] = sharded_like(own, new)
+        elif _may_be_shared(own) and _is_dense(new) and has_the_same_bits(own.detach(), new):
+            spared.add((id(own), id(new)))
+    with _WithoutCopying(spared):
+        model.load_state_dict(given)
+    apply_the_masks(model)
+
+
+class _WithoutCopying(TorchFunctionMode):
+    """Skips `copy_` for some pairs of tensors. Any write fails a backward pass that is due."""
+
+    def __init__(self, pairs: set[tuple[int, int]]) -> None:
+        super().__init__()
+        self._pairs = pairs
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_spared = func is torch.Tensor.copy_ and tuple(map(id, args)) in self._pairs
+        return args[0] if is_spared else func(*args, **kwargs or {})
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -100,12 +117,11 @@ def fitted(
     own = model.state_dict()
     names = match_names(weights, own)
     result = OrderedDict[str, Any]((name, value) for name, value in own.items() if is_lazy(value))
-    result.update((names[name], value) for name, value in weights.items())
+    result.update((names[name], value) for name, value in weights.items() if name != CHANGED)
     for name, value in result.items():
         if is_left_out(value):
             result[name] = mine = own.get(name)
-            is_plain = isinstance(mine, Tensor) and (is_dense(mine) or is_sharded(mine))
-            if not (mine is not None and is_plain and _LEFT_OUT + checksum(whole(mine)) == value):
+            if not (can_be_left_out(mine) and LEFT_OUT + hash_tensor(whole(mine)) == value):
                 raise CheckpointError(
                     'the checkpoint was saved with weights="trainable", for another frozen base: '
                     f"this model's {name} is missing or differs. It needs a model from the same "
@@ -135,5 +151,9 @@ def misfits(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[str
     return check_fits(trial.state_dict(), weights, dtypes) and faults
 
 
-def _is_large(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and is_dense(value) and value.nbytes >= LARGE
+def _may_be_shared(own: Any) -> bool:
+    return _is_dense(own) and (own.nbytes >= LARGE or not own.requires_grad)
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and is_dense(value)

@@ -1,6 +1,6 @@
 """The checkpoint writer: state is copied at the step, and written on a thread of its own."""
 
-import os
+import time
 from collections.abc import Callable
 
 from ..distributed.coordinator import Coordinator
@@ -10,7 +10,7 @@ from ..events.types import CheckpointSaved
 from ..runtime.clock import SAVING
 from ..runtime.executor import Executor
 from ..signals import Election
-from ..storage import Location, locate, patiently
+from ..storage import Location, locate, patiently, with_its_password
 from . import files
 from .encoding import Freezer
 from .files import Contents
@@ -27,6 +27,8 @@ class Writer:
 
     def __init__(self, bus: Bus, coordinator: Coordinator, folders: Folders) -> None:
         self.new_path = folders.new_path
+        self.seconds = 0.0
+        """How long the last resumable checkpoint took to write."""
         self._bus, self._coordinator, self._folders = bus, coordinator, folders
         self._thread = Executor(f"asynctrain-{bus.supervisor.name}-checkpoints")
         self._freezers = {"step": Freezer(), "best": Freezer()}
@@ -86,18 +88,20 @@ class Writer:
         writers = self._coordinator.writers
         if rank and writers.size == 1:
             return None
+        began = time.monotonic()
         try:
-            with (
-                supervisor.clock["checkpoints"].doing(SAVING),
-                patiently(supervisor.out_of_patience),
-            ):
-                path = locate(writers.broadcast(os.fspath(path)))  # Rank 0 has named it.
-                files.write(self._folders.draft(path), contents, pieces, writers)
+            with supervisor.clock["checkpoints"].doing(SAVING), patiently():
+                named = writers.broadcast(with_its_password(path))  # Rank 0 has named it.
+                path = locate(named) if rank else path
+                with self._folders.drafting(path) as draft:
+                    files.write(draft, contents, pieces, writers)
         except Exception as error:
             blame(error, f"the checkpoint writer (step {contents.step}, to {path})")
             if fatal:
                 supervisor.fail(error)
             return error
+        if contents.state is not None:
+            self.seconds = time.monotonic() - began
         if not rank:
             then()
             supervisor.tell("saved", step=contents.step, path=str(path))

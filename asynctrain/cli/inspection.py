@@ -8,11 +8,18 @@ from pathlib import Path
 from torch import Tensor
 
 from ..checkpoints.files import read
-from ..checkpoints.manifest import SHARDS, as_given, is_checkpoint, read_manifest, scan
+from ..checkpoints.manifest import (
+    SHARDS,
+    as_given,
+    checkpoint_paths,
+    is_checkpoint,
+    is_committed,
+    read_manifest,
+)
 from ..checkpoints.shards import read_index
-from ..checkpoints.weights import is_left_out
 from ..errors import CheckpointError
-from ..storage import Location
+from ..models.base import is_left_out
+from ..storage import Location, entries
 from .printing import say
 
 
@@ -22,10 +29,11 @@ def main(arguments: Sequence[str]) -> int:
         description="Exits with 1 if any checkpoint is unusable, or there is none.",
     )
     parser.add_argument("path", help="a checkpoint, or a folder of them, as a path or a URL")
-    path = as_given(parser.parse_args(arguments).path)
     try:
-        paths = [path] if is_checkpoint(path) else scan(path)
-    except (CheckpointError, OSError) as error:
+        path = as_given(parser.parse_args(arguments).path)
+        inside = (each for each in checkpoint_paths(path) if is_committed(each, entries(each)))
+        paths = [path] if is_checkpoint(path) else list(inside)
+    except (CheckpointError, OSError, ValueError) as error:
         say(str(error), error=True)
         return 1
     if not paths:
@@ -53,18 +61,22 @@ def _describe(path: Location) -> Iterator[str]:
     dtypes = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
     size = sum(file["bytes"] for file in checkpoint.files.values())
     kind = "resumable" if checkpoint.resumable else "weights only"
+    kind += ", set aside" * checkpoint.is_set_aside
     fields = {
         "step": f"{checkpoint.step}, in epoch {checkpoint.epoch}",
         "weights": f"{sum(map(Tensor.numel, tensors)):,} values in {len(tensors)} tensors, "
         + " and ".join(dtypes),
         "metrics": ", ".join(f"{name} {value:.6g}" for name, value in checkpoint.metrics.items()),
     }
+    if checkpoint.run is not None:
+        by = "its Checkpointer" if checkpoint.by_checkpointer else "a save by hand"
+        fields["run"] = f"{checkpoint.run}, after {len(checkpoint.lineage)} earlier; from {by}"
     if SHARDS in checkpoint.files:
         fields["shards"] = f"{read_index(checkpoint)[0]}, one from each process"
     if checkpoint.metadata:
         fields["metadata"] = json.dumps(checkpoint.metadata)
     if left_out := sum(map(is_left_out, contents.weights["model"].values())):
-        fields["base"] = f"{left_out} frozen tensors are left out, and only their checksums kept"
+        fields["base"] = f"{left_out} frozen tensors are left out, and only their hashes kept"
     if (state := contents.state) is not None:
         if history := state.get("validation", {}).get("history"):  # A Trainer has none.
             fields["metrics"] += f", as scored at step {history[-1]['step']}"
@@ -72,7 +84,7 @@ def _describe(path: Location) -> Iterator[str]:
         replicas = str(len(state["replicas"]))
         if others := state.get("ranks"):
             replicas += f" in each of {1 + len(others)} processes"
-        fields |= {"replicas": replicas, **first["form"]}
+        fields |= {"replicas": replicas, **first.get("form", {})}
         fields["plugins"] = ", ".join(sorted({*state["plugins"], *first["plugins"]}))
     yield f"{path}: whole, {kind}, format version {checkpoint.version}, {size:,} bytes"
     yield from (f"  {name:<10} {text or 'none'}" for name, text in fields.items())

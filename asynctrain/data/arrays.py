@@ -43,7 +43,7 @@ class Arrays:
         if len(set(lengths)) > 1:
             raise ValueError(f"the arrays must have the same number of rows; they have {lengths}")
         self._rows = lengths[0]
-        self._share = slice(None)
+        self._first, self._share = 0, slice(None)
 
     def __len__(self) -> int:
         return len(self._starts())
@@ -57,13 +57,20 @@ class Arrays:
             yield map_leaves(self._data, partial(_take, order[start : start + self.batch_size]))
 
     def _starts(self) -> range:
-        return range(0, self._rows, self.batch_size)[self._share]
+        return range(self._first, self._rows, self.batch_size)[self._share]
 
 
 def share_of(arrays: Arrays, share: slice, may_shuffle: bool) -> Arrays:
     """That slice of each pass's batches. Those who share a pass must open it with one seed."""
     own = copy.copy(arrays)
     own._share, own.shuffle = share, arrays.shuffle and may_shuffle
+    return own
+
+
+def from_row(arrays: Arrays, first: int) -> Arrays:
+    """Without the `first` so many rows of each pass's order."""
+    own = copy.copy(arrays)
+    own._first = first
     return own
 
 

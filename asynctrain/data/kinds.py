@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from torch.utils.data import (
 )
 
 from ..batch import Batch, describe
-from .arrays import Arrays, share_of
+from ..runtime.supervisor import Supervisor
+from .arrays import Arrays, from_row, share_of
 from .inbox.inbox import Inbox
 from .inbox.source import InboxSource
+from .loaders import NotedLoader, in_bulk
 from .partitions.partitions import Partitions
 from .partitions.source import PartitionSource
 from .passes import AsyncPass, IteratorPass
@@ -43,7 +46,7 @@ def make_source(
     if type(batches) in (list, tuple, Arrays):
         return InMemory(batches, role)
     if isinstance(batches, DataLoader) and not isinstance(batches.dataset, IterableDataset):
-        return IndexedLoader(batches, role)
+        return IndexedLoader(batches, role, is_a_job=share != slice(None))
     return Stream(batches, role)
 
 
@@ -56,8 +59,22 @@ class InMemory(Source):
         shuffles = isinstance(self.batches, Arrays) and self.batches.shuffle
         return IteratorPass(self, reading, draws="to open" if shuffles else "never")
 
+    def iterable(self, start: Bookmark) -> Iterable[Any]:
+        return from_row(self.batches, start.left_out["rows"]) if start.left_out else self.batches
+
     def length(self) -> int:
         return len(self.batches)
+
+    def rows_trained(self, place: Bookmark) -> int | None:
+        """Batches are dealt in turn, so between them the processes have done the first rows."""
+        is_cut = isinstance(self.batches, Arrays)
+        return place.own_batches * self.batches.batch_size if is_cut else None
+
+    def rows_done(self, places: list[Bookmark]) -> int | None:
+        if isinstance(self.batches, Arrays) and all(type(p.trained) is int for p in places):
+            before = places[0].left_out["rows"] if places[0].left_out else 0
+            return int(before + sum(place.trained for place in places))
+        return None
 
     def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
         if isinstance(self.batches, Arrays):
@@ -67,6 +84,26 @@ class InMemory(Source):
 
 class IndexedLoader(Source):
     """A DataLoader over a map-style dataset."""
+
+    def __init__(self, batches: Any, role: Role, is_a_job: bool) -> None:
+        super().__init__(batches, role)
+        self._noted = NotedLoader.of(batches, is_a_job) if role == "training" else None
+
+    def begin(self, supervisor: Supervisor) -> None:
+        if self._noted is not None and self.batches.persistent_workers:
+            supervisor.defer(partial(supervisor.executor("loader").submit, self._noted.close))
+
+    def iterable(self, start: Bookmark) -> Iterable[Any]:
+        if self._noted is None:
+            return in_bulk(self.batches)
+        return self._noted.without(start.left_out and start.left_out["rows"])
+
+    def rows_trained(self, place: Bookmark) -> Any:
+        return self._noted and self._noted.rows_in(place.own_batches, place.trained)
+
+    def rows_done(self, places: list[Bookmark]) -> Any:
+        before = [places[0].left_out["rows"]] if places[0].left_out else []
+        return self._noted and self._noted.merge([*before, *(each.trained for each in places)])
 
     def open(self, reading: Reading) -> Pass:
         return IteratorPass(self, reading, draws="to read", copies=not _stacks(self.batches))

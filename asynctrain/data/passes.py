@@ -9,7 +9,6 @@ from ..errors import Aborted
 from ..runtime.randomness import RandomStream
 from ..runtime.torch_compat import end_loader_workers
 from .digests import digest_batch
-from .loaders import in_bulk
 from .reuse import ReuseCheck
 from .samplers import restore_parts
 from .source import END, Pass, Position, Reading, Source
@@ -68,12 +67,12 @@ class IteratorPass(Pass):
             restore_parts(self._source.batches, start.samplers, state_dicts=False)
             batch = self._open()
         # They are read and not jumped over, since reading them may have drawn random numbers.
-        for count in range(1, start.batches + 1) if self.replays else ():
+        for count in range(1, start.own_batches + 1) if self.replays else ():
             if self._is_cancelled:
                 raise Aborted
             if batch is END:
                 break
-            if count == start.batches:
+            if count == start.own_batches:
                 self._check_the_replay(batch)
             batch = self._next_batch()
         return batch
@@ -86,7 +85,7 @@ class IteratorPass(Pass):
                 random.restore([start.random])
             self.opening = random.cpu_state()
         with nullcontext() if random is None else random.aside():
-            self._iterator = iter(in_bulk(self._source.batches))
+            self._iterator = iter(self._source.iterable(start))
         if random is not None and start.random_after is not None:
             random.restore([start.random_after])
         return self._next_batch()

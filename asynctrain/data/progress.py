@@ -13,7 +13,7 @@ from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
 from .digests import digest_source
 from .dispatcher import Dispatcher
-from .source import Bookmark, Source
+from .source import Bookmark, Source, dealt_anew
 
 
 class DataProgress:
@@ -74,6 +74,7 @@ class DataProgress:
             "length": self.length,
         }
         saved = {"samplers": samplers, "state": self._source.to_save(place.state)}
+        saved["trained"] = self._source.rows_trained(place)
         own |= {"rows": self._rows, "accumulate": self._accumulate, "cut": self._cut}
         return own | vars(place) | saved
 
@@ -89,7 +90,8 @@ class DataProgress:
             else:
                 warn(
                     f"{source.name} begins epoch {states[0]['epoch']} again, and so repeats rows, "
-                    f"since {found}. Arrays and Partitions go on where they were"
+                    f"since {found}. Arrays, Partitions and a DataLoader with a "
+                    "DistributedSampler go on where they were"
                 )
         elif source.is_stream and any(each.state is not None for each in places):
             warn(
@@ -102,7 +104,7 @@ class DataProgress:
         """Of the global batch, for a job that had `then` processes of so many `replicas`."""
         before = then * replicas * (state["accumulate"] or self._accumulate)
         after = now * replicas * self._accumulate
-        old, new = (state["cut"] or self._cut)["batch_size"], self._cut["batch_size"]
+        old, new = state["cut"]["batch_size"] or self._cut["batch_size"], self._cut["batch_size"]
         rows = f" ({after * new} rows in place of {before * old})" if old and new else ""
         if before * (old or 1) == after * (new or 1):
             return "The global batch stays as it was"
@@ -144,21 +146,27 @@ class DataProgress:
     def _place_after_a_resize(
         self,
         places: list[Bookmark],
-        saved: dict[str, Any] | None,
+        saved: dict[str, Any],
         rank: int,
         size: int,
         warn: Callable[[str], object],
     ) -> Bookmark | str:
-        cut = self._cut
-        old, new = (saved or cut)["batch_size"], cut["batch_size"]
-        if (saved or {}).get("sampler") != cut["sampler"] and not self._source.is_stream:
-            return "its checkpoint was not made with the same kind of sampler"
-        if old and new and old != new:
+        source, cut, rest = self._source, self._cut, 0
+        rows = source.rows_done(places)
+        if (old := saved["batch_size"]) and (new := cut["batch_size"]) and old != new:
             done, rest = divmod(old * sum(place.batches for place in places), new)
             places = [replace(p, batches=0 if index else done) for index, p in enumerate(places)]
-            if rest and not self._source.has_state:
-                warn(f"{self._source.name} repeats {rest} rows, since its batch size has changed")
-        return self._source.after_a_resize(places, rank, size)
+        if rows is not None:
+            place = dealt_anew(places, rank, size)
+            place.batches = max(place.batches, 1)  # The epoch is not empty, even if no row is left.
+            # Processes share the random state only if they divide one order by it.
+            random = place.random if source.read_by == "replica" else None
+            return replace(place, random=random, left_out={"rows": rows, "batches": place.batches})
+        if places[0].left_out or (saved["sampler"] != cut["sampler"] and not source.is_stream):
+            return "its checkpoint was not made with the same kind of sampler and dataset"
+        if rest and not isinstance(places[0].state, dict):
+            warn(f"{source.name} repeats {rest} rows, since its batch size has changed")
+        return source.after_a_resize(places, rank, size)
 
     def _mark(self) -> Bookmark:
         """A loader may draw random numbers when it is asked for its state."""

@@ -34,6 +34,15 @@ class Bookmark:
     """The state of a seeded run's generator that goes with `state`."""
     last_batch: str | None = None
     """A digest of the last batch that was dispatched, which a replay has to arrive at."""
+    trained: Any = None
+    """The rows of this process's batches, in the source's own terms, if it can tell."""
+    left_out: dict[str, Any] | None = None
+    """The "rows" and "batches" that were done before the number of processes changed."""
+
+    @property
+    def own_batches(self) -> int:
+        """Those since then, which a replay has to read."""
+        return self.batches - (self.left_out["batches"] if self.left_out else 0)
 
 
 class Position(NamedTuple):
@@ -124,12 +133,17 @@ class Source:
     def tell(self, news: str, *args: Any) -> None:
         """What has become of its batches, for a source that answers for them. From any thread."""
 
-    async def until_a_save_is_wanted(self) -> None:
+    async def until_a_save_is_wanted(self, if_idle: float, if_busy: float) -> None:
+        """It lets at least so many seconds pass, by whether the run has anything to train on."""
         await anyio.sleep_forever()
 
     def open(self, reading: Reading) -> Pass:
         """Called on the loop, so it leaves the user's code to the first `read`."""
         raise NotImplementedError
+
+    def iterable(self, start: Bookmark) -> Iterable[Any]:
+        """The epoch's batches, less the rows that `start` leaves out."""
+        return self.batches  # type: ignore[no-any-return]
 
     def length(self) -> int | None:
         """The number of batches in an epoch, where that is certain."""
@@ -155,6 +169,14 @@ class Source:
     def to_save(self, state: Any) -> Any:
         """A position's state as a checkpoint is to hold it."""
         return state
+
+    def rows_trained(self, place: Bookmark) -> Any:
+        """What a checkpoint keeps as `place.trained`."""
+        return None
+
+    def rows_done(self, places: list[Bookmark]) -> Any:
+        """The rows that all those processes have done, if it can leave them out, or None."""
+        return None
 
     def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
         """Where one of `size` processes goes on, in an epoch that others have come so far in.

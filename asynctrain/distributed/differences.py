@@ -1,12 +1,13 @@
 """Telling which tensors of a nest are the same as rank 0's, so that they need not be sent."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..models.memory import hash_tensor
 
 SAME = "__asynctrain_as_on_rank_0__"
 
@@ -41,9 +42,5 @@ def _pair(nest: Any, other: Any, combine: Callable[[Any, Any], Any]) -> Any:
 
 
 def _digest(tensor: Tensor) -> str | None:
-    if tensor.layout is not torch.strided or tensor.is_quantized:
-        return None
-    flat = tensor.detach().cpu().resolve_conj().reshape(-1)
-    flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
-    content = hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()
-    return f"{tensor.dtype} {list(tensor.shape)} {content}"
+    is_plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return hash_tensor(tensor) if is_plain else None

@@ -25,7 +25,7 @@ from ..rollouts.versions import Versions
 from ..runtime.randomness import derive_seed
 from ..serving.server import Server
 from ..serving.weights import LocalWeights
-from ..storage import Location
+from ..storage import Location, give_up_when
 from ..training.building import build_replicas
 from ..training.rate import Rates
 from ..training.recipe import optimizer_names, steps_by_epoch, training_function
@@ -75,7 +75,8 @@ class Assembly:
             optimizer_names(setup.recipe), len(setup.devices), self.coordinator.needs_consensus
         )
         self.plugins = PluginSet(supervisor.claims, setup.replicas, setup.rank.number)
-        self._folders = Folders(supervisor, writes=not setup.rank.number)
+        self._folders = Folders(supervisor, plan.resume_from, writes=not setup.rank.number)
+        self._is_savable = False
         self._steps = [0] * len(setup.devices)
         services = Services(
             replicas=setup.replicas,
@@ -89,6 +90,7 @@ class Assembly:
     async def build(self, plugins_elsewhere: PluginStates | None) -> Parts:
         setup, plan, supervisor = self._setup, self._plan, self._supervisor
         bus, coordinator, plugins = self.bus, self.coordinator, self.plugins
+        give_up_when(supervisor.out_of_patience)
         plan.source.begin(supervisor)
         await coordinator.join("fit")
         await plugins.resolve(setup.plugins)
@@ -147,10 +149,10 @@ class Assembly:
                 "validation": validator,
             },
             [replicas, validator],
-            lambda: (replicas.step, progress.epoch, validator.metrics, replicas.revision),
+            lambda: (replicas.step, progress.epoch, validator.metrics, *replicas.counts),
         )
         resumed_from = await thread.run(
-            resume, collector, replicas, progress, coordinator, plan.resume_from, supervisor
+            resume, collector, replicas, progress, coordinator, self._folders, supervisor
         )
         if resumed_from and plan.goes_on:  # A stream is given as many epochs again.
             plan.epochs += progress.epochs_done
@@ -182,7 +184,16 @@ class Assembly:
         )
         reviser = Reviser(setup, replicas, bus, plugins, server)
         alarms = Alarms(
-            self._life, bus, plan.source, replicas, progress, parking, validator, saver, events
+            self._life,
+            bus,
+            plan.source,
+            replicas,
+            progress,
+            parking,
+            validator,
+            saver,
+            writer,
+            events,
         )
         return Parts(
             replicas,
@@ -229,8 +240,8 @@ class Assembly:
     ) -> Dispatcher:
         plan, epoch, steps = self._plan, progress.epoch, replicas.first.steps
         start = await replicas.thread.run(progress.find_the_start)
-        if self._folders.reserved:
-            self._folders.reserved.clear()
+        if self._folders.reserved and not self._is_savable:
+            self._is_savable = True
             await replicas.thread.run(collector.check_savable)
         size = plan.accumulate * (len(replicas.all) if self.plugins.in_lockstep else 1)
         order = Order(

@@ -2,15 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 
-from ..checkpoints.files import read_any
+from ..checkpoints.files import Contents, read_any
+from ..checkpoints.manifest import Checkpoint
 from ..data.source import Source
 from ..errors import Over
 from ..events.context import Context
-from ..events.types import CheckpointDue
 from ..models.base import Weights
-from ..runtime.executor import run_once
+from ..runtime.executor import Executor
 from ..signals import Election
-from ..storage import Location
+from ..storage import Location, give_up_when
 from ..training.rate import Rates
 from .assembly import Parts
 from .lifecycle import Lifecycle, Phase
@@ -91,13 +91,13 @@ class LocalControls:
     async def restore(self, path: Location) -> None:
         parts, supervisor = self._parts, self._supervisor
         parts.reviser.check("restore")
-        found = await run_once(read_any, path, supervisor.log().warning)
+        found = await _read_off_the_loop(path, supervisor.log().warning)
 
         async def restore_and_save() -> None:
             await parts.reviser.restore(*found)
             self._source.tell("restore")
             try:
-                await parts.events.emit(CheckpointDue(step=self.step))
+                await parts.events.ask_for_a_checkpoint("restore")
             except Exception as error:
                 supervisor.fail(error)
 
@@ -121,3 +121,19 @@ class LocalControls:
     def _refuse_if_ending(self) -> None:
         if self._life.phase >= Phase.ENDING:
             raise Over
+
+
+async def _read_off_the_loop(
+    path: Location, warn: Callable[[str], object]
+) -> tuple[Checkpoint, Contents]:
+    """Once its caller has been cancelled, it does not wait for a silent store."""
+    thread = Executor("asynctrain-restore")
+
+    def read() -> tuple[Checkpoint, Contents]:
+        give_up_when(lambda: thread.closed)
+        return read_any(path, warn)
+
+    try:
+        return await thread.run(read)
+    finally:
+        await thread.close()

@@ -2,11 +2,15 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from ..checkpoints.collector import fit_the_plugins
 from ..checkpoints.files import Contents
+from ..checkpoints.manifest import Checkpoint
 from ..checkpoints.migrations import migrate
+from ..checkpoints.ranks import of_every_rank
 from ..checkpoints.weights import fitted, misfits
 from ..errors import CheckpointError, StateError, blame
 from ..events.bus import Bus
@@ -15,9 +19,8 @@ from ..events.plugin_set import PluginSet
 from ..events.types import Revised
 from ..runtime.randomness import RandomStream, derive_seed
 from ..serving.server import Server
-from ..storage import Location
 from ..training.replica import Replica
-from ..training.replica_set import ReplicaSet
+from ..training.replica_set import ReplicaSet, file_name, mean_of
 from ..training.rollback import (
     describe_all,
     describe_tensors,
@@ -76,12 +79,13 @@ class Reviser:
             )
         await self._announce(restored=False, changed=frozenset(changed))
 
-    async def restore(self, path: Location, contents: Contents) -> None:
-        replicas = self._replicas
-        weights, state = await replicas.thread.run(self._fit, path, contents)
+    async def restore(self, checkpoint: Checkpoint, contents: Contents) -> None:
+        replicas, path = self._replicas, checkpoint.path
+        saved, tell_the_sync = await replicas.thread.run(self._fit, checkpoint, contents)
         try:
-            for replica in replicas.all:
+            for replica, (weights, state) in zip(replicas.all, saved, strict=True):
                 await replica.worker.thread.run(roll_back, replica, weights, state)
+            await replicas.thread.run(tell_the_sync)
         except Exception as error:
             self._supervisor.fail(blame(error, f"run.restore, while it loaded {path}"))
             raise
@@ -107,21 +111,36 @@ class Reviser:
         return {name for name, _ in before ^ describe_tensors(model)}
 
     def _fit(
-        self, path: Location, contents: Contents
-    ) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        first, state = self._replicas.first, None
-        if contents.state is None:
-            weights = fitted(first.model, contents.weights["model"], None)
-        else:
-            states, files = migrate(contents, first.model)
-            weights, state = files["model"], states["replicas"][0]
-        faults = misfits(first.model, weights, dtypes=True) or why_no_rollback(first, state)
-        if faults:
-            raise CheckpointError(
-                f"the checkpoint {path} is for another model or optimizer: {'; '.join(faults)}. "
-                "No weight has changed"
-            )
-        return weights, state
+        self, checkpoint: Checkpoint, contents: Contents
+    ) -> tuple[list[tuple[Any, Any]], Callable[[], object]]:
+        """Each replica's weights and state, and a call that gives the sync plugin its own."""
+        replicas, first = self._replicas, self._replicas.first
+        ranks = [migrate(e, first.model, first.optimizers.first) for e in of_every_rank(contents)]
+        state, files = ranks[0].state, ranks[0].weights
+        states: list[Any] = [None] if state is None else state["replicas"]
+        with ExitStack() as undo:
+            replicas.take_the_forms(files, undo)
+            versions = state and state["module_versions"]
+            weights = [
+                fitted(first.model, each.weights[file_name(index)], versions)
+                for each in ranks
+                for index in range(len(states))
+            ]
+            faults = misfits(first.model, weights[0], dtypes=True)
+            if faults := faults or why_no_rollback(first, states[0]):
+                raise CheckpointError(
+                    f"the checkpoint {checkpoint.path} is for another model or optimizer: "
+                    f"{'; '.join(faults)}. No weight has changed"
+                )
+            undo.pop_all()
+        key, sync = self._plugins.sync_that_restores() or ("", None)
+        is_alike = len(weights) == len(states) == len(replicas.all)
+        if state and sync and is_alike and all(key in each["plugins"] for each in states):
+            fit_the_plugins(state, files["model"], first.model)
+            own = (state["plugins"].get(key, {}), [each["plugins"][key] for each in states])
+            return list(zip(weights, states, strict=True)), partial(sync.restore, *own)
+        mean = mean_of([{"model": each} for each in weights])["model"]
+        return [(mean, states[0])] * len(replicas.all), bool
 
     async def _announce(self, **fields: Any) -> None:
         replicas = self._replicas

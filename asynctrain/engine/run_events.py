@@ -1,8 +1,10 @@
 """Emitting the events of a whole run, while every replica is parked."""
 
+from typing import Literal
+
 from ..events.bus import Bus
 from ..events.registry import Handler, Registered
-from ..events.types import ReplicaEvent, RunEnded
+from ..events.types import CheckpointDue, ReplicaEvent, RunEnded
 from ..serving.server import Server
 from ..training.replica_set import ReplicaSet
 from .saving import Saver
@@ -20,6 +22,12 @@ class RunEvents:
         if await self._bus.emit_and_wait(event, self._scope, observed=observed):
             self._server.outdate()
         await self._saver.catch_up()
+
+    async def ask_for_a_checkpoint(self, reason: Literal["ticket", "restore", "clock"]) -> None:
+        event = CheckpointDue(step=self._replicas.step, reason=reason)
+        if await self._bus.emit_and_wait(event, self._scope):
+            self._server.outdate()
+        await self._saver.catch_up_alone()
 
     async def call_one(self, owner: Registered, handler: Handler, event: object) -> None:
         """For a hook that goes by the clock. `Parking.rest` makes the saves that it asks for."""

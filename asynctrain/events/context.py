@@ -16,6 +16,8 @@ from ..storage import Location
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
+    from ..checkpoints.folders import CheckpointFolder
+
 T = TypeVar("T")
 
 
@@ -64,8 +66,14 @@ class Context(Protocol):
             ValueError: If the recipe has no optimizer of that name.
         """
 
-    async def lock_folder(self, folder: str | PathLike[str]) -> None:
-        """Keep other runs from saving to `folder`, from now on and not just from the first save.
+    async def lock_folder(self, folder: str | PathLike[str]) -> "CheckpointFolder":
+        """Take `folder` for this run, from its start and not just from the first save.
+
+        A plugin that has a hook on CheckpointDue counts as a `Checkpointer`. The run is then
+        refused unless it descends from the folder's newest checkpoint.
+
+        Returns:
+            The folder, by which the plugin can list and delete checkpoints.
 
         Raises:
             CheckpointError: If another run has the folder, or it cannot be written to.

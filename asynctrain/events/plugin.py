@@ -80,6 +80,17 @@ class Plugin:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called on a worker thread: on a resume, after `lifespan` is entered and before events."""
 
+    def restore(self, state: dict[str, Any], replica_states: list[dict[str, Any]]) -> None:
+        """For a sync plugin whose replicas differ between two exchanges. Called before `Revised`.
+
+        If it overrides this, `run.restore` gives each replica the weights that it had. Otherwise,
+        or if the checkpoint is of other replicas or another plugin, all get the mean.
+
+        Args:
+            state: What its `state_dict()` was in the checkpoint.
+            replica_states: What its `ctx.state` was, for each replica.
+        """
+
 
 @dataclass(frozen=True)
 class Interest:

@@ -66,6 +66,14 @@ class PluginSet:
             for owner in self.members
         )
 
+    def sync_that_restores(self) -> tuple[str, Plugin] | None:
+        """The sync plugin and its key, if it can take up its replicas' own weights."""
+        for owner in self.members:
+            plugin = owner.entry
+            if isinstance(plugin, Plugin) and plugin.sync:
+                return None if type(plugin).restore is Plugin.restore else (owner.key, plugin)
+        return None
+
     def sync_without_a_hook_on(self, kind: type) -> str | None:
         """The name of the sync plugin, if there is one and it does not wait for such events."""
         for owner in self.members:

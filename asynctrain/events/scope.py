@@ -24,6 +24,8 @@ from .types import CheckpointDue, Recorded
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
+    from ..checkpoints.folders import CheckpointFolder
+
 T = TypeVar("T")
 
 _MAX_METADATA = 100_000
@@ -35,14 +37,14 @@ Folder: TypeAlias = str | PathLike[str]
 class SaveOptions(NamedTuple):
     weights: Weights = "all"
     metadata: dict[str, Any] | None = None
+    by_checkpointer: bool = False
+    """Whether its plugin keeps the run's checkpoints, and not merely copies of them."""
 
 
 class SaveRequest(NamedTuple):
     folder: Folder
     after_hooks: bool
     options: SaveOptions
-    is_for_a_resume: bool
-    """Whether its plugin keeps the run's checkpoints, and not merely copies of them."""
 
 
 Save: TypeAlias = Callable[[SaveRequest], Awaitable[Location]]
@@ -63,7 +65,7 @@ class Services:
     rates: RateControl
     steps: Callable[[], Sequence[int]]
     """Each replica's count of updates. The parent of an isolated run knows only replica 0's."""
-    lock_folder: Callable[[Folder], Awaitable[None]] | None = None
+    lock_folder: Callable[[Folder, bool], Awaitable["CheckpointFolder"]] | None = None
     forward: Callable[[object], None] = lambda event: None
     """Takes a published event to the hooks that are in another process."""
 
@@ -144,13 +146,13 @@ class PluginContext:
     def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
         self._bus.services.rates.set(lr, optimizer)
 
-    async def lock_folder(self, folder: Folder) -> None:
+    async def lock_folder(self, folder: Folder) -> "CheckpointFolder":
         if self._bus.services.lock_folder is None:
             raise StateError(
                 f"{self._owner.name} cannot save here: checkpoints are made by an Orchestrator, "
                 "and when it is isolated, only for plugins that have hooks"
             )
-        await self._bus.services.lock_folder(folder)
+        return await self._bus.services.lock_folder(folder, self._keeps_checkpoints())
 
     async def save(
         self,
@@ -161,15 +163,15 @@ class PluginContext:
         metadata: Mapping[str, Any] | None = None,
     ) -> Location:
         check_weights(weights)
-        options = SaveOptions(weights, None if metadata is None else _as_json(metadata))
+        own = None if metadata is None else _as_json(metadata)
+        options = SaveOptions(weights, own, self._keeps_checkpoints())
         if self._save is None:
             raise StateError(
                 "ctx.save needs every replica parked: use it in a @hook on RunStarted, "
                 "EpochStarted, StepEnded, EpochEnded, CheckpointDue or RunEnding, or on "
                 "ValidationEnded"
             )
-        keeps = any(CheckpointDue in each.interest.kinds for each in self._owner.handlers)
-        return await self._save(SaveRequest(folder, after_hooks, options, keeps))
+        return await self._save(SaveRequest(folder, after_hooks, options))
 
     def stop(self, message: str = "") -> None:
         self._bus.supervisor.stop(message or f"stopped by {self._owner.name}")
@@ -187,6 +189,10 @@ class PluginContext:
 
     async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
         return await self.thread.run(function, *args)
+
+    def _keeps_checkpoints(self) -> bool:
+        interests = [handler.interest for handler in self._owner.handlers]
+        return any(each.waits and CheckpointDue in each.kinds for each in interests)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name in vars(Context) and not name.startswith("_"):

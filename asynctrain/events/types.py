@@ -193,9 +193,13 @@ class Recorded(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointDue(Event):
-    """A checkpoint is needed now: a ticket waits for one, or the weights have been restored."""
+    """A checkpoint is needed now: a ticket waits for one, or the weights have been restored.
+
+    The reason "clock" is for a source of unknown length, whose epoch may never end.
+    """
 
     step: int
+    reason: Literal["ticket", "restore", "clock"] = "ticket"
 
 
 @dataclass(frozen=True, kw_only=True)

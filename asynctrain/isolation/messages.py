@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..checkpoints.weights import fitted, weights_of
+from ..checkpoints.weights import fitted, load_weights, weights_of
 from ..data.inbox.source import InboxSource
 from ..data.source import Source
 from ..engine.plan import Plan
 from ..engine.result import Result
 from ..events.registry import Registered
+from ..models.base import read_as_built, set_as_built
+from ..models.forms import every_form, take_the_forms
 from ..models.switches import read_switches, set_switches
 from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection
@@ -117,7 +119,8 @@ def pack_result(result: Result, recipe: Recipe) -> dict[str, Any]:
     if not isinstance(recipe.model, nn.Module):
         with suppress(Exception):
             return vars(result) | {"model": pack(result.model)}
-    return vars(result) | {"model": (weights_of(result.model), read_switches(result.model))}
+    (weights := weights_of(model := result.model)).update(every_form(model))
+    return vars(result) | {"model": (weights, read_switches(model), read_as_built(model))}
 
 
 def unpack_result(fields: dict[str, Any], recipe: Recipe, run: str) -> Result:
@@ -127,9 +130,11 @@ def unpack_result(fields: dict[str, Any], recipe: Recipe, run: str) -> Result:
         # Any seed will do: building a model must only leave the host's generator alone.
         with RandomStream(0, run, "the result's model").aside():
             model = make_model(recipe)
-        weights, switches = fields["model"]
+        weights, switches, as_built = fields["model"]
+        take_the_forms(model, weights, ExitStack())
+        set_as_built(model, as_built)
         set_switches(model, switches)
-        model.load_state_dict(fitted(model, weights, getattr(weights, "_metadata", None)))
+        load_weights(model, fitted(model, weights, getattr(weights, "_metadata", None)))
     return Result(**fields | {"model": model})
 
 

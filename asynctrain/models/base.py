@@ -1,23 +1,26 @@
-"""A model's frozen base: the tensors that are still as they were when it was built."""
+"""A model's frozen base: the tensors that its program would build again just as they are."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..runtime.torch_compat import copy_on_write
 from .members import fingerprint_of
-from .memory import LARGE, find_blocks, is_dense, is_same_memory
+from .memory import LARGE, find_blocks, hash_tensor, is_dense, is_same_memory
 from .sharded import is_sharded, whole
 
 Weights: TypeAlias = Literal["all", "trainable"]
 """Whether a checkpoint holds the base."""
 
-_ROW, _CHUNK = 2**12, 2**21  # Bytes.
+LEFT_OUT = "__asynctrain_base__:"
+"""In place of a tensor of the base, a checkpoint has this text and then the tensor's hash."""
+
+# Each module keeps, under this name, the hashes that its tensors had when a run first saw them. So
+# they go along into copies of it, and into later runs. A tensor that is in no base has no hash.
+_AS_BUILT, _NO_HASH = "_asynctrain_as_built", ""
 
 
 def check_weights(weights: object) -> None:
@@ -35,13 +38,12 @@ class Base:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        frozen = _note_as_built(model)
         members = _members(model)
-        distinct = dict.fromkeys(members.values())
-        frozen = {tensor: checksum(whole(tensor)) for tensor in distinct if _is_frozen(tensor)}
         if frozen:
             with suppress(Exception):  # That is for a save to report, if there ever is one.
                 members |= model.state_dict(keep_vars=True)  # A wrapper may have other names there.
-        self._checksums = {
+        self._hashes = {
             name: frozen[tensor]
             for name, tensor in members.items()
             # peft keeps a frozen original of each new head, which is random in every build.
@@ -51,14 +53,14 @@ class Base:
 
     def prepare(self, model: nn.Module) -> None:
         """Call before `state_dict()`. Memory that is mapped from a file cannot be watched."""
-        if self._checksums and not self._known:
+        if self._hashes and not self._known:
             find_blocks(set(_members(model).values()))
 
     def unchanged(self, weights: Mapping[str, Any]) -> dict[str, str]:
-        """The checksums of those entries of a state dict that belong to the base, by name."""
+        """The hashes of those entries of a state dict that belong to the base, by name."""
         return {
             name: expected
-            for name, expected in self._checksums.items()
+            for name, expected in self._hashes.items()
             if self._is_unchanged(name, weights.get(name))
         }
 
@@ -71,13 +73,13 @@ class Base:
 
     def _is_unchanged(self, name: str, tensor: Any) -> bool:
         if is_sharded(tensor):
-            return checksum(whole(tensor)) == self._checksums[name]
+            return hash_tensor(whole(tensor)) == self._hashes[name]
         if not (isinstance(tensor, Tensor) and is_dense(tensor)):
             return False
         key = (name, tensor.device)
         if (known := self._known.get(key)) is not None and is_same_memory(tensor, known):
             return True
-        if checksum(tensor) != self._checksums[name]:
+        if hash_tensor(tensor) != self._hashes[name]:
             self._known.pop(key, None)  # It may be all that keeps the old values in memory.
             return False
         storage = tensor.untyped_storage()
@@ -87,21 +89,60 @@ class Base:
         return True
 
 
-def checksum(tensor: Tensor) -> str:
-    """A hash of row and column sums of its bits, which are quick to take on any device."""
-    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
-    for chunk in tensor.detach().contiguous().view(-1).view(torch.uint8).split(_CHUNK):
-        table = F.pad(chunk, (0, -len(chunk) % _ROW)).view(-1, _ROW).view(torch.int32).long()
-        places = torch.arange(table.shape[1], device=table.device)
-        sums = torch.cat([table.sum(1), table.sum(0), (table * places).sum(1)])
-        digest.update(sums.cpu().numpy().astype("<i8").tobytes())
-    return digest.hexdigest()[:32]
+def is_left_out(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(LEFT_OUT)
+
+
+def can_be_left_out(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and (is_dense(value) or is_sharded(value))
+
+
+def keep_out_of_the_base(model: nn.Module, names: Collection[str]) -> None:
+    """Have these tensors saved in every checkpoint, by this run and by later ones."""
+    for name in names:
+        path, _, own_name = name.rpartition(".")
+        own = vars(model.get_submodule(path))
+        own[_AS_BUILT] = own.get(_AS_BUILT, {}) | {own_name: _NO_HASH}
+
+
+def read_as_built(model: nn.Module) -> dict[str, dict[str, str]]:
+    return {name: vars(m)[_AS_BUILT] for name, m in model.named_modules() if _AS_BUILT in vars(m)}
+
+
+def set_as_built(model: nn.Module, noted: Mapping[str, dict[str, str]]) -> None:
+    """For a model that has been trained by way of a copy in another process."""
+    for name, module in model.named_modules():
+        if name in noted:
+            vars(module)[_AS_BUILT] = noted[name]
+            for own_name, parameter in module.named_parameters(recurse=False):
+                if noted[name].get(own_name) == _NO_HASH:
+                    vars(parameter)[_AS_BUILT] = _NO_HASH
+
+
+def _note_as_built(model: nn.Module) -> dict[Tensor, str]:
+    """The hashes of the frozen tensors, less those that any run may have trained."""
+    hashes: dict[Tensor, str] = {}
+    for module, name, tensor in _by_module(model):
+        if tensor.requires_grad or _AS_BUILT in vars(tensor):  # It may move to another module.
+            vars(tensor)[_AS_BUILT] = hashes[tensor] = _NO_HASH
+        elif not _is_frozen(tensor):
+            continue
+        elif (noted := vars(module).get(_AS_BUILT, {}).get(name)) is not None:
+            hashes[tensor] = hashes.get(tensor, noted) and noted
+        elif tensor not in hashes:
+            hashes[tensor] = hash_tensor(whole(tensor))
+        vars(module)[_AS_BUILT] = vars(module).get(_AS_BUILT, {}) | {name: hashes[tensor]}
+    return {tensor: each for tensor, each in hashes.items() if each}
 
 
 def _is_frozen(tensor: Tensor) -> bool:
-    if tensor.requires_grad or not (is_dense(tensor) or is_sharded(tensor)):
-        return False
-    return isinstance(tensor, nn.Parameter) or tensor.nbytes >= LARGE
+    return can_be_left_out(tensor) and (isinstance(tensor, nn.Parameter) or tensor.nbytes >= LARGE)
+
+
+def _by_module(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    for module in model.modules():
+        for named in (module.named_parameters, module.named_buffers):
+            yield from ((module, *each) for each in named(recurse=False, remove_duplicate=False))
 
 
 def _members(model: nn.Module) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Copying the memory of a model's tensors: overlapping ones together, and large ones lazily."""
 
+import hashlib
 import threading
 import weakref
 from collections import defaultdict
@@ -23,6 +24,7 @@ from ..runtime.torch_compat import (
 )
 
 LARGE = 2**18  # Bytes. Less than this is simply copied.
+_CHUNK = 2**20  # How many elements are hashed at a time.
 _ALIGNMENT = 16  # The size of the widest element.
 
 _mutex = threading.Lock()  # Two runs may have one frozen base.
@@ -36,6 +38,21 @@ def is_dense(tensor: Tensor) -> bool:
         return False
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta
     return not (is_odd or tensor.is_conj() or tensor.is_neg()) and tensor.numel() > 0
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class keeps its values in other tensors, as those for quantized weights do."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def hash_tensor(tensor: Tensor) -> str:
+    """The SHA-256 of a strided tensor's dtype, shape and bytes. Checkpoints store this."""
+    digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    for chunk in tensor.detach().reshape(-1).split(_CHUNK) if tensor.numel() else ():
+        # A copy, since NumPy's view of the tensor itself would count as a write to it.
+        own = torch.empty(len(chunk), dtype=chunk.dtype, device="cpu").copy_(chunk)
+        digest.update(own.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 class Block:

@@ -18,7 +18,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -83,7 +83,22 @@ def hosts_cpu_state() -> Tensor:
 
 def _route(draw: Draw) -> Any:
     stream: RandomStream | None = getattr(_process.thread, "stream", None)
-    return draw.run() if stream is None else stream.draw(draw)
+    if stream is None:
+        return draw.run()
+    intercept = getattr(_process.thread, "intercept", None)
+    return stream.draw(draw) if intercept is None else intercept(partial(stream.draw, draw))
+
+
+@contextmanager
+def intercepting_draws(
+    intercept: Callable[[Callable[[], Any]], Any],
+) -> Iterator[None]:
+    """While this thread is aside, `intercept(draw)` is called to make each of its draws."""
+    _process.thread.intercept = intercept
+    try:
+        yield
+    finally:
+        _process.thread.intercept = None
 
 
 @cache

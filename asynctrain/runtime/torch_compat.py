@@ -1,10 +1,11 @@
 """Private names of torch, each behind a function that still works when the name is gone."""
 
+import copy
 import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -304,6 +305,13 @@ def let_go_of_the_group(mesh: Any) -> None:
 
 
 # DataLoaders.
+
+
+def with_batch_sampler(loader: Any, sampler: Iterable[Any]) -> Iterable[Any]:
+    """A copy of a DataLoader, which refuses a new sampler. It starts workers of its own."""
+    own = copy.copy(loader)
+    vars(own).update(batch_sampler=sampler, _iterator=None)
+    return cast(Iterable[Any], own)
 
 
 def end_loader_workers(iterator: Any) -> None:

@@ -12,8 +12,10 @@ from ..errors import blame
 from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..metrics import is_metric_object
+from ..models.base import keep_out_of_the_base
 from ..models.copying import copy_model
 from ..models.criteria import move_criteria, with_criteria_on
+from ..models.drawn import DrawnTensors
 from ..models.independence import CannotCopy
 from ..models.losses import bypass_warning, held_by
 from ..models.members import check_has_values, claim_model
@@ -133,15 +135,20 @@ class _Builder:
         self._open_streams()
         device, plan = self._worker.device.where, plugins.shard_plan
         with self._users_code():
-            model = make_model(self._recipe)
+            drawn = DrawnTensors(has_a_seed=self._seed is not None)
+            with drawn.following():
+                model = make_model(self._recipe)
+            random_ones = drawn.names(model)
             if plan is None:
                 self._adopt(model)
                 coordinator.broadcast_model(model, device)  # Before an optimizer can copy weights.
                 coordinator.keep_the_default_group(partial(_syncs_by_itself, model, plugins))
             else:
                 claim_model(self._supervisor.claims, model, parts=False)
-                shard(model, plan, coordinator, device, seeded=self._seed is not None)
-                self._model = model
+                with drawn.counting():
+                    shard(model, plan, coordinator, device, seeded=self._seed is not None)
+                self._model, random_ones = model, random_ones + drawn.names(model)
+            keep_out_of_the_base(model, coordinator.control.broadcast(random_ones))
             move_criteria(
                 [self._function, self._recipe.loss, self._recipe.validation_loss], model, device
             )

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
-from ..batch import map_tensors
+from ..batch import map_tensors, tensors_in
 from ..models.members import plain_name
 from ..models.sharded import is_sharded, sharded_like
 
@@ -69,7 +70,7 @@ class Groups:
                 if is_sharded(parameter) and number in state["state"]:
                     shard = partial(sharded_like, parameter)
                     state["state"][number] = map_tensors(state["state"][number], shard)
-        self._optimizer.load_state_dict(state)
+        load_exactly(self._optimizer, state)
         self._built = saved["built"]
         for name, tensor in self._outside.items():
             tensor.detach().copy_(saved["outside"].get(name, tensor.detach()))
@@ -82,7 +83,7 @@ class Groups:
             ours[n]: state["state"][theirs[n]] for n in ours if theirs.get(n) in state["state"]
         }
         groups = state["param_groups"] if saved["now"] == names else own["param_groups"]
-        self._optimizer.load_state_dict(state | {"state": entries, "param_groups": groups})
+        load_exactly(self._optimizer, state | {"state": entries, "param_groups": groups})
         for name, tensor in self._outside.items():
             tensor.detach().copy_(saved["outside"].get(name, tensor.detach()))
 
@@ -93,6 +94,25 @@ class Groups:
         names = {tensor: name for name, tensor in self._tensors().items()}
         groups = self._optimizer.param_groups
         return [[names.get(p, _REPLACED) for p in group["params"]] for group in groups]
+
+
+def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """torch would cast each tensor of the state to the dtype of its parameter."""
+    with _KeepingDtypes(state):
+        optimizer.load_state_dict(state)
+
+
+class _KeepingDtypes(TorchFunctionMode):
+    """As a mode, it also reaches the optimizers that another one wraps."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        super().__init__()
+        self._saved = {id(tensor): tensor for tensor in tensors_in(state)}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and kwargs and id(args[0]) in self._saved:
+            kwargs = {name: value for name, value in kwargs.items() if name != "dtype"}
+        return func(*args, **kwargs or {})
 
 
 def _numbers(names: list[list[str]], state: dict[str, Any]) -> dict[str, int]:

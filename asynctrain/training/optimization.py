@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 
 from ..batch import copy_batch
 from ..callables import accepts
+from ..checkpoints.settings import override_warning, read_settings
 from ..runtime.randomness import RandomStream
 from .draws import Draws
 from .gradients import Gradients
-from .groups import Groups
+from .groups import Groups, load_exactly
 from .rate import Rate
 from .recipe import Name, Recipe, make_scheduler, setting_for, steps_by_epoch
 from .schedule import Schedule
-from .settings import infer_settings, override_warning, read_settings
 from .stepping import Stepper
 
 
@@ -116,7 +116,7 @@ class Optimization:
         except BaseException:
             for parameter, before in zip(held, weights, strict=True):
                 parameter.detach().copy_(before)
-            optimizer.load_state_dict(state)
+            load_exactly(optimizer, state)
             raise
         finally:
             draws.leave()
@@ -142,23 +142,16 @@ class Optimization:
     def misfits(self, state: dict[str, Any]) -> list[str]:
         """Why a saved state is not for this optimizer and scheduler."""
         theirs, ours = dict(state["form"]), self._form()
-        if state["groups"]:  # Their names say more than their sizes.
-            for form in (theirs, ours):
-                form["optimizer"] = form["optimizer"].rpartition(" with groups")[0]
+        for form in (theirs, ours):  # The names in the groups say more than their sizes.
+            form["optimizer"] = form["optimizer"].rpartition(" with groups")[0]
         faults = [f"its {k} is {theirs[k]}, not {ours[k]}" for k in ours if theirs[k] != ours[k]]
-        return faults or (
-            self._groups.misfits(state["groups"], state["optimizer"]) if state["groups"] else []
-        )
+        return faults or self._groups.misfits(state["groups"], state["optimizer"])
 
     def load_state_dict(self, state: dict[str, Any]) -> str | None:
         """Returns a warning if the saved settings override the recipe's."""
-        settings = state["settings"] or infer_settings(state, self.schedule.scheduler)
-        warning = override_warning(settings, self._settings)
-        self._settings |= settings
-        if state["groups"]:
-            self._groups.load_state_dict(state["groups"], state["optimizer"])
-        else:
-            self.optimizer.load_state_dict(state["optimizer"])
+        warning = override_warning(state["settings"], self._settings)
+        self._settings |= state["settings"]
+        self._groups.load_state_dict(state["groups"], state["optimizer"])
         self.schedule.load_state_dict(state)
         if self.loss_scale is not None and state["loss_scale"] is not None:
             self.loss_scale = LossScale(**state["loss_scale"])
@@ -168,7 +161,7 @@ class Optimization:
 
     def why_no_rollback(self, state: dict[str, Any]) -> list[str]:
         theirs, ours = (form["optimizer"] for form in (state["form"], self._form()))
-        if state["groups"] and "param_groups" in state["optimizer"]:  # It is matched by name.
+        if "param_groups" in state["optimizer"]:  # It is matched by name.
             theirs, ours = (form.rpartition(" with groups")[0] for form in (theirs, ours))
         return [] if theirs == ours else [f"its optimizer is {theirs}, not {ours}"]
 
@@ -180,10 +173,10 @@ class Optimization:
         ]
         if state is None:
             optimizer.state.clear()
-        elif state["groups"] and "param_groups" in state["optimizer"]:
+        elif "param_groups" in state["optimizer"]:
             self._groups.roll_back(state["groups"], state["optimizer"])
         else:
-            optimizer.load_state_dict(state["optimizer"])
+            load_exactly(optimizer, state["optimizer"])
         for group, own in zip(optimizer.param_groups, rates, strict=True):
             group.update(own)
         self.nonfinite_series = 0

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from ..checkpoints.weights import load_weights, misfits, weights_of, without_the
 from ..events.types import ReplicaEvent
 from ..models.base import Base
 from ..models.copying import copy_model
+from ..models.forms import Forms, take_the_forms
 from ..models.independence import CannotCopy
 from ..models.losses import metric_objects
 from ..models.memory import has_the_same_bits, is_dense, keep
@@ -37,6 +38,7 @@ class ReplicaSet:
         self.shards = self.first.shards
         self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
         self.base = Base(self.first.model)
+        self.forms = Forms(self.first.model)
         self.revision = 0
         """How many times a step has been given other weights from outside."""
         self._loss = loss
@@ -52,6 +54,11 @@ class ReplicaSet:
     def version(self) -> tuple[int, ...]:
         """Differs whenever any replica has been updated or revised."""
         return (self.revision, *self.first.steps)
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """The `revision` and `changes` of a checkpoint."""
+        return self.revision, sum(self.version)
 
     @property
     def samples(self) -> int:
@@ -124,22 +131,29 @@ class ReplicaSet:
 
     def weights(self) -> dict[str, dict[str, Any]]:
         models = [self.model, *(replica.model for replica in self.all[1:])]
-        return {_file_name(index): weights_of(model) for index, model in enumerate(models)}
+        files = {file_name(index): weights_of(model) for index, model in enumerate(models)}
+        for weights, model in zip(files.values(), models, strict=True):
+            weights.update(self.forms.changes(model))
+        return files
+
+    def take_the_forms(self, files: dict[str, dict[str, Any]], undo: ExitStack) -> None:
+        for index, replica in enumerate(self.all):
+            take_the_forms(replica.model, files.get(file_name(index), files["model"]), undo)
 
     def load_weights(self, files: dict[str, dict[str, Any]]) -> None:
         for index, replica in enumerate(self.all):
-            load_weights(replica.model, files[_file_name(index)])
+            load_weights(replica.model, files[file_name(index)])
 
     def misfits(self, states: list[dict[str, Any]], files: dict[str, Any]) -> list[str]:
         """Why a checkpoint is not for these replicas."""
         if len(states) != len(self.all):
             return [f"it has {len(states)} replica(s), not {len(self.all)}"]
         return misfits(
-            self.model, files[_file_name(0)], dtypes=True
+            self.model, files[file_name(0)], dtypes=True
         ) or self.first.optimizers.misfits(states[0])
 
 
-def _file_name(index: int) -> str:
+def file_name(index: int) -> str:
     return f"replica-{index}" if index else "model"
 
 
@@ -147,7 +161,7 @@ def mean_of(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]
     """Rank 0's weights, or a mean where the processes had their own, as between two averages."""
     for file, weights in ranks[0].items():
         for name, first in weights.items():
-            each = [files.get(file, weights)[name] for files in ranks]
+            each = [files.get(file, weights).get(name, first) for files in ranks]
             if _is_inexact(first) and not all(has_the_same_bits(first, other) for other in each):
                 weights[name] = torch.stack(each).mean(0)
     return ranks[0]

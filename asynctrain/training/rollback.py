@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from ..batch import leaves_of, tensors_in
 from ..checkpoints.weights import load_weights
-from ..models.base import checksum
 from ..models.members import fingerprint_of
-from ..models.memory import is_dense
+from ..models.memory import hash_tensor, is_dense
 from ..models.switches import read_switches
 from .optimizers import states_by_name
 from .replica import Replica
@@ -55,7 +54,7 @@ def describe_all(replica: Replica) -> object:
 def describe_tensors(model: nn.Module) -> set[tuple[str, str]]:
     """Each parameter's and buffer's name, with something that differs if its values do."""
     return {
-        (name, checksum(tensor) if is_dense(tensor) else fingerprint_of([tensor]))
+        (name, hash_tensor(tensor) if is_dense(tensor) else fingerprint_of([tensor]))
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
     }
 

@@ -1,8 +1,8 @@
 """A run's validation: when its weights are scored, and when training waits for that."""
 
-import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,9 +17,10 @@ from ..errors import check_every
 from ..events.bus import Bus
 from ..events.scope import SaveOptions, SaveRequest
 from ..events.types import ValidationEnded
+from ..models.forms import take_the_forms
 from ..models.memory import keep
 from ..runtime.clock import VALIDATION
-from ..storage import Location
+from ..storage import Location, with_its_password
 from ..training.replica_set import ReplicaSet
 from .options import SetName
 from .scorer import Scorer, Subject
@@ -207,7 +208,10 @@ class Validator:
         for step, epoch, revision, names in self._unscored:
             pending = self._make(step, epoch, [n for n in names if n in self._sets], on_a_copy=True)
             if pending.subject.is_copy and pending.names:
-                load_weights(pending.subject.model, weights := files[f"unscored-{step}"])
+                take_the_forms(
+                    pending.subject.model, weights := files[f"unscored-{step}"], ExitStack()
+                )
+                load_weights(pending.subject.model, weights)
                 self._backlog.append(pending._replace(kept=weights, revision=revision))
         step = self._replicas.step
         scored = {
@@ -299,10 +303,10 @@ class Validator:
         """Sharded weights are saved by all processes, if a hook in any has asked for that."""
         asked, self._put_off = self._put_off, []
         wishes: list[tuple[str, Any]] = [
-            (os.fspath(path.parent), tuple(options)) for path, options in asked
+            (with_its_password(path.parent), tuple(options)) for path, options in asked
         ]
         everyone = await self._coordinator.all_gather(wishes)
-        own = {os.fspath(path.parent): path for path, _ in asked}
+        own = {with_its_password(path.parent): path for path, _ in asked}
         for folder, options in dict(wish for theirs in everyone for wish in theirs).items():
             path = own.get(folder) or await self._writer.new_path(folder, "best", pending.step)
             await self._write(path, pending, metrics, SaveOptions(*options))
@@ -311,7 +315,7 @@ class Validator:
         self, path: Location, pending: Pending, metrics: dict[str, float], options: SaveOptions
     ) -> None:
         def collect() -> Contents:
-            scored = pending.weights()
+            scored = pending.weights() | self._replicas.forms.changes(pending.subject.model)
             if options.weights == "trainable":
                 scored = without_the_base(scored, self._replicas.base)
             return Contents(
@@ -321,7 +325,9 @@ class Validator:
                 {"model": scored},
                 None,
                 pending.revision,
+                pending.revision + pending.step,
                 options.metadata,
+                options.by_checkpointer,
             )
 
         assert self._scorer is not None

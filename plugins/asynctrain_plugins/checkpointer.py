@@ -1,17 +1,16 @@
 """Saving checkpoints as a run goes, and keeping only the useful ones."""
 
-import math
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import timedelta
-from os import PathLike, fspath
-from pathlib import Path
+from os import PathLike
 from typing import Any, Literal, cast
 
 from asynctrain import (
     Checkpoint,
     CheckpointDue,
     CheckpointError,
+    CheckpointFolder,
     CheckpointSaved,
     Context,
     EpochEnded,
@@ -23,7 +22,7 @@ from asynctrain import (
     StoreError,
     ValidationEnded,
     hook,
-    list_checkpoints,
+    locate,
     observer,
 )
 
@@ -35,14 +34,16 @@ class Checkpointer(Plugin):
     """Saves checkpoints during a run, and deletes the old ones.
 
     It saves periodically, on a stop and at the end, but not after a failure. An old checkpoint is
-    deleted only after a newer one is on disk. If the folder holds a later step than the run starts
-    from, the run fails with a CheckpointError, so a forgotten `resume_from` destroys nothing.
-    If `resume_from` names an older checkpoint of the folder, later ones are set aside and kept.
+    deleted only after a newer one is on disk, and only if a `Checkpointer` wrote it in this run or
+    in one that this descends from. If the folder's newest checkpoint is another run's, the run
+    fails with a CheckpointError, so a forgotten `resume_from` destroys nothing. If `resume_from`
+    names an older checkpoint of the folder, later ones are set aside and kept.
 
     Args:
         folder: Where to save: a path, or an fsspec URL such as "s3://bucket/run".
         every: The number of updates between saves, or a `timedelta`, by which even an idle run
-            saves whatever is new. By default it saves at the end of each epoch.
+            saves whatever is new. By default it saves at the end of each epoch, and by the clock
+            if the source has no length.
         keep: How many of the newest resumable checkpoints to keep.
         best: The name of a validation metric. The weights that score best on it are kept too.
         mode: "min" or "max", for whether `best` is better low or high. By default the metric's name
@@ -57,6 +58,7 @@ class Checkpointer(Plugin):
     """
 
     first_rank_only = True
+    _taken: CheckpointFolder
 
     def __init__(
         self,
@@ -73,7 +75,7 @@ class Checkpointer(Plugin):
         if weights not in ("all", "trainable"):
             raise ValueError(f'weights must be "all" or "trainable"; got {weights!r}')
         self.weights = weights
-        self.folder = folder if "://" in fspath(folder) else Path(folder).absolute()
+        self.folder = locate(folder)
         if isinstance(every, timedelta) and every <= timedelta():
             raise ValueError(f"every must be above 0, such as timedelta(minutes=5); got {every!r}")
         is_a_count = not (every is None or isinstance(every, timedelta))
@@ -84,37 +86,25 @@ class Checkpointer(Plugin):
         """Every replica's step at the last save, since the others may train without replica 0."""
         self._rates_when_idle: object = None
         """The learning rates at the last save, if that was an idle run's and nothing is new."""
-        self._damaged: set[object] = set()
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
-        await ctx.lock_folder(self.folder)
-        self._saved_at, self._rates_when_idle, self._damaged = None, None, set()
-        yield
+        self._taken = await ctx.lock_folder(self.folder)
+        self._saved_at = self._rates_when_idle = None
+        try:
+            yield
+        finally:
+            del self._taken
 
     @hook(RunStarted)
-    def survey(self, event: RunStarted, ctx: Context) -> None:
-        """Refuse a folder that is ahead of this run, and read the best score so far from it."""
-        self._set_aside_the_later(event)
-        found = self._list()
-        for later in (each for each in found[::-1] if each.resumable and each.step > event.step):
-            if _is_intact(later):  # Pruning would delete one run's checkpoints or the other's.
-                raise CheckpointError(
-                    f"{self.folder} holds {later.path.name} of an earlier run, and this one starts "
-                    f"at step {event.step}. Pass resume_from= that folder, or use another"
-                )
-            self._damaged.add(later.path)
-        if self._best_score is not None:
-            self._best_score.check(event, ctx, self)
-            # Read it from the folder, since the best may be newer than the resumed checkpoint.
-            self._best_score.best = None
-            for each in found:
-                if (
-                    not each.resumable
-                    and self._best_score.metric in each.metrics
-                    and _is_intact(each)
-                ):
-                    self._best_score.update(each.metrics)
+    def read_the_best_score(self, event: RunStarted, ctx: Context) -> None:
+        """It comes from the folder, since the best may be newer than the resumed checkpoint."""
+        if (best := self._best_score) is not None:
+            best.check(event, ctx, self)
+            best.best = None
+            for each in self._scored(best.metric):
+                if self._taken.is_related(each) and _is_intact(each):
+                    best.update(each.metrics)
 
     @hook(StepEnded, every=lambda self: self.every)
     @hook(EpochEnded, every=lambda self: None if self.every else 1)
@@ -123,6 +113,8 @@ class Checkpointer(Plugin):
     async def save(
         self, event: StepEnded | EpochEnded | RunEnding | CheckpointDue, ctx: Context
     ) -> None:
+        if isinstance(event, CheckpointDue) and event.reason == "clock" and self.every:
+            return
         by_the_clock = isinstance(event, StepEnded) and isinstance(self.every, timedelta)
         is_saved = ctx.steps == self._saved_at and not isinstance(event, CheckpointDue)
         if isinstance(event, RunEnding) and event.reason == "stopped":
@@ -148,53 +140,43 @@ class Checkpointer(Plugin):
     # As an observer, this runs once the new checkpoint is on disk, and does not delay training.
     @observer(CheckpointSaved, lossless=True)
     def prune(self, event: CheckpointSaved, ctx: Context) -> None:
-        found = self._list()
-        paths = [each.path for each in found]
-        if event.path not in paths:
-            return
-        saved = found[paths.index(event.path)]
-        if not saved.resumable:
-            self._prune_best([each for each in found if not each.resumable], saved)
-            return
-        older = [each for each in found[: paths.index(event.path) + 1] if each.resumable]
-        newest_of_step = {
-            (each.step, each.revision): each for each in older if each.path not in self._damaged
-        }
-        kept = list(newest_of_step.values())[-self.keep :]
+        found = self._taken.checkpoints()
+        saved = next((each for each in found if each.path == event.path), None)
+        if saved is not None and saved.resumable:
+            self._prune_before(saved, found)
+        elif saved is not None and self._best_score is not None:
+            self._prune_best(saved, self._best_score)
+
+    def _prune_before(self, saved: Checkpoint, found: list[Checkpoint]) -> None:
+        older = [each for each in found[: found.index(saved) + 1] if _is_ours(each, resumable=True)]
+        # The others were passed over as damaged, or are another run's.
+        ancestors = filter(self._taken.is_ancestor, older)
+        kept = list({(each.step, each.revision): each for each in ancestors}.values())[-self.keep :]
         for each in older:
             if each not in kept:
-                each.delete()
+                self._taken.discard(each)
 
-    def _list(self) -> list[Checkpoint]:
-        return [each for each in list_checkpoints(self.folder) if not each.is_set_aside]
-
-    def _set_aside_the_later(self, event: RunStarted) -> None:
-        """A run that was resumed from this folder passed over whole checkpoints only if told to."""
-        found = [] if event.resumed_from is None else list_checkpoints(self.folder)
-        paths = [_resolved(each.path) for each in found]
-        if event.resumed_from is None or (own := _resolved(event.resumed_from)) not in paths:
-            return
-        place = paths.index(own)
-        later = [each for each in found[place + 1 :] if not each.is_set_aside]
-        found[place].set_aside(False)
-        if any(each.resumable and _is_intact(each) for each in later):
-            for each in later:
-                each.set_aside()
-
-    def _prune_best(self, scored: list[Checkpoint], saved: Checkpoint) -> None:
-        """Delete the best-weights checkpoints that scored no better than `saved`.
+    def _prune_best(self, saved: Checkpoint, best: BestScore) -> None:
+        """Leave `saved` as the folder's best. What this run may not delete, it sets aside.
 
         Steps are not compared, since after a resume a better score may come from an earlier step.
         """
-        if (best := self._best_score) is not None and best.metric in saved.metrics:
-            for each in scored:
-                margin = saved.metrics[best.metric] - each.metrics.get(best.metric, math.nan)
-                if each.path != saved.path and best.sign * margin >= 0:
-                    each.delete()
+        for each in self._scored(best.metric) if best.metric in saved.metrics else ():
+            margin = saved.metrics[best.metric] - each.metrics[best.metric]
+            is_beaten = best.sign * margin >= 0 or not self._taken.is_related(each)
+            if each != saved and is_beaten and not self._taken.discard(each):
+                each.set_aside()
+
+    def _scored(self, metric: str) -> list[Checkpoint]:
+        found = self._taken.checkpoints()
+        return [
+            each for each in found if _is_ours(each, resumable=False) and metric in each.metrics
+        ]
 
 
-def _resolved(path: Any) -> object:
-    return path.parent.resolve() / path.name
+def _is_ours(checkpoint: Checkpoint, resumable: bool) -> bool:
+    """Whether it is of that kind, and is not known to have been saved by hand."""
+    return checkpoint.resumable == resumable and (checkpoint.by_checkpointer or not checkpoint.run)
 
 
 def _is_intact(checkpoint: Checkpoint) -> bool:

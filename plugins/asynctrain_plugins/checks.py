@@ -3,7 +3,11 @@
 import json
 from collections.abc import Mapping
 from numbers import Integral
+from os import PathLike
+from pathlib import Path
 from typing import Any
+
+from asynctrain import locate
 
 
 def check_count(name: str, value: int, example: int, least: int = 1) -> int:
@@ -36,3 +40,9 @@ def check_json(name: str, value: Mapping[str, Any] | None) -> Mapping[str, Any] 
     if size > 100_000:
         raise ValueError(f"{name} is {size:,} bytes of JSON, and 100,000 is the most")
     return value
+
+
+def check_local(name: str, value: str | PathLike[str]) -> Path:
+    if not isinstance(place := locate(value), Path):
+        raise ValueError(f"{name} must be on a disk, and not on a store; got {place}")
+    return place

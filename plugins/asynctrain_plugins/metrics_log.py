@@ -7,12 +7,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from operator import attrgetter
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from asynctrain import Context, EpochEnded, Plugin, PostUpdate, Recorded, ValidationEnded, observer
 
-from .checks import check_count
+from .checks import check_count, check_local
 from .scalars import WithScalars
 
 _TAIL = 256
@@ -36,7 +35,7 @@ class MetricsLog(Plugin):
     _file: BinaryIO
 
     def __init__(self, path: str | os.PathLike[str], *, every: int = 1) -> None:
-        self.path = Path(path).absolute()
+        self.path = check_local("path", path)
         self.every = check_count("every", every, 10)
         self._size, self._tail = 0, b""
 

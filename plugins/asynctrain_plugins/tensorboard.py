@@ -15,6 +15,7 @@ from asynctrain import (
     Recorded,
     RunStarted,
     ValidationEnded,
+    locate,
     observer,
 )
 
@@ -30,7 +31,7 @@ class TensorBoard(Plugin):
     checkpoint. Without the `tensorboard` package, the run fails with an ImportError.
 
     Args:
-        folder: Where to write the event files.
+        folder: Where to write the event files: a path, or a URL that TensorBoard can write to.
         every: Log only every Nth update. Epochs and validations are always logged.
 
     Raises:
@@ -40,7 +41,10 @@ class TensorBoard(Plugin):
     first_rank_only = True
 
     def __init__(self, folder: str | PathLike[str], *, every: int = 1) -> None:
-        self.folder = Path(folder).absolute()
+        self.folder = locate(folder)
+        # TensorBoard reads a URL itself, and so needs the whole of it.
+        is_a_url = isinstance(folder, str) and not isinstance(self.folder, Path)
+        self._target = str(folder if is_a_url else self.folder)
         self.every = check_count("every", every, 10)
         self._writer: Any = None
 
@@ -82,4 +86,4 @@ class TensorBoard(Plugin):
                 "the TensorBoard plugin needs `pip install tensorboard`, or "
                 "the extra asynctrain[tensorboard]"
             ) from error
-        self._writer = SummaryWriter(str(self.folder), max_queue=1000, flush_secs=5)
+        self._writer = SummaryWriter(self._target, max_queue=1000, flush_secs=5)

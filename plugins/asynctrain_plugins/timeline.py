@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 from typing import Any, TextIO
 
 from asynctrain import Context, Plugin, Span, observer
+
+from .checks import check_local
 
 
 class Timeline(Plugin):
@@ -22,7 +23,7 @@ class Timeline(Plugin):
     _file: TextIO
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
+        self.path = check_local("path", path)
         self._tracks: dict[str, int] = {}
         self._origin = 0.0
 

@@ -275,8 +275,8 @@ async def test_a_damaged_checkpoint_does_not_count_among_those_kept(tmp_path):
 
 async def test_a_newer_format_is_refused_even_in_a_folder(tmp_path):
     await fit(Checkpointer(tmp_path), steps=6)
-    edit_manifest(version=4)(tmp_path / step(6))
-    with pytest.raises(CheckpointError, match=r"format version 4.*upgrade"):
+    edit_manifest(version=5)(tmp_path / step(6))
+    with pytest.raises(CheckpointError, match=r"format version 5.*upgrade"):
         await fit(resume_from=tmp_path)
 
 

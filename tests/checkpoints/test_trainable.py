@@ -1,7 +1,9 @@
 """Checkpoints without the frozen base, and what a base costs in a run."""
 
 import asyncio
+import copy
 
+import numpy as np
 import pytest
 import torch
 from helpers import assert_same, checkpoints_in, forever, stop_at, stream
@@ -10,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import GPT2Config, GPT2LMHeadModel
+from transformers.utils.logging import disable_progress_bar
 
 from asynctrain import (
     CheckpointError,
@@ -24,7 +27,7 @@ from asynctrain import (
 from asynctrain.cli.inspection import main as inspect
 from asynctrain.models import base
 from asynctrain.runtime.torch_compat import address_of
-from asynctrain.testing import tiny_data, tiny_recipe
+from asynctrain.testing import Gate, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging
 
 DATA, WIDE = tiny_data(6), 2**14
@@ -89,8 +92,8 @@ async def test_a_frozen_tensor_that_has_changed_is_saved(change, step, tmp_path)
 
 @pytest.mark.parametrize("weights", ["all", "trainable"])
 async def test_the_base_is_held_once_and_not_read_again(weights, tmp_path, monkeypatch):
-    reads, places, checksum = [], set(), base.checksum
-    monkeypatch.setattr(base, "checksum", lambda t: reads.append(t.ndim) or checksum(t))
+    reads, places, hash_tensor = [], set(), base.hash_tensor
+    monkeypatch.setattr(base, "hash_tensor", lambda t: reads.append(t.ndim) or hash_tensor(t))
     note = hook(TrainerEnded)(lambda event, ctx: places.add(address_of(ctx.model[0].weight)))
     for epochs in (2, 4):
         reads.clear(), places.clear()
@@ -163,6 +166,160 @@ async def test_a_new_head_is_saved_and_a_wrapped_base_is_not(tmp_path):
     assert_same(model, result.model)
 
 
-def test_the_checksum_tells_one_permutation_from_another():
-    eye = torch.eye(1024)
-    assert base.checksum(eye) != base.checksum(eye.view(2, 512, 1024).flip(1).view(1024, 1024))
+def test_the_hash_tells_what_sums_of_bits_do_not():
+    outer, inner = [1.0, 0, 0, 1], [0.0, 1, 1, 0]
+    one, other = (torch.tensor(rows).repeat(32, 256) for rows in ([outer, inner], [inner, outer]))
+    hashes = map(base.hash_tensor, (one, other, one.view(-1), one.view(torch.int32)))
+    assert len(set(hashes)) == 4
+    assert base.hash_tensor(one.T.contiguous().T) == base.hash_tensor(one)
+
+
+@pytest.fixture(autouse=True)
+def _no_progress_bars():
+    """transformers would leave tqdm's thread behind."""
+    disable_progress_bar()
+
+
+def two_layers():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+
+
+async def saved_names(model, folder, **options):
+    saver = Checkpointer(folder, weights="trainable")
+    result = await Orchestrator(tiny_recipe(model=model), plugins=[saver], **options).fit(DATA)
+    return await names_in((await checkpoints_in(folder))[-1].path), result.model
+
+
+def in_a_new_module(trained):
+    model = two_layers()
+    model[0].weight, model[0].bias = trained[0].weight, trained[0].bias
+    return model
+
+
+@pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, in_a_new_module])
+@pytest.mark.parametrize("is_a_factory", [False, True])
+async def test_what_an_earlier_run_trained_is_saved_once_it_is_frozen(
+    orchestrate, isolation, then, is_a_factory, tmp_path
+):
+    first = two_layers if is_a_factory else two_layers()
+    model = then((await orchestrate(tiny_recipe(model=first)).fit(DATA)).model)
+    model[0].requires_grad_(False)
+    _, trained = await saved_names(model, tmp_path, isolation=isolation)
+    await asyncio.to_thread(load_checkpoint, tmp_path, fresh := two_layers())
+    assert_same(fresh, trained)
+
+
+async def test_only_what_an_earlier_run_changed_of_a_base_is_saved(orchestrate, tmp_path):
+    nudge = hook(PreUpdate)(lambda event, ctx: ctx.model[0].bias.data.add_(1))
+    await orchestrate(tiny_recipe(model=(model := adapted())), plugins=[nudge]).fit(DATA)
+    assert (await saved_names(model, tmp_path))[0] == {"0.bias", "2.weight", "2.bias"}
+
+
+def loaded(layer):
+    layer.load_state_dict({"weight": torch.ones(8, 4), "bias": torch.ones(8)})
+
+
+def seeded(layer):
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    nn.init.trunc_normal_(layer.weight)
+
+
+def computed(layer):
+    loaded(layer)
+    layer.weight.data = (torch.linalg.qr(torch.randn(8, 4)).Q / 3).double().float()
+
+
+def partly_loaded(layer):
+    layer.weight.data[:4].fill_(1), layer.bias.data.zero_()
+
+
+def assigned(layer):
+    loaded(layer)
+    layer.weight.data[0] = torch.rand(4)
+
+
+def from_numpy(layer):
+    layer.weight.data = torch.from_numpy(np.random.rand(8, 4)).float()
+
+
+def through_numpy(layer):
+    layer.weight.data = torch.tensor(layer.weight.detach().numpy())
+
+
+def reseeded(layer):
+    torch.seed()
+    layer.reset_parameters()
+
+
+@pytest.mark.parametrize(
+    ("fill", "seed", "random"),
+    [
+        (id, None, {"weight", "bias"}),
+        (id, 0, set()),
+        (loaded, None, set()),
+        (seeded, None, set()),
+        (reseeded, None, {"weight", "bias"}),
+        (computed, None, {"weight"}),
+        (partly_loaded, None, {"weight"}),
+        (assigned, None, {"weight"}),
+        (through_numpy, None, {"weight", "bias"}),
+        (from_numpy, 0, {"weight", "bias"}),
+    ],
+)
+async def test_a_base_is_saved_just_where_it_is_random(fill, seed, random, tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        fill(model[0].requires_grad_(False))
+        return model
+
+    names, trained = await saved_names(build, tmp_path, seed=seed)
+    assert names == {"2.weight", "2.bias", *(f"0.{name}" for name in random)}
+    again = Orchestrator(tiny_recipe(model=build), seed=seed)
+    assert_same((await again.fit(DATA, resume_from=tmp_path)).model, trained)
+
+
+async def test_a_pretrained_base_is_left_out_of_a_run_without_a_seed(tmp_path):
+    def pretrain():
+        config = GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
+        GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+
+    def build():
+        adapter = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+        return get_peft_model(GPT2LMHeadModel.from_pretrained(tmp_path / "base"), adapter)
+
+    await asyncio.to_thread(pretrain)
+    recipe = tiny_recipe(model=build, loss=lambda model, ids: model(ids, labels=ids).loss)
+    for epochs in (1, 2):
+        plugins = [Checkpointer(tmp_path / "run", weights="trainable")]
+        fit = Orchestrator(recipe, plugins=plugins).fit
+        await fit([torch.arange(8)[None]], epochs=epochs, resume_from=tmp_path / "run")
+    names = await names_in(tmp_path / "run/step-00000002")
+    assert len(names) == 2 and all("lora_" in name for name in names)
+
+
+@pytest.mark.parametrize("weights", ["all", "trainable"])
+async def test_a_resume_does_not_write_to_a_base_that_is_right_already(weights, tmp_path):
+    model = two_layers()
+    shared = model[0].requires_grad_(False).weight
+    pending = (torch.ones(4, requires_grad=True) @ shared.T).sum()  # Another run's, in mid-update.
+    for epochs in (1, 2):
+        saving = Orchestrator(
+            tiny_recipe(model=model), plugins=[Checkpointer(tmp_path, weights=weights)]
+        )
+        await saving.fit(DATA, epochs=epochs, resume_from=tmp_path)
+    await asyncio.to_thread(load_checkpoint, tmp_path, model)
+    pending.backward()
+    assert shared._version == two_layers()[0].weight._version
+
+
+async def test_following_a_factorys_draws_does_not_wait_for_another_runs_pass():
+    with Gate() as gate:
+        held = tiny_recipe(loss=lambda model, batch: gate.hold() or model(batch[0]).sum())
+        seeded_run = asyncio.create_task(Orchestrator(held, seed=0).fit(DATA))
+        await gate.reached()
+        async with Orchestrator(tiny_recipe()).open_run(DATA, paused=True) as run:
+            assert run.step == 0
+    await seeded_run

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import itertools
 import math
 import threading
+import time
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import Future
 from datetime import timedelta
 
@@ -27,6 +29,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 from asynctrain import (
+    CheckpointDue,
     CheckpointSaved,
     GradientsReady,
     Inbox,
@@ -42,6 +45,7 @@ from asynctrain import (
     hook,
     load_checkpoint,
 )
+from asynctrain.engine import alarms
 from asynctrain.testing import Fail, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging
 
@@ -353,3 +357,58 @@ async def test_what_the_others_learn_while_replica_0_stays_at_its_step_is_saved(
     again = Orchestrator(tally_recipe(), replicas=2, plugins=[server(staleness=None)])
     resumed = await again.fit(empty, resume_from=tmp_path)
     assert counted(resumed.model) == [0, 1]
+
+
+async def test_a_run_that_is_never_idle_saves_for_its_tickets_and_they_share(orchestrate, tmp_path):
+    async def traffic():
+        while True:
+            ahead.append(inbox.put_nowait(1))
+            await ahead.popleft().trained()
+
+    inbox, saves = Inbox(batch_size=1), Recorder(CheckpointSaved)
+    slowly = hook(StepEnded)(lambda event, ctx: time.sleep(0.002))
+    plugins = [Checkpointer(tmp_path, every=10**9), slowly, saves]
+    async with orchestrate(tally_recipe(), plugins=plugins).open_run(inbox):
+        ahead = deque(inbox.put_nowait(1) for _ in range(50))
+        sending = asyncio.create_task(traffic())
+        await (await inbox.put(0)).saved()
+        waiting = [asyncio.create_task((await inbox.put(2)).saved()) for _ in range(20)]
+        paths = set(await asyncio.gather(*waiting))
+        sending.cancel()
+        await asyncio.to_thread(load_checkpoint, max(paths), model := tally_recipe().model())
+    assert len(paths) < 10 and model.weight[0, 2] == -20
+
+
+@pytest.mark.parametrize("source", ["inbox", "generator", "list", "every"])
+async def test_a_source_without_a_length_is_saved_by_the_clock(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(alarms, "_BY_THE_CLOCK", 0.001)
+    (inbox := Inbox(max_wait=0)).put_nowait(0)
+    batches = {
+        "generator": itertools.repeat(torch.tensor([0])),
+        "list": [torch.tensor([0])] * 10**6,
+    }
+    saver = Checkpointer(tmp_path, every=10**9 if source == "every" else None)
+    plugins = [saver, seen := Recorder(CheckpointDue, CheckpointSaved)]
+    async with Orchestrator(tally_recipe(), plugins=plugins).open_run(
+        batches.get(source, inbox)
+    ) as run:
+        if source == "list":
+            await run.wait_for_step(200)
+        else:
+            await seen.wait_for(CheckpointDue if source == "every" else CheckpointSaved)
+        run.stop()
+    reasons = {event.reason for event in seen.of(CheckpointDue)}
+    assert reasons == (set() if source == "list" else {"clock"})
+    assert len(seen.of(CheckpointSaved)) == 1 or source == "generator"
+
+
+def test_a_job_on_a_stream_is_saved_by_the_clock(children, tmp_path):
+    async def rank(me):
+        alarms._BY_THE_CLOCK = 0.001
+        plugins = [GradientAveraging(), Checkpointer(tmp_path)]
+        job = Orchestrator(scalar_recipe(), distributed=True, plugins=plugins)
+        async with job.open_run(itertools.repeat(torch.ones(1))) as run:
+            await (run.wait() if me.rank else anext(run.events(CheckpointSaved)))
+            return run.state
+
+    assert children.job(rank) == ["running", "stopped"]

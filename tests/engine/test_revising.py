@@ -1,6 +1,7 @@
 """run.edit and run.restore, and saving and scoring by the clock."""
 
 import asyncio
+from concurrent.futures import Future
 from datetime import timedelta
 
 import pytest
@@ -10,12 +11,15 @@ from helpers import (
     assert_same,
     at_the_end,
     checkpoints_in,
+    counted,
     forever,
     messages,
     notes,
     scalar_recipe,
     server,
     stream,
+    tallies,
+    tally_recipe,
     values,
 )
 from torch import nn
@@ -25,11 +29,13 @@ from torch.optim.lr_scheduler import StepLR
 from asynctrain import (
     CheckpointError,
     CheckpointSaved,
+    Inbox,
     Orchestrator,
     Plugin,
     PostUpdate,
     StateError,
     StepEnded,
+    TrainerStarted,
     Validation,
     ValidationEnded,
     hook,
@@ -387,3 +393,49 @@ async def test_a_restore_leaves_the_checkpoint_that_it_undoes(tmp_path):
         await run.restore((await anext(saves)).path)
     found = await checkpoints_in(tmp_path)
     assert [(each.step, each.revision) for each in found] == [(1, 0), (2, 0), (2, 1)]
+
+
+@pytest.mark.parametrize("sync", [lambda: ParameterAveraging(every=9), lambda: server(9)])
+async def test_a_restore_gives_back_what_every_replica_had_learned(orchestrate, sync, tmp_path):
+    async def train(is_restored):
+        feed = Feed()
+        orchestrator = orchestrate(tally_recipe(), replicas=2, plugins=[sync()])
+        async with orchestrator.open_run(aiter(feed)) as run:
+            await feed.train(run, [torch.tensor([0, 1, 2]), torch.tensor([3])], steps=1)
+            if is_restored:
+                path = await run.save(tmp_path)
+                await feed.train(run, tallies(8, 9), steps=1)
+                await run.restore(path)
+            return (await feed.finish(run, tallies(4, 5))).model
+
+    restored = await train(is_restored=True)
+    assert counted(restored) == [0, 1, 2, 3, 4, 5]
+    assert_same(restored, await train(is_restored=False))
+
+
+async def test_a_restore_takes_a_stale_server_back_with_all_that_was_pushed(tmp_path):
+    stay_behind = hook(TrainerStarted, replica=0)(lambda event, ctx: ctx.park_until(Future()))
+    inbox, plugins = (
+        Inbox(max_wait=0),
+        [server(staleness=None), Checkpointer(tmp_path), stay_behind],
+    )
+    async with Orchestrator(tally_recipe(), replicas=2, plugins=plugins).open_run(inbox) as run:
+        path = await inbox.put_nowait(0).saved()
+        await inbox.put_nowait(1).trained()
+        await run.restore(path)
+        inbox.close()
+        assert (await run.wait()).model.weight[0, :2].tolist() == [-1, 0]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_other_replicas_are_restored_to_the_mean(replicas, tmp_path):
+    saving = Orchestrator(scalar_recipe(), replicas=2, plugins=[ParameterAveraging(every=9)])
+    async with saving.open_run(stream(values(2, 6), forever)) as run:
+        await run.wait_for_step(1)
+        path, ends = await run.save(tmp_path), {}
+    plugins = [GradientAveraging(), at_the_end(ends)]
+    async with Orchestrator(scalar_recipe(), replicas=replicas, plugins=plugins).open_run(
+        values(0, 0), paused=True
+    ) as run:
+        await run.restore(path)
+    assert [end[1]["w"] for end in ends.values()] == [-4] * replicas

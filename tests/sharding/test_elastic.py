@@ -14,7 +14,7 @@ from helpers import ROOT, assert_same, messages, names_in, stop_at, tally_recipe
 from nets import SYNCS, Net, final, job, recipe, rows, sharding, trained
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchmetrics import SumMetric
 
 from asynctrain import (
@@ -163,7 +163,8 @@ def arrays(batch_size):
     [
         (lambda: loader(2), lambda: loader(4), 0, "stays as it was"),
         (lambda: arrays(2), lambda: arrays(4), 0, "stays as it was"),
-        (lambda: arrays(2), lambda: arrays(5), 2, "repeats 2 rows"),
+        (lambda: arrays(2), lambda: arrays(5), 0, "5 rows in place of 4"),
+        (lambda: loader(2), lambda: loader(5, is_dealt=False), 0, "5 rows in place of 4"),
         (lambda: loader(2, is_dealt=False), lambda: loader(4), 12, "same kind of sampler"),
     ],
 )
@@ -174,6 +175,23 @@ def test_another_batch_size_or_sampler_loses_no_row(
     *_, after, warned = leg(children, 1, "whole", then, tmp_path, None)
     assert set(before + after) == set(range(40)) and len(before + after) == 40 + repeated
     assert any(said in text for text in warned[0])
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_loader_trains_each_row_once_through_several_numbers_of_processes(
+    children, tmp_path, workers
+):
+    def source():
+        rank, size = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE"))
+        data = TensorDataset(X[:42], Y[:42])
+        sampler = DistributedSampler(data, size, rank) if size > 1 else None
+        options = {"num_workers": workers, "persistent_workers": bool(workers)}
+        return DataLoader(data, 1 + size, sampler=sampler, shuffle=size == 1, **options)
+
+    seen = []
+    for size, stop in [(1, 3), (2, 4), (2, 5), (3, None)]:  # One resume keeps the number.
+        seen += leg(children, size, "whole", source, tmp_path, stop)[2]
+    assert sorted(seen) == list(range(42))
 
 
 def test_a_sources_state_is_not_dropped_in_silence_between_epochs(children, tmp_path):

@@ -31,7 +31,7 @@ class Ticket:
     async def saved(self) -> Location:
         """Wait until a resumable checkpoint with its update is on disk, and return its path.
 
-        This is the moment to acknowledge a message. If the run falls idle meanwhile, it saves.
+        This is the moment to acknowledge a message. The run saves for it, busy or idle.
 
         Raises:
             StateError: If the run has no `Checkpointer`, or ended or was restored before it saved.

@@ -91,8 +91,9 @@ class Ledger:
         if self.can_save is False:
             raise StateError(_NO_CHECKPOINTER)
         _, period = await outcome.wait()
-        period.is_wanted = True
-        self.wake()
+        if not period.is_wanted:
+            period.is_wanted = True
+            self.wake()
         return await period.path.wait()
 
     # What a run calls.
@@ -120,14 +121,22 @@ class Ledger:
         self._taken.update((sample.number, sample) for sample in taken)
         return [taken[start : start + size] for start in range(0, len(taken), size)]
 
-    async def until_a_save_is_wanted(self) -> None:
-        """That is when the run is paused or has nothing to train, and someone waits for `saved`."""
+    async def until_a_save_is_wanted(self, if_idle: float, if_busy: float) -> None:
+        """That is when someone waits for `saved`, and so many seconds have passed."""
 
         def is_idle() -> bool:
             return self._is_paused or (not self._taken and len(self._waiting) < self._least)
 
-        await self.until(lambda: self._period.is_wanted and is_idle())
-        self._period.is_wanted = False
+        due = time.monotonic() + if_busy
+        await asyncio.sleep(if_idle)
+        while True:
+            await self.until(lambda: self._period.is_wanted)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(due - time.monotonic()):
+                    await self.until(is_idle)
+            if self._period.is_wanted:  # A save that was due anyway may have come meanwhile.
+                self._period.is_wanted = False
+                return
 
     def on_ready(self, can_save: bool) -> None:
         self.can_save = can_save

@@ -81,8 +81,8 @@ class InboxSource(Source):
     def tell(self, news: str, *args: Any) -> None:
         self.line.tell(news, *args)
 
-    async def until_a_save_is_wanted(self) -> None:
-        await self.line.ask("until_a_save_is_wanted")
+    async def until_a_save_is_wanted(self, if_idle: float, if_busy: float) -> None:
+        await self.line.ask("until_a_save_is_wanted", if_idle, if_busy)
 
 
 class _Rounds(Pass):

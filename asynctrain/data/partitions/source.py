@@ -47,7 +47,7 @@ class PartitionSource(Source):
     def after_a_resize(self, places: list[Bookmark], rank: int, size: int) -> Bookmark | str:
         states = [place.state for place in places if place.state]
         if not all("trained" in state for state in states):
-            return "its checkpoint is of an older format, which does not say which rows are done"
+            return "its checkpoint does not say which rows are done"
         done = trained.merge([state["trained"] for state in states])
         return replace(dealt_anew(places, rank, size), state={"before": done, "trained": done})
 

@@ -33,12 +33,10 @@ class Averaging(Plugin):
 
     @hook(Revised)
     def follow(self, event: Revised, ctx: Context) -> None:
-        """An edit may have changed shapes, and a restore has undone what was yet to be averaged."""
+        """An edit may have changed shapes."""
         for key in [key for key in ctx.state if key.startswith("layout")]:
             del ctx.state[key]
             self._reducers.pop((ctx.replica, key), None)
-        if event.restored:
-            ctx.state.pop("weight", None)
 
     def _reducer(
         self, ctx: Context, purpose: str | None = None, kind: type[Reducer] = Reducer

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asynctrain import Context, NonFiniteError, PostUpdate, TrainerEnded, hook
+from asynctrain import Context, NonFiniteError, PostUpdate, Revised, TrainerEnded, hook
 
 from ..checks import check_count
 from ..tensors import ModelTensors, all_finite, can_average, weight_behind
@@ -40,6 +40,16 @@ class ParameterAveraging(Averaging):
         if not isinstance(optimizer_state, bool):
             raise TypeError(f"optimizer_state must be True or False; got {optimizer_state!r}")
         self.optimizer_state = optimizer_state
+        self._restored: dict[int, float] = {}
+
+    def restore(self, state: dict[str, Any], replica_states: list[dict[str, Any]]) -> None:
+        self._restored = {n: own.get("weight", 0.0) for n, own in enumerate(replica_states)}
+
+    @hook(Revised)
+    def count_again(self, event: Revised, ctx: Context) -> None:
+        """Each replica counts by what it had learned in the checkpoint, and not averaged yet."""
+        if event.restored:
+            ctx.state["weight"] = self._restored.pop(ctx.replica, 0.0)
 
     @hook(PostUpdate)
     def count(self, event: PostUpdate, ctx: Context) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from asynctrain import Context, GradientsReady, ShardPlan, hook
+from asynctrain import Context, GradientsReady, ShardPlan, hook, locate
 
 from .base import Averaging
 from .reducer import broadcast_counters, split_buffers
@@ -43,6 +43,8 @@ class Sharding(Averaging):
                 "initialize must be a function of the model, or the path of a checkpoint; got "
                 f"{type(initialize).__name__}"
             )
+        if isinstance(initialize, str | PathLike):
+            initialize = locate(initialize)
         self.shard_plan = ShardPlan(is_block=_as_a_test(blocks), initialize=initialize)
 
     @hook(GradientsReady)

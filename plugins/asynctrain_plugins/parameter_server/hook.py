@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 from asynctrain import (
     Context,
@@ -69,6 +69,7 @@ class ParameterServerHook(Plugin):
         self._run = ""
         self._clients: dict[int, SyncClient] = {}
         self._models: dict[int, ModelTensors] = {}
+        self._restored: tuple[dict[str, Any], list[dict[str, Any]]] = ({}, [])
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
@@ -105,6 +106,9 @@ class ParameterServerHook(Plugin):
         if state and isinstance(self.server, ParameterServer):
             self.server.load_state_dict(state)
 
+    def restore(self, state: dict[str, Any], replica_states: list[dict[str, Any]]) -> None:
+        self._restored = (state, replica_states)
+
     @hook(TrainerStarted)
     def join(self, event: TrainerStarted | Revised, ctx: Context) -> None:
         session: Session
@@ -120,23 +124,32 @@ class ParameterServerHook(Plugin):
         client = SyncClient(ctx, replica, session, in_lockstep=self.sync == "lockstep")
         self._clients[ctx.replica] = client
         request = replica.join_request(self._run, is_fresh=event.step == 0)
-        if isinstance(event, Revised) and ctx.replica == 0 and isinstance(session, ServerSession):
+        is_reset = isinstance(event, Revised) and ctx.replica == 0 and not replica.is_resumed
+        if is_reset and isinstance(session, ServerSession):
             session.reset_the_server(request, replica.initial())
         client.join(request)
 
     @hook(Revised, every=lambda self: 1 if isinstance(self.server, ParameterServer) else None)
     def start_again(self, event: Revised, ctx: Context) -> None:
-        """Give the server the new weights. Pushed as progress, they would be scaled or undone."""
+        """Give the server the new weights. Pushed as progress, they would be scaled or undone.
+
+        After a restore, it and the replicas go on as they would from a resume, if they can.
+        """
+        saved, replica_states = self._restored
         if ctx.replica == 0 and (event.restored or event.changed):
-            _merge_into_the_first([self._models[each] for each in range(ctx.replicas)])
             clients, self._clients = list(self._clients.values()), {}
             for client in clients:
                 client.is_closed = True
                 client.wait_until_pushed()
             _leave(clients)
+            if not (saved and cast(ParameterServer, self.server)._go_back_to(saved)):
+                replica_states.clear()
+                _merge_into_the_first([self._models[each] for each in range(ctx.replicas)])
+            saved.clear()
         if ctx.replica not in self._clients:
             for key in ctx.state.keys() - {"frozen"}:
                 del ctx.state[key]
+            ctx.state.update((replica_states.pop(0) if replica_states else {}) | ctx.state)
             self.join(event, ctx)
 
     @hook(PreUpdate)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import asdict
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from ..checks import check_count, check_seconds
+from ..checks import check_count, check_local, check_seconds
 from ..compression import Compression, check_compression
 from ..remote.handshake import find_token
 from ..remote.service import ServeOptions, Service
@@ -126,12 +126,22 @@ class ParameterServer:
             port=port,
             token=find_token(token),
             timeout=check_seconds("timeout", timeout),
-            checkpoint=None if checkpoint is None else Path(checkpoint).absolute(),
+            checkpoint=None if checkpoint is None else check_local("checkpoint", checkpoint),
             save_every=check_seconds("save_every", save_every),
             max_bytes=check_count("max_bytes", max_bytes, MAX_BYTES),
             compressions=[check_compression(each) for each in compressions],
         )
         return Service(self._state, options).running()
+
+    def _go_back_to(self, saved: dict[str, Any]) -> bool:
+        """Take a checkpoint's weights and optimizer, unless it has workers. Its counts go on."""
+        with self._state.condition:
+            if self._state.sessions:
+                return False
+            counts = {"stats": asdict(self.stats), "schedule_step": self._state.schedule_step}
+            self._state.load_state_dict(saved | counts)
+            self._state.add_stats(version=1)
+        return True
 
     def _connect(self, compression: Compression | None) -> ServerSession:
         return ServerSession(self._state, compression)

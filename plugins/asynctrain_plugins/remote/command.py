@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import structlog
@@ -33,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--outer", choices=["sgd", "nesterov", "adam"], help="an outer optimizer")
     add("--outer-lr", type=float, metavar="LR", help="0.7, or for adam 0.001")
     add("--outer-momentum", type=float, metavar="M", help="0.9, or for sgd 0")
-    add("--checkpoint", type=Path, metavar="FOLDER", help="where to save, and to resume from")
+    add("--checkpoint", metavar="FOLDER", help="where to save, and to resume from")
     add("--save-every", type=float, default=60, metavar="SECONDS", help="and at the end (60)")
     add("--timeout", type=float, default=30, metavar="SECONDS", help="for a silent worker (30)")
     add("--max-bytes", type=int, default=MAX_BYTES, metavar="N", help="of a message (4 GiB)")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..checks import check_local
 from .sending import Point, SendingTracker, Session
 
 
@@ -36,6 +37,8 @@ class WandB(SendingTracker):
         **options: Any,
     ) -> None:
         super().__init__(every, settings, timeout)
+        if options.get("dir") is not None:
+            options["dir"] = check_local("dir", options["dir"])
         self.project, self._options = project, options
         self.run_id: str | None = None
         """W&B's id for the run, once it has been started."""

@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
-
-from ..callables import signature
 
 _NO_SETTINGS = {"params", "param_names", "base_lrs", "last_epoch", "_last_lr", "_step_count"}
 
@@ -20,17 +17,6 @@ def read_settings(groups: list[dict[str, Any]], scheduler: dict[str, Any]) -> di
             options["lr"] = options.pop("initial_lr")
         settings |= {f"{name} of group {index}": text for name, text in _flatten(options)}
     return settings | {f"the scheduler's {name}": text for name, text in _flatten(scheduler)}
-
-
-def infer_settings(state: dict[str, Any], scheduler: LRScheduler | None) -> dict[str, str]:
-    """Those that can still be told from a checkpoint of version 1, which did not keep them."""
-    arguments = signature(type(scheduler)).parameters if scheduler else {}
-    cycled = ("momentum", "betas") if "cycle_momentum" in arguments else ()
-    groups = [
-        {name: value for name, value in group.items() if name not in cycled}
-        for group in state["optimizer"].get("param_groups", ())
-    ]
-    return read_settings(groups, {k: v for k, v in state["scheduler"].items() if k in arguments})
 
 
 def override_warning(saved: dict[str, str], own: dict[str, str]) -> str | None:

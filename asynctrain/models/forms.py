@@ -1,0 +1,120 @@
+"""What a run may change about a model's tensors besides their values, and making that again.
+
+That is a tensor's dtype, a buffer's shape and whether it is there, and `torch.nn.utils.prune`.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
+
+from ..runtime.torch_compat import persistent_buffers
+from .members import plain_name
+from .sharded import is_sharded
+
+CHANGED = "__asynctrain_changed_forms__"
+"""Saved weights have under this name, for each tensor that has changed, whether it is a buffer."""
+
+
+class Forms:
+    """Only changes are saved, so that a checkpoint of another model is still refused."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._built = _read(model)
+
+    def changes(self, model: nn.Module) -> dict[str, dict[str, bool]]:
+        """What to add to the weights of the model, or of a copy of it."""
+        now = _read(model)
+        forms = (self._built | now).items()
+        changed = {name: form[0] for name, form in forms if now.get(name) != self._built.get(name)}
+        return {CHANGED: changed} if changed else {}
+
+
+def every_form(model: nn.Module) -> dict[str, dict[str, bool]]:
+    """Like `Forms.changes`, for weights that are sure to be for the model that will load them."""
+    return {CHANGED: {name: form[0] for name, form in _read(model).items()}}
+
+
+def take_the_forms(
+    model: nn.Module, weights: Mapping[str, Any], undo: ExitStack, dtypes: bool = True
+) -> None:
+    """Change `model` as the run that saved `weights` did. Closing `undo` takes that back."""
+    saved = {plain_name(name): value for name, value in weights.items()}
+    changed: dict[str, bool] = saved.pop(CHANGED, {})
+    modules = {plain_name(name): each for name, each in model.named_modules(remove_duplicate=False)}
+    own = _read(model)
+    for name in dict.fromkeys([*changed, *saved, *own]):
+        path, _, attribute = name.rpartition(".")
+        if (module := modules.get(path)) is None:
+            continue
+        whole_name = name.removesuffix("_orig")
+        if whole_name != name and (name in saved) != (name in own):
+            _follow_the_pruning(module, attribute.removesuffix("_orig"), whole_name, saved, undo)
+        if name in changed:
+            _take_the_form(module, attribute, saved.get(name), changed[name], dtypes, undo)
+
+
+def apply_the_masks(model: nn.Module) -> None:
+    """A pruned weight is computed before each forward pass, and would be stale until the next."""
+    for module in model.modules():
+        for name in [name for name in vars(module) if _is_pruned(module, name)]:
+            original = getattr(module, f"{name}_orig")
+            setattr(module, name, getattr(module, f"{name}_mask").to(original.dtype) * original)
+
+
+def _follow_the_pruning(
+    module: nn.Module, attribute: str, name: str, saved: Mapping[str, Any], undo: ExitStack
+) -> None:
+    if f"{name}_mask" in saved and isinstance(getattr(module, attribute, None), nn.Parameter):
+        prune.identity(module, attribute)
+        undo.callback(prune.remove, module, attribute)
+    elif name in saved and _is_pruned(module, attribute):
+        mask = getattr(module, f"{attribute}_mask")
+        setattr(module, f"{attribute}_mask", torch.ones_like(mask))  # Or it would be applied.
+        prune.remove(module, attribute)
+        undo.callback(prune.custom_from_mask, module, attribute, mask)
+
+
+def _take_the_form(
+    module: nn.Module, name: str, saved: Any, is_a_buffer: bool, dtypes: bool, undo: ExitStack
+) -> None:
+    own: Any = getattr(module, name, None)
+    if is_sharded(own) or is_lazy(own) or not isinstance(saved, Tensor | None):
+        return
+    if isinstance(own, nn.Parameter):
+        if saved is not None and dtypes and own.dtype != saved.dtype:
+            undo.callback(setattr, own, "data", own.data)
+            own.data = own.data.to(saved.dtype)
+    elif is_a_buffer and (own is None or name in persistent_buffers(module)):
+        if saved is not None and own is not None and _form(own) == _form(saved):
+            return
+        if saved is not None:
+            like: Any = next(module.parameters(), saved) if own is None else own
+            dtype = saved.dtype if dtypes or own is None else own.dtype
+            saved = saved.to(like.device, dtype, copy=True)
+        undo.callback(module.register_buffer, name, own)
+        module.register_buffer(name, saved)
+
+
+def _is_pruned(module: nn.Module, name: str) -> bool:
+    is_computed = isinstance(vars(module).get(name), Tensor)
+    return is_computed and all(hasattr(module, name + end) for end in ("_orig", "_mask"))
+
+
+def _form(tensor: Tensor) -> tuple[bool, torch.Size, torch.dtype]:
+    return not isinstance(tensor, nn.Parameter), tensor.shape, tensor.dtype
+
+
+def _read(model: nn.Module) -> dict[str, tuple[bool, torch.Size, torch.dtype]]:
+    """Of the parameters, and of the buffers that are in the state dict."""
+    forms = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        buffers = ((name, getattr(module, name)) for name in persistent_buffers(module))
+        for name, tensor in (*module.named_parameters(recurse=False), *buffers):
+            if tensor is not None and not (is_lazy(tensor) or tensor.is_nested):
+                forms[plain_name(f"{path}.{name}".lstrip("."))] = _form(tensor)
+    return forms
