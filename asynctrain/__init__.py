@@ -7,7 +7,8 @@ from .checkpoints.ownership import FolderLock
 from .checkpoints.weights import load_checkpoint
 from .criteria import supervised
 from .data.arrays import Arrays
-from .data.inbox.inbox import Inbox, Ticket
+from .data.inbox.inbox import Inbox
+from .data.inbox.ledger import Ticket
 from .data.partitions.partitions import Partitions
 from .data.partitions.shared import SharedState
 from .engine.result import Result, Timings

@@ -282,7 +282,7 @@ async def test_the_end_of_a_run_settles_every_ticket_and_another_run_may_follow(
 async def test_a_ticket_that_nobody_awaits_costs_nothing(logs, caplog):
     inbox = Inbox(max_wait=0)
     async with Orchestrator(tally_recipe()).open_run(inbox):
-        dropped = [weakref.ref(inbox.put_nowait(n)._outcome) for n in (0, 99)]
+        dropped = [weakref.ref(inbox.put_nowait(n)) for n in (0, 99)]
         await inbox.put_nowait(1).trained()
         await inbox.put_nowait(2).trained()
         gc.collect()

@@ -8,36 +8,7 @@ from torch.utils.data import default_collate
 from ...batch import copy_batch
 from ...callables import is_plain
 from ...errors import Overloaded, StateError, check_count, check_seconds
-from ...storage import Location
-from .ledger import Ledger, Outcome
-
-
-class Ticket:
-    """What `Inbox.put` returns. It costs nothing to drop one without awaiting it."""
-
-    def __init__(self, ledger: Ledger, outcome: Outcome) -> None:
-        self._ledger, self._outcome = ledger, outcome
-
-    async def trained(self) -> int:
-        """Wait until the sample has been trained on, and return that update's step.
-
-        Raises:
-            NonFiniteError: If the sample made the loss or its gradients not finite.
-            StateError: If a hook skipped its update, or the run ended first.
-            Exception: What `collate` or the loss raised for this sample, or the run's failure.
-        """
-        return (await self._outcome.wait())[0]
-
-    async def saved(self) -> Location:
-        """Wait until a resumable checkpoint with its update is on disk, and return its path.
-
-        This is the moment to acknowledge a message. The run saves for it, busy or idle.
-
-        Raises:
-            StateError: If the run has no `Checkpointer`, or ended or was restored before it saved.
-            Exception: Whatever `trained` raises.
-        """
-        return await self._ledger.saved(self._outcome)
+from .ledger import Ledger, Ticket
 
 
 class Inbox:
@@ -104,7 +75,7 @@ class Inbox:
                 f"the Inbox holds {ledger.capacity} samples. Try again later, wait for room with "
                 "`await inbox.put(sample)`, or raise capacity="
             )
-        return Ticket(ledger, ledger.add(copy_batch(sample)))
+        return ledger.add(copy_batch(sample))
 
     def close(self) -> None:
         """Take no more samples. Those that are in it are trained, and then the run finishes."""
