@@ -224,7 +224,8 @@ def one_sequence(chance, two, referee, folder, reports):
     def settle():
         for process in two:
             process.release()
-            process.ask("stop")
+            while process.ask("stop") == "stalled":  # That is old news, of a save by the clock.
+                process.release()
 
     reports.write_text("")
     for process in (*two, referee):

@@ -6,7 +6,7 @@ newest checkpoint there is in its lineage, so that what it saves undoes no other
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -115,11 +115,8 @@ class _Folder(CheckpointFolder):
             if refuses_a_rival:
                 self._refuse_a_rival()
         except CheckpointError:
-            self.claim = None
-            with suppress(StoreError):
-                claim.withdraw()
+            self.release()
             raise
-        claim.confirm()
         self._survey(listings)
         self._is_taken = True
 
@@ -144,7 +141,8 @@ class _Folder(CheckpointFolder):
         elif self.is_kept or self.is_resumed_from():
             self._refuse_a_rival()
         elif self._find_a_rival() is not None:
-            self._is_a_guest = any(c.by_checkpointer and c.resumable for c in self.checkpoints())
+            resumable = [each for each in self.checkpoints() if each.resumable]
+            self._is_a_guest = any(c.by_checkpointer or c.run is None for c in resumable)
             self._has_rivals = not self._is_a_guest
         self._has_joined = True
 
@@ -161,9 +159,8 @@ class _Folder(CheckpointFolder):
         return self.path / name
 
     def draft(self, path: Location) -> Draft[Any]:
-        assert self.claim is not None
         is_aside = self._is_a_guest and path.name.startswith("step")
-        return _draft_at(path, self._lineage.describe(), self.claim.check, is_aside)
+        return _draft_at(path, self._lineage.describe(), self._confirmed().check, is_aside)
 
     def add(self, draft: Draft[Any]) -> None:
         """Call this once `draft` is committed, and before that is reported."""
@@ -187,12 +184,19 @@ class _Folder(CheckpointFolder):
         self.claim, self._is_taken, self._has_joined = None, False, False
         self._is_a_guest = self._has_rivals = False
 
+    def _confirmed(self) -> Claim:
+        """Call this before changing anything. Until then, the folder can be given back."""
+        assert self.claim is not None
+        self.claim.confirm()
+        return self.claim
+
     def _survey(self, listings: dict[str, dict[str, int | None]]) -> None:
         """Read the manifests, and clear away what earlier owners did not finish."""
         self._known.clear()
         self._names.update(listings)
         for name, inside in listings.items():
             if isinstance(path := self.path / name, Url) and not is_committed(path, inside):
+                self._confirmed()
                 abandon(path, inside)
                 self._abandoned.append(path)
             elif (checkpoint := unless_damaged(path, inside)) is not None:
@@ -235,9 +239,11 @@ class _Folder(CheckpointFolder):
         for each in others:
             if order_of(each.path.name) > order_of(chosen.path.name):
                 self._set_aside(each, True)
+                get_logger().warning(f"{each.path} is set aside in favour of {chosen.path.name}")
 
     def _set_aside(self, checkpoint: Checkpoint, aside: bool) -> None:
         if checkpoint.is_set_aside != aside:
+            self._confirmed()
             checkpoint.set_aside(aside)
             self._known[checkpoint.path.name] = replace(checkpoint, is_set_aside=aside)
 

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, StoreError
 from ..storage import PathName, Url, locate
 
 _LOCK_FILE, _CLAIMS = ".asynctrain.lock", ".asynctrain-owner"
@@ -103,9 +103,6 @@ class DiskClaim(FolderLock):
     def confirm(self) -> None:
         """It has displaced nobody."""
 
-    def withdraw(self) -> None:
-        self.release()
-
 
 class StoreClaim:
     """A run's hold on a folder on a store, which lasts until a newcomer makes a higher one.
@@ -117,6 +114,7 @@ class StoreClaim:
     def __init__(self, folder: Url, run: str) -> None:
         self._claims = folder / _CLAIMS
         self._earlier = self._list()
+        self._may_give_back = bool(self._earlier)
         highest = max(self._earlier, default="0").partition("-")[0]
         self._name = f"{int(highest) + 1:012d}-{run}"
         try:
@@ -138,15 +136,18 @@ class StoreClaim:
 
     def confirm(self) -> None:
         """From now on, the runs that it has displaced stay displaced."""
-        for name in self._earlier:
-            (self._claims / name).unlink()
-
-    def withdraw(self) -> None:
-        """In place of `confirm`: give the folder back to whoever had it."""
-        (self._claims / self._name).unlink()
+        self._may_give_back = False
+        while self._earlier:
+            (self._claims / self._earlier.pop()).unlink()
 
     def release(self) -> None:
-        """The file stays, or a displaced run that has been stalled would take itself for owner."""
+        """Give the folder back to whoever had it, unless the claim has been confirmed.
+
+        If it has, the file stays, or a displaced run that was stalled would take itself for owner.
+        """
+        if self._may_give_back:
+            with suppress(StoreError):
+                (self._claims / self._name).unlink()
 
     def _list(self) -> list[str]:
         return list(filter(_CLAIM.fullmatch, self._claims.entries()))

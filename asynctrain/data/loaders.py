@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.utils import data
 from ..batch import take_rows
 from ..runtime.torch_compat import with_batch_sampler
 
+_MOST_ROWS = 2**24  # A dataset with more may be a virtual one, too long for a bit for each row.
 _GIVE_ROW_NUMBERS = (
     data.SequentialSampler,
     data.RandomSampler,
@@ -70,9 +72,13 @@ class NotedLoader:
         """None unless its batches follow its sampler, and all processes number the rows alike."""
         sampler = getattr(loader.batch_sampler, "sampler", None)
         is_plain = type(loader).__iter__ is data.DataLoader.__iter__ and loader.in_order
-        is_divided = not is_a_job or isinstance(sampler, data.DistributedSampler)
-        has_rows = loader.batch_sampler is not None and hasattr(loader.dataset, "__len__")
-        return cls(loader) if is_plain and is_divided and has_rows else None
+        if not is_plain or loader.batch_sampler is None:
+            return None
+        if isinstance(sampler, data.DistributedSampler):  # It lists all rows anyway.
+            return cls(loader)
+        with suppress(TypeError, NotImplementedError, OverflowError):  # It has no length.
+            return None if is_a_job or len(loader.dataset) > _MOST_ROWS else cls(loader)
+        return None
 
     def without(self, rows: dict[str, Any] | None) -> Iterable[Any]:
         """The loader for one pass. Persistent workers keep one copy for all passes."""

@@ -99,9 +99,10 @@ def can_be_left_out(value: object) -> TypeGuard[Tensor]:
 
 def keep_out_of_the_base(model: nn.Module, names: Collection[str]) -> None:
     """Have these tensors saved in every checkpoint, by this run and by later ones."""
+    modules = dict(model.named_modules(remove_duplicate=False))
     for name in names:
         path, _, own_name = name.rpartition(".")
-        own = vars(model.get_submodule(path))
+        own = vars(modules[path])
         own[_AS_BUILT] = own.get(_AS_BUILT, {}) | {own_name: _NO_HASH}
 
 

@@ -19,7 +19,8 @@ from ..runtime.randomness import intercepting_draws
 from .memory import is_dense
 
 _OVERWRITES = {"copy_", "fill_", "zero_", "constant_", "uniform_", "normal_", "kaiming_uniform_"}
-_LEAVES_TORCH = {"numpy", "__array__", "tolist"}
+_LEAVES_TORCH = {"numpy", "__array__", "tolist", "item", "__int__", "__float__", "untyped_storage"}
+_FIRST_WORD = 2**31  # Of Python's generator, whatever its seed, until the first draw.
 _LARGEST_SEED = 2**32  # Above it are those that `torch.seed()` makes up.
 
 
@@ -57,19 +58,29 @@ class DrawnTensors(TorchFunctionMode):
         return [name for name, each in members if self._may_be_anywhere or self._is_drawn(each)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
         before, name = self._draws, getattr(func, "__name__", "")
         result = func(*args, **kwargs or {})
         if self._draws == before and not self._storages:
             return result
         given = list(tensors_in((args, kwargs)))
+        written = given[:1] if name == "__setitem__" else list(tensors_in(result))
+        try:
+            self._follow(name, given, written, has_drawn=self._draws > before)
+        except RuntimeError:  # Inside `torch.func`, a tensor has no storage.
+            self._may_be_anywhere = True
+        return result
+
+    def _follow(
+        self, name: str, given: list[Tensor], written: list[Tensor], has_drawn: bool
+    ) -> None:
         overwrites = name in _OVERWRITES and _is_all_of_its_storage(given[0])
-        if self._draws > before or any(map(self._is_drawn, given[overwrites:])):
+        if has_drawn or any(map(self._is_drawn, given[overwrites:])):
             self._may_be_anywhere |= name in _LEAVES_TORCH
-            written = given[:1] if name == "__setitem__" else tensors_in(result)
             self._storages |= {tensor.untyped_storage() for tensor in written if is_dense(tensor)}
         elif overwrites:
             self._storages.discard(given[0].untyped_storage())
-        return result
 
     def _is_drawn(self, tensor: Tensor) -> bool:
         return is_dense(tensor) and tensor.untyped_storage() in self._storages
@@ -90,13 +101,22 @@ class DrawnTensors(TorchFunctionMode):
         before = _other_states()
         with intercepting_draws(self._count) if self._is_on else nullcontext():
             yield
-        self._may_be_anywhere |= _other_states() != before
+        self._may_be_anywhere |= any(
+            now not in (old, None) for now, old in zip(_other_states(), before, strict=True)
+        )
 
 
 def _is_all_of_its_storage(tensor: Tensor) -> bool:
     return is_dense(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _other_states() -> object:
-    state: Any = np.random.get_state(legacy=False)["state"]
-    return random.getstate(), [np.asarray(each).tobytes() for each in state.values()]
+def _other_states() -> tuple[object, object]:
+    """Python's and NumPy's, or None for one that has been seeded and not drawn from since."""
+    python = random.getstate()[1]
+    numpy: Any = np.random.get_state(legacy=False)["state"]
+    words = [np.asarray(each).tobytes() for each in numpy.values()]
+    as_seeded: Any = np.random.RandomState(numpy.get("key", [0])[0]).get_state(legacy=False)[
+        "state"
+    ]
+    is_seeded = words == [np.asarray(each).tobytes() for each in as_seeded.values()]
+    return None if python[0] == _FIRST_WORD else python, None if is_seeded else words

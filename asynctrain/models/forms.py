@@ -17,21 +17,42 @@ from .members import plain_name
 from .sharded import is_sharded
 
 CHANGED = "__asynctrain_changed_forms__"
-"""Saved weights have under this name, for each tensor that has changed, whether it is a buffer."""
+"""Saved weights have under this name, for each tensor that has changed, whether it is a buffer.
+
+For a buffer that is in no state dict, they have the name of its dtype.
+"""
 
 
 class Forms:
     """Only changes are saved, so that a checkpoint of another model is still refused."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._built = _read(model)
+        self._built, self._unsaved = _read(model), _unsaved_dtypes(model)
+        self._names = {
+            plain_name(n).removesuffix("_orig")
+            for n, _ in model.named_parameters(remove_duplicate=False)
+        }
+        self._inherited: dict[str, bool | str] = {}
 
-    def changes(self, model: nn.Module) -> dict[str, dict[str, bool]]:
+    def go_on_from(self, weights: Mapping[str, Any]) -> None:
+        """The model may be the very module that an earlier run has changed."""
+        self._inherited = weights.get(CHANGED, {})
+
+    def changes(self, model: nn.Module) -> dict[str, dict[str, bool | str]]:
         """What to add to the weights of the model, or of a copy of it."""
-        now = _read(model)
-        forms = (self._built | now).items()
-        changed = {name: form[0] for name, form in forms if now.get(name) != self._built.get(name)}
+        now, changed = _read(model), self._inherited.copy()
+        for name, form in (self._built | now).items():
+            if now.get(name) != self._built.get(name):
+                changed[name] = form[0]
+        for name, dtype in _unsaved_dtypes(model).items():
+            if name in changed or self._unsaved.get(name, dtype) != dtype:
+                changed[name] = dtype
         return {CHANGED: changed} if changed else {}
+
+    def new_parameters(self, model: nn.Module) -> list[str]:
+        """Those that a resume cannot add by itself."""
+        names = (plain_name(name) for name, _ in model.named_parameters())
+        return [name for name in names if name.removesuffix("_orig") not in self._names]
 
 
 def every_form(model: nn.Module) -> dict[str, dict[str, bool]]:
@@ -44,7 +65,7 @@ def take_the_forms(
 ) -> None:
     """Change `model` as the run that saved `weights` did. Closing `undo` takes that back."""
     saved = {plain_name(name): value for name, value in weights.items()}
-    changed: dict[str, bool] = saved.pop(CHANGED, {})
+    changed: dict[str, bool | str] = saved.pop(CHANGED, {})
     modules = {plain_name(name): each for name, each in model.named_modules(remove_duplicate=False)}
     own = _read(model)
     for name in dict.fromkeys([*changed, *saved, *own]):
@@ -54,8 +75,11 @@ def take_the_forms(
         whole_name = name.removesuffix("_orig")
         if whole_name != name and (name in saved) != (name in own):
             _follow_the_pruning(module, attribute.removesuffix("_orig"), whole_name, saved, undo)
-        if name in changed:
-            _take_the_form(module, attribute, saved.get(name), changed[name], dtypes, undo)
+        if isinstance(change := changed.get(name), bool):
+            _take_the_form(module, attribute, saved.get(name), change, dtypes, undo)
+        elif change and dtypes and (buffer := getattr(module, attribute, None)) is not None:
+            undo.callback(setattr, module, attribute, buffer)
+            setattr(module, attribute, buffer.to(getattr(torch, change)))
 
 
 def apply_the_masks(model: nn.Module) -> None:
@@ -118,3 +142,12 @@ def _read(model: nn.Module) -> dict[str, tuple[bool, torch.Size, torch.dtype]]:
             if tensor is not None and not (is_lazy(tensor) or tensor.is_nested):
                 forms[plain_name(f"{path}.{name}".lstrip("."))] = _form(tensor)
     return forms
+
+
+def _unsaved_dtypes(model: nn.Module) -> dict[str, str]:
+    return {
+        plain_name(f"{path}.{name}".lstrip(".")): str(buffer.dtype).removeprefix("torch.")
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in persistent_buffers(module)
+    }

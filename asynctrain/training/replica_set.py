@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..checkpoints.files import Contents
 from ..checkpoints.weights import load_weights, misfits, weights_of, without_the_base
 from ..events.types import ReplicaEvent
-from ..models.base import Base
+from ..models.base import Base, is_left_out
 from ..models.copying import copy_model
 from ..models.forms import Forms, take_the_forms
 from ..models.independence import CannotCopy
@@ -127,6 +127,12 @@ class ReplicaSet:
         self.base.prepare(self.model)
         contents = collect()
         files = {name: without_the_base(each, self.base) for name, each in contents.weights.items()}
+        is_frozen = not all(each.requires_grad for each in self.model.parameters())
+        if is_frozen and not any(map(is_left_out, files["model"].values())):
+            self._supervisor.warn_once(
+                'weights="trainable" leaves nothing out, since the frozen tensors have been '
+                "trained, or may have been drawn at random while the model was built"
+            )
         return contents._replace(weights=files)
 
     def weights(self) -> dict[str, dict[str, Any]]:
@@ -134,9 +140,15 @@ class ReplicaSet:
         files = {file_name(index): weights_of(model) for index, model in enumerate(models)}
         for weights, model in zip(files.values(), models, strict=True):
             weights.update(self.forms.changes(model))
+        if names := self.forms.new_parameters(self.model):
+            self._supervisor.warn_once(
+                f"{names[0]} has been added to the model during the run. To resume from its "
+                "checkpoints, the recipe has to build the model as it is now"
+            )
         return files
 
     def take_the_forms(self, files: dict[str, dict[str, Any]], undo: ExitStack) -> None:
+        self.forms.go_on_from(files["model"])
         for index, replica in enumerate(self.all):
             take_the_forms(replica.model, files.get(file_name(index), files["model"]), undo)
 

@@ -256,3 +256,31 @@ async def test_the_fixture_resumes_as_an_unbroken_run(name, step, logs):
     if "trainable" in name:
         with pytest.raises(CheckpointError, match="another frozen base"):
             await fixture_run(folder, base=0.25)
+
+
+async def test_a_buffer_that_is_not_saved_gets_its_dtype_back(tmp_path):
+    def build():
+        (model := plain()).register_buffer("table", torch.ones(2), persistent=False)
+        return model
+
+    convert = after(2, lambda model: setattr(model, "table", model.table.half()))
+    resumed = await assert_resumes(lambda: tiny_recipe(model=build), tmp_path, convert)
+    assert resumed.table.dtype == torch.float16
+
+
+async def test_a_module_that_goes_through_two_runs_passes_its_changes_on(tmp_path):
+    def build():
+        (model := plain()).register_buffer("seen", torch.zeros(0))
+        return model
+
+    grow, model = after(2, lambda model: setattr(model, "seen", torch.ones(4))), build()
+    for epochs, each in enumerate([model, model, build()], 1):
+        orchestrator = Orchestrator(tiny_recipe(model=each), plugins=[grow, Checkpointer(tmp_path)])
+        await orchestrator.fit(DATA, epochs=epochs, resume_from=tmp_path)
+    assert each.seen.tolist() == [1] * 4
+
+
+async def test_a_parameter_that_the_recipe_would_lack_is_named_at_the_save(tmp_path, logs):
+    wrap = after(2, lambda model: nn.utils.parametrizations.spectral_norm(model[0]))
+    await fit(tiny_recipe(model=plain), wrap, Checkpointer(tmp_path))
+    assert "0.parametrizations.weight.original has been added" in messages(logs)[0]

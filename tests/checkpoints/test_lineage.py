@@ -17,9 +17,11 @@ from asynctrain import (
     FolderLock,
     Inbox,
     Orchestrator,
+    Plugin,
     PreUpdate,
     Trainer,
     Validation,
+    hook,
     load_checkpoint,
     locate,
     storage,
@@ -306,3 +308,30 @@ async def test_saves_to_many_folders_keep_few_locks_and_the_checkpointers_among_
             await run.save(tmp_path / str(number))
         locked = {path.parent.name for path in tmp_path.glob("*/.asynctrain.lock")}
     assert len(locked) <= 18 and {"kept", "29", "0"} <= locked
+
+
+async def test_a_newcomer_that_ends_without_a_change_gives_the_store_back(store):
+    class Unsavable(Plugin):
+        ignore = hook(PreUpdate)(lambda self, event, ctx: None)
+
+        def state_dict(self):
+            return {"handle": object()}
+
+    async with serving(store, inbox := Inbox(batch_size=1)):
+        await learn(inbox, 1)
+        with pytest.raises(CheckpointError, match="handle"):
+            await fit(store, 5, store, Unsavable())
+        await learn(inbox, 1)
+    assert await weight_in(store) == -2
+
+
+async def test_a_save_by_hand_does_not_undo_a_run_in_an_older_format(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/v3", tmp_path / "run")
+    await save_by_hand(folder, 1)
+    assert await names(folder, aside=True) == ["step-01"]
+
+
+async def test_going_back_names_what_it_sets_aside(folder, logs):
+    await fit(folder, 2)
+    await fit(folder, 1, (await checkpoints_in(folder))[0])
+    assert any("step-00000002 is set aside" in each for each in messages(logs))

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import sys
 import threading
 
 import pytest
@@ -380,3 +381,19 @@ async def test_the_version_2_fixture_resumes_as_an_unbroken_run(logs):
     whole, resumed = await fixture_run(None), await fixture_run(FIXTURES / "v2", recorder)
     assert recorder.events[0].step == 6 and not messages(logs)
     assert_same(resumed.model, whole.model)
+
+
+@pytest.mark.parametrize("length", [sys.maxsize, 10**9, NotImplemented])
+async def test_a_virtual_dataset_makes_a_small_checkpoint(length, tmp_path):
+    class Virtual(torch.utils.data.Dataset):
+        def __len__(self):
+            if length is NotImplemented:
+                raise NotImplementedError
+            return length
+
+        def __getitem__(self, index):
+            return torch.ones(4), index % 3
+
+    loader = torch.utils.data.DataLoader(Virtual(), batch_size=4, sampler=range(16))
+    await Orchestrator(tiny_recipe(), plugins=[Checkpointer(tmp_path)]).fit(loader, max_steps=3)
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("step*/*")) < 10**5

@@ -2,16 +2,17 @@
 
 import asyncio
 import copy
+import io
 
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same, checkpoints_in, forever, stop_at, stream
+from helpers import assert_same, checkpoints_in, forever, messages, stop_at, stream
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, set_seed
 from transformers.utils.logging import disable_progress_bar
 
 from asynctrain import (
@@ -249,6 +250,29 @@ def through_numpy(layer):
     layer.weight.data = torch.tensor(layer.weight.detach().numpy())
 
 
+def by_way_of_a_number(layer):
+    loaded(layer)
+    nn.init.constant_(layer.bias, torch.rand(()).item())
+
+
+def by_way_of_a_file(layer):
+    torch.save(layer.state_dict(), file := io.BytesIO())
+    layer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+
+def mapped(layer):
+    torch.func.vmap(layer)(torch.zeros(2, 4))
+
+
+def compiled(layer):
+    torch.compile(layer, backend="eager", fullgraph=True)(torch.zeros(2, 4))
+
+
+def all_seeded(layer):
+    set_seed(0)
+    layer.reset_parameters()
+
+
 def reseeded(layer):
     torch.seed()
     layer.reset_parameters()
@@ -266,6 +290,11 @@ def reseeded(layer):
         (partly_loaded, None, {"weight"}),
         (assigned, None, {"weight"}),
         (through_numpy, None, {"weight", "bias"}),
+        (by_way_of_a_number, None, {"weight", "bias"}),
+        (by_way_of_a_file, None, {"weight", "bias"}),
+        (mapped, None, {"weight", "bias"}),
+        (compiled, None, {"weight", "bias"}),
+        (all_seeded, None, set()),
         (from_numpy, 0, {"weight", "bias"}),
     ],
 )
@@ -323,3 +352,13 @@ async def test_following_a_factorys_draws_does_not_wait_for_another_runs_pass():
         async with Orchestrator(tiny_recipe()).open_run(DATA, paused=True) as run:
             assert run.step == 0
     await seeded_run
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+async def test_a_scripted_model_with_a_random_base_is_saved_whole_and_says_so(tmp_path, logs):
+    def build():
+        frozen = nn.Linear(4, 8).requires_grad_(False)
+        return torch.jit.script(nn.Sequential(frozen, nn.Linear(8, 3)))
+
+    assert len((await saved_names(build, tmp_path))[0]) == 4
+    assert "leaves nothing out" in messages(logs)[0]
