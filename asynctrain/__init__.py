@@ -1,9 +1,9 @@
 """Train PyTorch models inside asyncio programs."""
 
 from .batch import Batch
+from .checkpoints.drafts import FolderLock
 from .checkpoints.folders import CheckpointFolder
 from .checkpoints.manifest import Checkpoint, list_checkpoints
-from .checkpoints.ownership import FolderLock
 from .checkpoints.weights import load_checkpoint
 from .criteria import supervised
 from .data.arrays import Arrays
@@ -11,11 +11,11 @@ from .data.inbox.inbox import Inbox
 from .data.inbox.ledger import Ticket
 from .data.partitions.partitions import Partitions
 from .data.partitions.shared import SharedState
-from .engine.result import Result, Timings
+from .engine.lifecycle import Result, Timings
 from .errors import CheckpointError, NonFiniteError, Overloaded, StateError, StoreError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, ShardPlan, hook, observer
-from .events.registry import load_plugin
+from .events.plugin_set import load_plugin
 from .events.types import (
     CheckpointDue,
     CheckpointSaved,
@@ -39,10 +39,11 @@ from .events.types import (
     ValidationEnded,
 )
 from .loss import Loss, accuracy
-from .models.snapshot import Snapshot
+from .models.copying import Snapshot
+from .models.members import Members
 from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .orchestrator import Orchestrator
-from .rollouts.rollouts import Policy, Rollouts
+from .rollouts.players import Policy, Rollouts
 from .run import Run
 from .runtime.logs import get_logger
 from .serving.predictor import Predictor
@@ -52,7 +53,7 @@ from .storage import locate
 from .trainer import Trainer
 from .training.recipe import Recipe
 from .training.update import Update
-from .validation.options import Validation
+from .validation.scorer import Validation
 
 __all__ = [
     "Arrays",
@@ -75,6 +76,7 @@ __all__ = [
     "Inbox",
     "Latch",
     "Loss",
+    "Members",
     "NonFiniteError",
     "Orchestrator",
     "Overloaded",

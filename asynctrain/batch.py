@@ -7,12 +7,14 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+from .torch_compat import count_writes
 
 _ONLY_TENSORS = frozenset([Tensor])
 _PLAIN = (tuple, list)
@@ -40,6 +42,18 @@ class Batch:
     labels_mask: Any = None
 
 
+class Staged(NamedTuple):
+    """A batch on its way to a device, and the batch as its source gave it."""
+
+    batch: Any
+    original: Any
+    arrived: Any
+
+    @classmethod
+    def in_place(cls, batch: Any) -> "Staged":
+        return cls(map_tensors(batch), batch, None)
+
+
 def map_tensors(
     batch: Any, change: Callable[[Tensor], Tensor] | None = None, *, only_read: bool = False
 ) -> Any:
@@ -65,7 +79,7 @@ def map_tensors(
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     """Rebuild `batch` with `change` applied to each of its leaves that is not None, in order."""
     if type(batch) is tuple and batch and _ONLY_TENSORS.issuperset(map(type, batch)):
-        return tuple(map(change, batch))  # The usual case, on every batch's path.
+        return (*map(change, batch),)  # The usual case, on every batch's path.
     if not (parts := [] if isinstance(batch, Tensor) else list(parts_of(batch))):
         return None if batch is None else change(batch)
     changed = {key: new for key, part in parts if (new := map_leaves(part, change)) is not part}
@@ -94,19 +108,17 @@ def _copy_array(array: Any) -> Any:
     return array if array.requires_grad else array.clone()
 
 
-def copy_batch(
-    batch: Any, copy_array: Callable[[Any], Any] = _copy_array, *, is_field: bool = False
-) -> Any:
+def copy_batch(batch: Any, is_field: bool = False) -> Any:
     """A copy with containers, tensors and arrays of its own. Other objects stay themselves."""
     if isinstance(batch, Tensor | np.ndarray):
-        return copy_array(batch)
+        return _copy_array(batch)
     if type(batch) in _PLAIN:
-        return type(batch)([copy_batch(part, copy_array, is_field=True) for part in batch])
+        return type(batch)([copy_batch(part, is_field=True) for part in batch])
     is_container = isinstance(batch, tuple | list | Mapping)
     parts = dict(parts_of(batch)) if is_container else _fields_of_a_record(batch, is_field)
     if not parts:
         return copy.copy(batch) if type(batch) in (dict, bytearray) else batch
-    copies = {key: copy_batch(part, copy_array, is_field=True) for key, part in parts.items()}
+    copies = {key: copy_batch(part, is_field=True) for key, part in parts.items()}
     with suppress(Exception):  # What cannot be built again is at least no worse off than before.
         if (
             not is_container
@@ -207,15 +219,15 @@ def describe(batch: Any) -> str:
     return f"{type(batch).__name__}({inside})" if parts else type(batch).__name__
 
 
-def send_with_twin(tensor: Tensor, copy: Tensor) -> Tensor:
+def remember_the_original(tensor: Tensor, copy: Tensor) -> Tensor:
     """Let the GPU's `copy` remember `tensor`, so that `on_host` needs no sync."""
-    copy.__dict__["_host_twin"] = (tensor, copy._version)
+    copy.__dict__["_on_the_host"] = (tensor, count_writes(copy))
     return copy
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    twin, version = tensor.__dict__.get("_host_twin", (None, None))
-    return twin if twin is not None and version == tensor._version else tensor.cpu()
+    original, version = tensor.__dict__.get("_on_the_host", (None, None))
+    return original if original is not None and version == count_writes(tensor) else tensor.cpu()
 
 
 class _Unlocked:

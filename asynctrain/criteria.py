@@ -13,6 +13,7 @@ from .batch import Batch, count_rows, describe, map_tensors, on_host
 from .callables import accepts, signature
 from .loss import Loss
 from .metrics import BatchMetrics, Observation, is_metric_object
+from .torch_compat import uncompiled
 
 Criterion: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
@@ -185,7 +186,8 @@ def _forward(model: Any, batch: Batch) -> Any:
     features = _as_tuple(batch.features)
     masks = _per_tensor(batch.features_mask, len(features), "features_mask")
     blanked = tuple(map(_blank, features, masks))
-    if _takes_mask(getattr(model, "_orig_mod", model).__class__):
+    kind: Any = type(uncompiled(model))
+    if _takes_mask(kind):
         return call_model(model, blanked, features_mask=batch.features_mask)
     return call_model(model, blanked)
 

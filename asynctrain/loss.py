@@ -1,7 +1,7 @@
 """What a loss function returns, and how such means are combined."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
@@ -125,15 +125,19 @@ class Means:
     def __init__(self) -> None:
         self.entries: dict[str, tuple[float, float]] = {}
 
+    @classmethod
+    def of(cls, shares: Iterable[Mapping[str, tuple[float, float]]]) -> "Means":
+        """The means of several others' `entries` together."""
+        means = cls()
+        for name, (more, weight) in (entry for share in shares for entry in share.items()):
+            total, count = means.entries.get(name, (0.0, 0.0))
+            means.entries[name] = (total + more, count + weight)
+        return means
+
     def add(self, values: Mapping[str, float], weight: float) -> None:
         for name, value in values.items():
             total, count = self.entries.get(name, (0.0, 0.0))
             self.entries[name] = (total + value * weight, count + weight)
-
-    def merge(self, entries: Mapping[str, tuple[float, float]]) -> None:
-        for name, (more, weight) in entries.items():
-            total, count = self.entries.get(name, (0.0, 0.0))
-            self.entries[name] = (total + more, count + weight)
 
     def result(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.entries.items()}

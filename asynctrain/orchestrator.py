@@ -11,24 +11,21 @@ from .data.inbox.inbox import Inbox
 from .data.kinds import check_batches
 from .data.source import Batches
 from .distributed.rendezvous import Rank, find_rank
-from .engine.lifecycle import Phase
-from .engine.local import LocalRun
+from .engine.lifecycle import Lifecycle, Phase, Result
 from .engine.plan import Plan
-from .engine.result import Result
+from .engine.session import Session
 from .errors import StateError
-from .events.registry import PluginEntry
-from .isolation.host import IsolatedRun
-from .rollouts.rollouts import Rollouts
+from .events.plugin_set import PluginEntry
+from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.children.process import check_for_children
 from .runtime.devices import DeviceName
 from .runtime.logs import get_logger
 from .runtime.supervisor import GRACE
 from .storage import PathName
-from .training.recipe import Recipe
-from .training.setup import Setup
+from .training.recipe import Recipe, Setup
 from .validation.evaluation import evaluate, predict
-from .validation.options import Validation, Validations, as_sets, scoring_function
+from .validation.scorer import Validation, Validations, as_sets, scoring_function
 
 _trained: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
 
@@ -73,9 +70,12 @@ class Orchestrator:
             raise ValueError(
                 "distributed=True trains in the processes of torchrun; leave out isolation="
             )
+        self._kind: type[Lifecycle] = Session
         if isolation == "process":
+            from .isolation.host import IsolatedRun  # Here, since few runs need it.
+
             check_for_children('isolation="process"', "leave it out, to train on a thread")
-        self._is_isolated = isolation == "process"
+            self._kind = IsolatedRun
         rank = find_rank() if distributed else Rank()
         self._setup = Setup.checked(recipe, replicas, device, threads, plugins, seed, grace, rank)
 
@@ -199,11 +199,10 @@ class Orchestrator:
         setup = self._setup
         for validation in plan.validations.values():
             scoring_function(validation, setup.recipe)  # Before anything is built.
-        engine = (IsolatedRun if self._is_isolated else LocalRun)(setup, plan, paused)
-        life = engine.life
-        async with life.supervisor.owning(engine.run):
-            if (controls := await life.take_over()) is None:
-                raise life.supervisor.failure or StateError("the run ended before it was ready")
+        session = self._kind(setup, plan, paused)
+        async with session.supervisor.owning(session.run):
+            if not await session.take_over():
+                raise session.supervisor.failure or StateError("the run ended before it was ready")
             _trained[id(setup.recipe)] = setup.recipe
-            life.enter(Phase.STARTING)
-            yield Run(life, controls, engine.bus)
+            session.enter(Phase.STARTING)
+            yield Run(session)

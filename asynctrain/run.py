@@ -5,13 +5,11 @@ from contextlib import suppress
 from typing import Any, Literal, TypeVar, overload
 
 from .callables import is_plain
-from .engine.lifecycle import Controls, Lifecycle, Phase
-from .engine.result import Result
+from .engine.lifecycle import Lifecycle, Phase, Result
 from .errors import Over, StateError, check_count, check_rate
-from .events.bus import Bus
 from .events.context import Context
+from .events.delivery import EventStream
 from .events.plugin import check_kinds
-from .events.queues import EventStream
 from .events.types import PostUpdate
 from .models.base import Weights, check_weights
 from .serving.served import Served
@@ -31,19 +29,18 @@ class Run(Served):
     that is waiting for the hook.
     """
 
-    def __init__(self, life: Lifecycle, controls: Controls, bus: Bus) -> None:
-        self._life, self._supervisor = life, life.supervisor
-        self._controls, self._bus = controls, bus
+    def __init__(self, session: Lifecycle) -> None:
+        self._session, self._supervisor, self._bus = session, session.supervisor, session.bus
 
     @property
     def step(self) -> int:
         """How many updates replica 0 has made."""
-        return self._controls.step
+        return self._session.position()[0]
 
     @property
     def revision(self) -> int:
         """How many edits and restores there have been, each of which gave a step other weights."""
-        return self._controls.revision
+        return self._session.position()[1]
 
     @property
     def state(self) -> State:
@@ -52,10 +49,10 @@ class Run(Served):
         if supervisor.failure is not None:
             return "failed"
         if supervisor.ended:
-            return "finished" if self._life.is_finished else "stopped"
+            return "finished" if self._session.is_finished else "stopped"
         if supervisor.stopping:
             return "stopping"
-        return "paused" if self._controls.is_paused else "running"
+        return "paused" if self._session.is_paused() else "running"
 
     @overload
     def events(self, kind: type[T], /) -> EventStream[T]: ...
@@ -95,12 +92,12 @@ class Run(Served):
         """Return once every replica rests at the highest step begun, or the run has ended."""
         self._check("pause")
         with suppress(Over):
-            await self._controls.pause()
+            await self._session.pause()
 
     async def resume(self) -> None:
         """Let a paused run go on. It does nothing to a run that is not paused."""
         self._check("resume")
-        self._controls.resume()
+        self._session.resume()
 
     async def set_learning_rate(self, lr: float, *, optimizer: str | None = None) -> None:
         """Scale the schedule so that the first group gets `lr` now. Groups keep their ratio.
@@ -115,7 +112,7 @@ class Run(Served):
         """
         rate = check_rate(lr)
         await self._control(
-            "set_learning_rate", lambda: self._controls.set_learning_rate(rate, optimizer)
+            "set_learning_rate", lambda: self._session.set_learning_rate(rate, optimizer)
         )
 
     async def save(self, folder: PathName, *, weights: Weights = "all") -> Location:
@@ -132,7 +129,7 @@ class Run(Served):
             StateError: If training is over.
         """
         check_weights(weights)
-        return await self._control("save", lambda: self._controls.save(locate(folder), weights))
+        return await self._control("save", lambda: self._session.save(locate(folder), weights))
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         """Call `function(ctx)` for each replica, on its thread, between two updates.
@@ -150,7 +147,7 @@ class Run(Served):
         """
         if not is_plain(function, 1):
             raise TypeError(f"edit takes a plain function `def edit(ctx)`; got {function!r}")
-        await self._control("edit", lambda: self._controls.edit(function))
+        await self._control("edit", lambda: self._session.edit(function))
 
     async def restore(self, checkpoint: PathName) -> None:
         """Take the weights and the optimizer's state back. `step`, the schedule and the data go on.
@@ -166,7 +163,7 @@ class Run(Served):
             StateError: If training is over, or the run has `distributed=True` or a `RemoteServer`.
         """
         path = locate(checkpoint)
-        await self._control("restore", lambda: self._controls.restore(path))
+        await self._control("restore", lambda: self._session.restore(path))
 
     def stop(self, message: str = "stop was called") -> None:
         """Ask the run to end at the highest update begun. Any thread may call this.
@@ -184,10 +181,10 @@ class Run(Served):
         if supervisor.failure is not None:
             supervisor.reported = True
             raise supervisor.failure
-        return self._controls.result()
+        return self._session.result()
 
     def _server(self) -> Serving:
-        return self._controls.serving
+        return self._session.serving
 
     def _refuse_in_a_hook(self, call: str) -> None:
         self._bus.hooks.refuse_inside(f"run.{call}()")
@@ -200,7 +197,7 @@ class Run(Served):
     async def _control(self, call: str, live: Callable[[], Awaitable[T]]) -> T:
         self._check(call)
         with suppress(Over):
-            if self._life.phase < Phase.OVER:
+            if self._session.phase < Phase.OVER:
                 return await live()
         self._check(call)
         raise StateError(

@@ -16,8 +16,7 @@ from common import report
 
 from asynctrain import Orchestrator
 from asynctrain.perf import Settings
-from asynctrain.perf.measurement import Stopwatch
-from asynctrain.perf.summary import speed_of
+from asynctrain.perf.measurement import Stopwatch, speed_of
 from asynctrain.perf.workload import make_batch, make_recipe
 
 BATCH, ITERATIONS, ROUNDS = 16, 6, 8

@@ -26,7 +26,7 @@ _BY_FLOATS = torch.per_channel_affine_float_qparams
 torch.serialization.add_safe_globals([(cast(Any, _BY_FLOATS), str(_BY_FLOATS))])
 
 
-class Freezer:
+class StateCopier:
     """Makes copies that training cannot alter. Each `freeze` overwrites the last one's tensors.
 
     Writing to fresh memory takes five times as long, and training waits for this.
@@ -116,7 +116,7 @@ class Freezer:
         return copy
 
 
-class _Rehearsal(Freezer):
+class _Rehearsal(StateCopier):
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
         return self._copy_odd_tensor(tensor, where) if _is_odd(tensor) else tensor
 

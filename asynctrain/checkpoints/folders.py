@@ -4,6 +4,7 @@ A run first takes a folder, so that it is the only writer. It then joins it: it 
 newest checkpoint there is in its lineage, so that what it saves undoes no other run's save.
 """
 
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +17,18 @@ from ..errors import CheckpointError, StoreError
 from ..runtime.logs import get_logger
 from ..runtime.supervisor import Supervisor
 from ..storage import Location, PathName, Url, entries, locate, patiently, with_its_password
-from .drafts import Draft, LocalDraft, StoreDraft, abandon, forget
+from .drafts import (
+    Claim,
+    DiskClaim,
+    Draft,
+    LocalDraft,
+    StoreClaim,
+    StoreDraft,
+    abandon,
+    forget,
+    unwritable,
+)
 from .files import newest_in
-from .lineage import Lineage
 from .manifest import (
     NAME,
     PARTIAL,
@@ -29,9 +39,56 @@ from .manifest import (
     parse_manifest,
     unless_damaged,
 )
-from .ownership import Claim, DiskClaim, StoreClaim, unwritable
 
+_LONGEST = 1000
 _MOST_HELD = 16  # Of the folders that no plugin has asked for. Each takes a file descriptor.
+
+
+class Lineage:
+    """A run, and each run before it with the number of `changes` at which the next one went on.
+
+    A checkpoint that names no run is placed by its folder and its step.
+    """
+
+    def __init__(self, resume_from: Location | None) -> None:
+        self.run = secrets.token_hex(8)
+        self.resume_from = resume_from
+        self.resumed: Checkpoint | None = None
+        self._runs: dict[str, int] = {}
+
+    def go_on_from(self, checkpoint: Checkpoint | None) -> None:
+        self.resumed, self._runs = checkpoint, dict(checkpoint.lineage) if checkpoint else {}
+        if checkpoint is not None and checkpoint.run is not None:
+            self._runs[checkpoint.run] = checkpoint.changes
+
+    def describe(self) -> dict[str, Any]:
+        """For a manifest."""
+        return {"run": self.run, "lineage": list(self._runs.items())[-_LONGEST:]}
+
+    def includes(self, checkpoint: Checkpoint) -> bool:
+        """Whether this run has everything that had been learned when `checkpoint` was saved."""
+        if checkpoint.run is not None:
+            reached = self._runs.get(checkpoint.run, -1)
+            return checkpoint.run == self.run or checkpoint.changes <= reached
+        if (resumed := self.resumed) is None:
+            return False
+        is_earlier = self._is_beside_the_resumed(checkpoint) and checkpoint.step <= resumed.step
+        return is_earlier or checkpoint.files == resumed.files
+
+    def is_related_to(self, checkpoint: Checkpoint) -> bool:
+        """Whether this run and the one that wrote it began as the same run."""
+        if checkpoint.run is None:
+            return self._is_beside_the_resumed(checkpoint)
+        return not {self.run, *self._runs}.isdisjoint([checkpoint.run, *checkpoint.lineage])
+
+    def may_delete(self, checkpoint: Checkpoint) -> bool:
+        if checkpoint.run is None:
+            return self._is_beside_the_resumed(checkpoint) and self.includes(checkpoint)
+        return checkpoint.by_checkpointer and checkpoint.run in (self.run, *self._runs)
+
+    def _is_beside_the_resumed(self, checkpoint: Checkpoint) -> bool:
+        resumed = self.resumed
+        return bool(resumed and resumed.path.parent.resolve() == checkpoint.path.parent.resolve())
 
 
 class CheckpointFolder:

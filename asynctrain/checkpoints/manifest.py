@@ -162,7 +162,13 @@ def is_committed(path: Location, inside: Mapping[str, object]) -> bool:
     """False for an upload that is unfinished, and for what has been pruned since it was listed."""
     if isinstance(path, Path):
         return bool(inside) or path.exists()
-    return MANIFEST in inside and ABANDONED not in inside
+    return MANIFEST in inside and not _is_abandoned(path, inside)
+
+
+def _is_abandoned(path: Location, inside: Mapping[str, object]) -> bool:
+    """A stalled run's manifest may arrive after the rest of its upload has been cleared away."""
+    is_alone = isinstance(path, Url) and inside.keys() - {SET_ASIDE} == {MANIFEST}
+    return is_alone or ABANDONED in inside
 
 
 def is_checkpoint(path: Location) -> bool:
@@ -188,7 +194,7 @@ def make_manifest(files: Mapping[str, Any], metrics: Mapping[str, float], **more
 
 def read_manifest(path: Location, inside: Mapping[str, int | None] | None = None) -> Checkpoint:
     inside = entries(path) if inside is None else inside
-    if ABANDONED in inside or not (inside or (isinstance(path, Path) and path.is_dir())):
+    if _is_abandoned(path, inside) or not (inside or (isinstance(path, Path) and path.is_dir())):
         raise CheckpointError(f"there is no checkpoint at {path}; a checkpoint is a folder")
     if (size := inside.get(MANIFEST)) is None:
         raise damaged(path, f"{MANIFEST} is missing")

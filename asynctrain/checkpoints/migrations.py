@@ -13,7 +13,7 @@ from ..models.base import LEFT_OUT, can_be_left_out, is_left_out
 from ..models.members import match_names
 from ..models.memory import hash_tensor
 from ..models.sharded import whole
-from .settings import read_settings
+from .optimizer_state import read_settings
 
 if TYPE_CHECKING:
     from .files import Contents

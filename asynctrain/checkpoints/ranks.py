@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..distributed.coordinator import Coordinator
 from ..distributed.differences import fill_in_the_same
 from ..storage import Location
-from .encoding import Freezer, thaw
+from .encoding import StateCopier, thaw
 from .files import Contents, read, read_newest
 from .manifest import Checkpoint
 from .shards import Share
@@ -70,7 +70,7 @@ def _scatter(
     channel, rank = coordinator.control, coordinator.rank
 
     def send(part: Any) -> Any:
-        sent = channel.broadcast(part and Freezer().freeze(part))
+        sent = channel.broadcast(part and StateCopier().freeze(part))
         return thaw(sent) if rank else part
 
     first = send(found and {"checkpoint": vars(found[0]), **found[1]._asdict()})

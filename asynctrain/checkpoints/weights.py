@@ -15,12 +15,13 @@ from ..errors import CheckpointError, StateError
 from ..models.base import LEFT_OUT, Base, can_be_left_out, is_left_out
 from ..models.copying import copy_model
 from ..models.forms import CHANGED, apply_the_masks, take_the_forms
-from ..models.members import check_fits, match_names, plain_name
+from ..models.members import check_fits, match_names
 from ..models.memory import LARGE, has_the_same_bits, hash_tensor, is_dense
 from ..models.sharded import is_sharded, is_sharded_model, sharded_like, whole
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.logs import get_logger
 from ..storage import PathName, locate
+from ..torch_compat import module_versions, plain_name, set_module_versions
 from .files import is_a_weight, read, read_any
 from .migrations import migrate
 from .shards import Share
@@ -60,7 +61,7 @@ def load_share(path: PathName, model: nn.Module, share: Share, readers: Channel)
     with ExitStack() as undo:
         take_the_forms(model, saved, undo, dtypes=False)
         weights = fitted(model, saved, (contents.state or {}).get("module_versions"))
-        if faults := misfits(model, weights, dtypes=False):
+        if faults := mismatches(model, weights, dtypes=False):
             raise CheckpointError(
                 f"the checkpoint {checkpoint.path} is for another model: {'; '.join(faults)}"
             )
@@ -128,16 +129,16 @@ def fitted(
                     "pretrained weights, dtype and seed, whose base has not been trained since. "
                     "No weight has changed"
                 )
-    metadata = getattr(own, "_metadata", {})
+    metadata = module_versions(own) or {}
     if versions is not None and versions.keys() != metadata.keys():
         # A compiled module and its wrapper have one plain name, and the module comes last.
         plain = {plain_name(name): version for name, version in versions.items()}
         versions = {name: plain[plain_name(name)] for name in metadata if plain_name(name) in plain}
-    vars(result)["_metadata"] = metadata if versions is None else versions
+    set_module_versions(result, metadata if versions is None else versions)
     return result
 
 
-def misfits(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[str]:
+def mismatches(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[str]:
     """Why `weights` cannot be loaded, found without changing the model."""
     own = model.state_dict()
     faults = check_fits(own, weights, dtypes)

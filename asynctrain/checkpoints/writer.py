@@ -1,18 +1,20 @@
 """The checkpoint writer: state is copied at the step, and written on a thread of its own."""
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from ..distributed.coordinator import Coordinator
 from ..errors import blame
 from ..events.bus import Bus
+from ..events.context import SaveOptions
 from ..events.types import CheckpointSaved
+from ..models.base import Weights
 from ..runtime.clock import SAVING
 from ..runtime.executor import Executor
 from ..signals import Election
 from ..storage import Location, locate, patiently, with_its_password
 from . import files
-from .encoding import Freezer
+from .encoding import StateCopier
 from .files import Contents
 from .folders import Folders
 from .ranks import add_other_ranks
@@ -31,7 +33,7 @@ class Writer:
         """How long the last resumable checkpoint took to write."""
         self._bus, self._coordinator, self._folders = bus, coordinator, folders
         self._thread = Executor(f"asynctrain-{bus.supervisor.name}-checkpoints")
-        self._freezers = {"step": Freezer(), "best": Freezer()}
+        self._copiers = {"step": StateCopier(), "best": StateCopier()}
         self._writing: dict[str, Election[Exception | None]] = {}
         bus.supervisor.defer(self._close)
 
@@ -55,26 +57,41 @@ class Writer:
         """
         kind = path.name.partition("-")[0]
         await self.make_room(kind)
-        copy = await thread.run(self._copy, self._freezers[kind], collect)
+        copy = await thread.run(self._copy, self._copiers[kind], collect)
         self._writing[kind] = self._thread.submit(self._write, path, *copy, fatal, then)
         return self._writing[kind]
 
+    async def agree_on(
+        self, asked: list[tuple[Location, SaveOptions]], kind: str, step: int
+    ) -> AsyncIterator[tuple[Location, SaveOptions]]:
+        """One save for each folder that any process of the job has `asked` to save in."""
+        own = {with_its_password(path.parent): path for path, _ in reversed(asked)}
+        told = [(with_its_password(path.parent), *options) for path, options in asked]
+        wishes = [wish for theirs in await self._coordinator.all_gather(told) for wish in theirs]
+        for folder in dict.fromkeys(wish[0] for wish in wishes):
+            _, kinds, metadata, *flags = zip(*(w for w in wishes if w[0] == folder), strict=True)
+            weights: Weights = "all" if "all" in kinds else "trainable"
+            by_checkpointer, is_fatal, is_awaited = flags
+            merged = (all(by_checkpointer), any(is_fatal), any(is_awaited))
+            path = own.get(folder) or await self.new_path(folder, kind, step)
+            yield path, SaveOptions(weights, next(filter(None, metadata), None), *merged)
+
     async def drain(self) -> None:
-        for kind in self._freezers:
+        for kind in self._copiers:
             await self.make_room(kind)
 
     async def _close(self) -> None:
         await self._thread.close()
-        self._freezers = {kind: Freezer() for kind in self._freezers}
+        self._copiers = {kind: StateCopier() for kind in self._copiers}
 
     def _copy(
-        self, freezer: Freezer, collect: Callable[[], Contents]
+        self, copier: StateCopier, collect: Callable[[], Contents]
     ) -> tuple[Contents, dict[str, Piece]]:
         contents = collect()
         contents = contents._replace(
-            **freezer.freeze({"weights": contents.weights, "state": contents.state})
+            **copier.freeze({"weights": contents.weights, "state": contents.state})
         )
-        return add_other_ranks(self._coordinator, contents), freezer.pieces
+        return add_other_ranks(self._coordinator, contents), copier.pieces
 
     def _write(
         self,

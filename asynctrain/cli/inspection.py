@@ -20,7 +20,7 @@ from ..checkpoints.shards import read_index
 from ..errors import CheckpointError
 from ..models.base import is_left_out
 from ..storage import Location, entries
-from .printing import say
+from . import say
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 
 from ..errors import WorkerError
 from ..perf import Measurement, Settings
-from ..perf.settings import CHOICES
+from ..perf.workload import CHOICES
 
 
 def main(arguments: Sequence[str]) -> int:

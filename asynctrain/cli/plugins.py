@@ -6,8 +6,8 @@ from contextlib import redirect_stdout
 from importlib.metadata import EntryPoint, entry_points
 from io import StringIO
 
-from ..events.registry import GROUP
-from .printing import say
+from ..events.plugin_set import GROUP
+from . import say
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -3,21 +3,21 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..batch import tensors_in
-from ..runtime.clock import Track
-from ..runtime.devices import Device, Staged
-from ..runtime.floor import Speaker
+from ..batch import Staged, tensors_in
+from ..runtime.devices import Device
 from ..runtime.supervisor import Supervisor
-from ..runtime.torch_compat import count_writes
 from ..signals import ThreadBell
+from ..torch_compat import count_writes
 from .digests import digest_batch
 from .prefetch import Order, start_prefetch
 from .source import Bookmark, Position
+
+_PULSE = 0.05
 
 
 class Rounds(NamedTuple):
@@ -39,7 +39,7 @@ class Dispatcher:
     its queue and comes to rest. The loop only sets flags here, and waits for no lock.
     """
 
-    def __init__(self, supervisor: Supervisor, order: Order, rounds: Rounds, track: Track) -> None:
+    def __init__(self, supervisor: Supervisor, order: Order, rounds: Rounds) -> None:
         replicas = len(order.devices)
         self.rounds = 0
         self.batches = 0
@@ -52,10 +52,7 @@ class Dispatcher:
         self._bells = [ThreadBell() for _ in range(replicas)]
         self._last: Staged | Position | str | None = None
         """What marks the last batch that was dispatched: itself, its digest or its position."""
-        # Replicas that wait for each other at every step cannot take the floor in turn.
-        self._speaker = Speaker(self._is_halting, track) if replicas == 1 else None
-        most_held = rounds.prefetch + 2 * rounds.accumulate * replicas + 1
-        self._prefetch = start_prefetch(supervisor, order, most_held, partial(_ring, self._bells))
+        self._prefetch = start_prefetch(supervisor, order, partial(_ring, self._bells))
 
     @property
     def exhausted(self) -> bool:
@@ -113,8 +110,6 @@ class Dispatcher:
 
     def halt(self) -> None:
         self._limit = 0
-        if (speaker := self._speaker) is not None:
-            speaker.wake()
         self.wake()
 
     def wake(self) -> None:
@@ -124,19 +119,20 @@ class Dispatcher:
         self,
         replica: int,
         before_idling: Callable[[], object],
-        is_parked: Callable[[], bool] = lambda: False,
+        awaited: Collection[object] = (),
     ) -> list[Staged] | None:
-        """The batches of a replica's next update, or None when it should park. On its thread."""
-        supervisor, queue, speaker = self._supervisor, self._queues[replica], self._speaker
+        """The batches of a replica's next update, or None when it should park. On its thread.
+
+        It gets none while anything is `awaited`.
+        """
+        supervisor, queue = self._supervisor, self._queues[replica]
         while not supervisor.aborted:
-            if speaker is not None:
-                speaker.take()
             with self._mutex:
                 # Independent replicas go on for as long as replica 0 is at work.
                 rounds = self.rounds if self._plan.in_lockstep else self._finished[0]
                 if not queue and (supervisor.stopping or rounds >= self._limit):
                     break
-                if not is_parked():
+                if not awaited:
                     if not queue and (count := self._count_ready()):
                         self._dispatch(replica, count)
                     if queue:
@@ -144,12 +140,8 @@ class Dispatcher:
                 if self.exhausted and not queue:
                     self.wake()
                     break
-            if speaker is not None:
-                speaker.leave()
             before_idling()
-            self._bells[replica].wait()
-        if speaker is not None:
-            speaker.leave()
+            self._bells[replica].wait(self._prefetch.patience)
         return None
 
     def finish(self, replica: int) -> bool:
@@ -164,9 +156,7 @@ class Dispatcher:
     async def close(self) -> list[Any]:
         """End the pass, and return the batches taken from a stream that were never dispatched."""
         prefetch, source = self._prefetch, self._order.source
-        if self._speaker is not None:
-            self._speaker.close()
-        self._speaker, self._last = None, None if isinstance(self._last, Staged) else self._last
+        self._last = None if isinstance(self._last, Staged) else self._last
         try:
             await prefetch.close()
         finally:
@@ -225,6 +215,75 @@ class Dispatcher:
         if all(other.where == device.where for other in self._order.devices):
             return batches
         return [device.stage(each.original) for each in batches]
+
+
+class VotingDispatcher(Dispatcher):
+    """For a job. A round is dispatched everywhere or nowhere, and is empty where a share has ended.
+
+    A process that waits for a batch keeps voting, so that the others can still stop and pause.
+    `vote(*flags)` says for each flag whether any process has raised it.
+    """
+
+    def __init__(self, vote: Callable[..., list[bool]], *args: Any) -> None:
+        super().__init__(*args)
+        self._vote = vote
+        self._is_halted = self._is_exhausted = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._is_exhausted
+
+    def allow(self, rounds: float) -> None:
+        super().allow(rounds)
+        self._is_halted = False
+
+    def take(
+        self,
+        replica: int,
+        before_idling: Callable[[], object],
+        awaited: Collection[object] = (),
+    ) -> list[Staged] | None:
+        queue = self._queues[replica]
+        while not self._supervisor.aborted:
+            is_over = self._is_halted or self._is_exhausted  # Read first: no round comes after it.
+            if queue and not awaited:
+                return queue.popleft()
+            if is_over and not queue:
+                break
+            if queue or replica:
+                before_idling()
+                self._bells[replica].wait()
+            else:
+                self._hold_a_vote(before_idling, awaited)
+        return None
+
+    def _hold_a_vote(
+        self, before_idling: Callable[[], object], awaited: Collection[object]
+    ) -> None:
+        def count() -> int | None:
+            if self._is_halting():
+                return 0
+            return None if awaited else self._count_ready()
+
+        if (ready := count()) is None:
+            before_idling()
+            self._bells[0].wait(_PULSE)
+            ready = count()
+        halts = self._is_halting() or (not ready and self.failure is not None)
+        self._is_halted, is_waiting, has_data = self._vote(halts, ready is None, ready)
+        if is_waiting:
+            before_idling()
+        elif has_data and not self._is_halted:
+            self._dispatch(0, ready or 0)
+        elif not self._is_halted:
+            self._is_exhausted = True
+        for bell in self._bells[1:]:
+            bell.ring()
+
+    def finish(self, replica: int) -> bool:
+        if replica:  # Replica 0 may be as far ahead as the prefetch allows.
+            self._bells[0].ring()
+        return super().finish(replica)
 
 
 def _ring(bells: list[ThreadBell]) -> None:

@@ -18,13 +18,11 @@ from torch.utils.data import (
 from ..batch import Batch, describe
 from ..runtime.supervisor import Supervisor
 from .arrays import Arrays, from_row, share_of
-from .inbox.inbox import Inbox
-from .inbox.source import InboxSource
+from .inbox.inbox import Inbox, InboxSource
 from .loaders import NotedLoader, in_bulk
 from .partitions.partitions import Partitions
 from .partitions.source import PartitionSource
 from .passes import AsyncPass, IteratorPass
-from .reuse import ReuseCheck
 from .source import Batches, Bookmark, Pass, Reading, Role, Source, dealt_anew
 
 
@@ -35,7 +33,7 @@ def make_source(
     if isinstance(batches, Source):
         return batches
     if isinstance(batches, Inbox):
-        return InboxSource.of(batches, is_a_job=share != slice(None))
+        return InboxSource(batches, is_a_job=share != slice(None))
     check_batches(batches, role)
     if isinstance(batches, Partitions):
         return PartitionSource(batches, role, share)
@@ -158,12 +156,8 @@ class AsyncStream(Stream):
     read_by = "task"
     _without_a_state = "it goes on from where it is"
 
-    def __init__(self, batches: Any, role: Role) -> None:
-        super().__init__(batches, role)
-        self._reuse = ReuseCheck()
-
     def open(self, reading: Reading) -> Pass:
-        return AsyncPass(self, reading, self._reuse)
+        return AsyncPass(self, reading)
 
     def mark(self) -> Bookmark:
         return Bookmark(state=self.saved_state())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import data
 
 from ..batch import take_rows
-from ..runtime.torch_compat import with_batch_sampler
+from ..torch_compat import with_batch_sampler
 
 _MOST_ROWS = 2**24  # A dataset with more may be a virtual one, too long for a bit for each row.
 _GIVE_ROW_NUMBERS = (

@@ -1,15 +1,13 @@
 """Reading a user's iterable or async iterable once, from the top or from a bookmark."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
-from ..batch import copy_batch
 from ..errors import Aborted
 from ..runtime.randomness import RandomStream
-from ..runtime.torch_compat import end_loader_workers
+from ..torch_compat import end_loader_workers
 from .digests import digest_batch
-from .reuse import ReuseCheck
 from .samplers import restore_parts
 from .source import END, Pass, Position, Reading, Source
 
@@ -30,9 +28,10 @@ class IteratorPass(Pass):
         copies: bool = False,
     ) -> None:
         self.opening = reading.start.random
-        self._source, self._reading, self._draws, self._copies = source, reading, draws, copies
+        self._source, self._reading, self._draws, self.must_copy = source, reading, draws, copies
         # Getting back to a place in the others would throw batches away.
         self.replays = not (source.has_state or source.is_one_shot)
+        self.has_positions = source.has_state
         self._iterator: Iterator[Any] | None = None
         self._random: RandomStream | None = None
         self._is_cancelled = False
@@ -40,8 +39,13 @@ class IteratorPass(Pass):
     def read(self) -> Any:
         return self._first_batch() if self._iterator is None else self._next_batch()
 
-    def keep(self, batch: Any) -> Any:
-        return copy_batch(batch) if self._copies else batch
+    @contextmanager
+    def reading(self) -> Iterator[Iterable[Any]]:
+        if self._iterator is None or self.must_copy or self._source.has_state:
+            yield self._one_by_one()
+        else:
+            with self._drawing():
+                yield self._iterator
 
     def position(self) -> Position | None:
         if not self._source.has_state:
@@ -84,7 +88,7 @@ class IteratorPass(Pass):
             if start.random is not None:
                 random.restore([start.random])
             self.opening = random.cpu_state()
-        with nullcontext() if random is None else random.aside():
+        with nullcontext() if random is None else random.routed():
             self._iterator = iter(self._source.iterable(start))
         if random is not None and start.random_after is not None:
             random.restore([start.random_after])
@@ -92,10 +96,11 @@ class IteratorPass(Pass):
 
     def _next_batch(self) -> Any:
         assert self._iterator is not None
-        if self._random is None or self._draws != "to read":
+        with self._drawing():
             return next(self._iterator, END)
-        with self._random.aside():
-            return next(self._iterator, END)
+
+    def _drawing(self) -> AbstractContextManager[None]:
+        return self._random.routed() if self._random and self._draws == "to read" else nullcontext()
 
     def _check_the_replay(self, batch: Any) -> None:
         start = self._reading.start
@@ -109,17 +114,15 @@ class IteratorPass(Pass):
 
 
 class AsyncPass(Pass):
-    def __init__(self, source: Source, reading: Reading, reuse: ReuseCheck) -> None:
-        self._source, self._reading, self._reuse = source, reading, reuse
+    must_copy = True
+
+    def __init__(self, source: Source, reading: Reading) -> None:
+        self._source, self._reading = source, reading
         self._iterator: AsyncIterator[Any] | None = None
 
     async def read(self) -> Any:
         if self._iterator is not None:
-            try:
-                return await anext(self._iterator, END)
-            except BaseException:  # It will not be closed, since it has ended itself.
-                self._reuse.forget()
-                raise
+            return await anext(self._iterator, END)
         for _ in range(1 + _may_be_spent(self._source, self._reading, replays=False)):
             await close_async_iterator(self._iterator, self._source)
             self._iterator = aiter(self._source.batches)
@@ -127,20 +130,10 @@ class AsyncPass(Pass):
                 break
         return batch
 
-    def needs_a_thread(self) -> bool:
-        return not self._reuse.has_own_memory
-
-    def keep(self, batch: Any) -> Any:
-        if self._reuse.has_own_memory:
-            return copy_batch(batch, lambda array: array)  # It may still reuse a dict or a list.
-        self._reuse.look_at(batch, self._reading.most_held)
-        return copy_batch(batch)
-
     def position(self) -> Position | None:
         return Position(self._source.saved_state()) if self._source.has_state else None
 
     async def close(self) -> None:
-        self._reuse.forget()
         await close_async_iterator(self._iterator, self._source)
 
 

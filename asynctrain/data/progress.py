@@ -31,7 +31,7 @@ class DataProgress:
         self.unconsumed: list[Any] = []
         """The batches that the last pass took from a stream, and did not dispatch."""
         self._start: Bookmark | None = None
-        self._source, self._seed, self._supervisor = source, seed, supervisor
+        self.source, self._seed, self._supervisor = source, seed, supervisor
         self._accumulate = accumulate
 
     @property
@@ -50,10 +50,10 @@ class DataProgress:
 
     def begin_an_epoch(self) -> None:
         self.epoch, self.in_epoch, self.dispatcher, self._start = self.epoch + 1, True, None, None
-        self._source.set_epoch(self.epoch - 1)
+        self.source.set_epoch(self.epoch - 1)
 
     def end_the_epoch(self) -> None:
-        self.in_epoch, self._start, self._source.was_rewound = False, None, False
+        self.in_epoch, self._start, self.source.was_rewound = False, None, False
 
     def find_the_start(self) -> Bookmark:
         """Where the epoch is to be opened: at its top, or where it was broken off."""
@@ -73,14 +73,14 @@ class DataProgress:
             "in_epoch": self.in_epoch,
             "length": self.length,
         }
-        saved = {"samplers": samplers, "state": self._source.to_save(place.state)}
-        saved["trained"] = self._source.rows_trained(place)
+        saved = {"samplers": samplers, "state": self.source.to_save(place.state)}
+        saved["trained"] = self.source.rows_trained(place)
         own |= {"rows": self._rows, "accumulate": self._accumulate, "cut": self._cut}
         return own | vars(place) | saved
 
     def resized(self, states: list[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
         """This process's state, from those of a job that had another number of processes."""
-        source, places = self._source, [_place_in(state) for state in states]
+        source, places = self.source, [_place_in(state) for state in states]
         place = Bookmark(samplers=places[rank].samplers if rank < len(places) else {})
         warn = self._supervisor.log().warning if not rank else lambda message: None
         if states[0]["in_epoch"] and any(each.batches for each in places):
@@ -115,7 +115,7 @@ class DataProgress:
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        source, place = self._source, _place_in(state)
+        source, place = self.source, _place_in(state)
         self.epoch, self.in_epoch = state["epoch"], state["in_epoch"]
         if self.in_epoch:
             self._start = place
@@ -132,12 +132,12 @@ class DataProgress:
 
     @cached_property
     def _rows(self) -> str | None:
-        return digest_source(self._source.batches)
+        return digest_source(self.source.batches)
 
     @property
     def _cut(self) -> dict[str, Any]:
         """How the source's rows are made into batches, as far as it says."""
-        size, sampler = (getattr(self._source.batches, n, None) for n in ("batch_size", "sampler"))
+        size, sampler = (getattr(self.source.batches, n, None) for n in ("batch_size", "sampler"))
         return {
             "batch_size": size if type(size) is int else None,
             "sampler": None if sampler is None else type(sampler).__name__,
@@ -151,7 +151,7 @@ class DataProgress:
         size: int,
         warn: Callable[[str], object],
     ) -> Bookmark | str:
-        source, cut, rest = self._source, self._cut, 0
+        source, cut, rest = self.source, self._cut, 0
         rows = source.rows_done(places)
         if (old := saved["batch_size"]) and (new := cut["batch_size"]) and old != new:
             done, rest = divmod(old * sum(place.batches for place in places), new)
@@ -170,18 +170,18 @@ class DataProgress:
 
     def _mark(self) -> Bookmark:
         """A loader may draw random numbers when it is asked for its state."""
-        source, supervisor = self._source, self._supervisor
+        source, supervisor = self.source, self._supervisor
         if source.read_by == "replica":
             return source.mark()
         seed = derive_seed(self._seed, "data's state", self.epoch)
-        with RandomStream(seed, supervisor.name, source.name, supervisor.out_of_patience).aside():
+        with RandomStream(seed, supervisor.name, source.name, supervisor.out_of_patience).routed():
             return source.mark()
 
     def _fits(self, name: str, value: object) -> bool:
         try:
             check_savable(value, f"its {name}")
         except CheckpointError as error:
-            warning = f"{self._source.name} may not resume exactly: {error}"
+            warning = f"{self.source.name} may not resume exactly: {error}"
             self._supervisor.warn_once(warning, topic="samplers")
             return False
         return True

@@ -1,16 +1,21 @@
 """The one protocol by which a run reads batches, whatever kind of thing the user has given."""
 
 import copy
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import anyio
 from torch import Tensor
 
+from ..batch import copy_batch
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
 from .samplers import EpochSetter, restore_parts, save_parts
+
+if TYPE_CHECKING:
+    from ..engine.session import Session
 
 Batches: TypeAlias = Iterable[Any] | AsyncIterable[Any]
 Role: TypeAlias = Literal["training", "validation"]
@@ -58,8 +63,6 @@ class Reading(NamedTuple):
     start: Bookmark
     make_stream: Callable[[], RandomStream]
     warn: Callable[[str], object]
-    most_held: int
-    """How many batches the run may hold at a time."""
     round_size: int
     """How many batches are dispatched together."""
 
@@ -71,18 +74,26 @@ class Pass:
     """The generator's state just before the source was opened, once it has been."""
     replays = False
     """Whether it gets back to a bookmark by reading the batches before it again."""
+    must_copy = False
+    """Whether the source may write its next batch into the memory of its last."""
+    has_positions = True
+    """False if `position` is sure to give None."""
 
     def read(self) -> Any:
         """The next batch or END. For a source that is read in a task, an awaitable of that."""
         raise NotImplementedError
 
-    def needs_a_thread(self) -> bool:
-        """Whether `keep` would do tensor work, which the loop must not."""
-        return False
+    def reading(self) -> AbstractContextManager[Iterable[Any]]:
+        """For a thread: the batches that are left, as `keep` gives them. Take as many as wanted."""
+        return nullcontext(self._one_by_one())
+
+    def _one_by_one(self) -> Iterator[Any]:
+        while (batch := self.read()) is not END:
+            yield self.keep(batch)
 
     def keep(self, batch: Any) -> Any:
-        """The batch that was just read, in a form that reading on will not change."""
-        return batch
+        """The batch that was just read, in a form that reading on will not change. Off the loop."""
+        return copy_batch(batch) if self.must_copy else batch
 
     def position(self) -> Position | None:
         """Where it is now, or None if it would get back here by a replay."""
@@ -117,6 +128,9 @@ class Source:
     """A limit on reading ahead, besides the run's `prefetch`."""
     has_a_fixed_length = True
     """Whether `length` gives the same before a run has started as afterwards."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """If it gives lists of samples, what a replica makes into a batch of at most `batch_size`."""
+    batch_size = 1
 
     def __init__(self, batches: Any, role: Role) -> None:
         self.batches = batches
@@ -130,8 +144,18 @@ class Source:
     def begin(self, supervisor: Supervisor) -> None:
         """Called on the loop, before anything else of a run."""
 
+    def check(self, session: "Session") -> None:
+        """Refuse a run that it does not work with, once the plugins are known."""
+
+    def attach(self, session: "Session") -> "Source":
+        """What is to be opened, once the run has been built. This must not keep the session."""
+        return self
+
     def tell(self, news: str, *args: Any) -> None:
-        """What has become of its batches, for a source that answers for them. From any thread."""
+        """Tell it which batches were trained or saved, so that it can acknowledge them.
+
+        Any thread may call this.
+        """
 
     async def until_a_save_is_wanted(self, if_idle: float, if_busy: float) -> None:
         """It lets at least so many seconds pass, by whether the run has anything to train on."""

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..batch import describe, map_leaves
 from ..errors import Aborted, WorkerError
 from ..runtime.supervisor import Supervisor
-from ..runtime.torch_compat import start_all_gather, start_reduce_scatter
+from ..torch_compat import start_all_gather, start_reduce_scatter
 from .rendezvous import Rank
 
 T = TypeVar("T")

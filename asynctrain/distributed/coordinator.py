@@ -1,4 +1,4 @@
-"""All that the processes of a job do together, and its twin for a process that is alone."""
+"""All that the processes of a job do together, and its counterpart for a lone process."""
 
 import os
 import sys
@@ -15,9 +15,8 @@ from ..errors import StateError, unchanged
 from ..models.members import check_fits
 from ..models.memory import LARGE, is_dense
 from ..runtime.executor import Executor
-from ..runtime.randomness import derive_seed
 from ..runtime.supervisor import Supervisor
-from ..runtime.torch_compat import let_go_of_the_group
+from ..torch_compat import let_go_of_the_group
 from . import default_group
 from .channel import Channel, JobChannel, break_off
 from .differences import digests, leave_out_the_same
@@ -53,23 +52,8 @@ class Coordinator:
     async def all_gather(self, value: T) -> list[T]:
         return [value]
 
-    def all_agree(self, compute: Callable[[], object]) -> bool:
-        """Whether `compute` gives the same in every process."""
-        return True
-
-    def shared_seed(self, seed: int | None, draw: Callable[[], int | None]) -> int | None:
-        """What all processes shuffle the data that they divide by. `draw` makes one up."""
-        return None
-
-    def data_seed(self, seed: int | None, shared: int | None) -> int | None:
-        """The seed of this process's data, which is the `shared` one if there is one."""
-        return seed
-
     def broadcast_model(self, model: nn.Module, device: torch.device) -> None:
         """Give every process rank 0's weights, and choose what will carry their sums."""
-
-    def keep_the_default_group(self, is_needed: Callable[[], bool]) -> None:
-        """Give up the job's default group, unless any process needs it. All call this."""
 
     def alone(self) -> AbstractContextManager[None]:
         """Wrap users' code that only this process runs, while training waits."""
@@ -122,16 +106,6 @@ class JobCoordinator(Coordinator):
     async def all_gather(self, value: T) -> list[T]:
         return await self._thread.run(self.control.all_gather, value)
 
-    def all_agree(self, compute: Callable[[], object]) -> bool:
-        first, *others = self.control.all_gather(compute())
-        return all(other == first for other in others)
-
-    def shared_seed(self, seed: int | None, draw: Callable[[], int | None]) -> int | None:
-        return self.control.broadcast(draw() if seed is None else seed)
-
-    def data_seed(self, seed: int | None, shared: int | None) -> int | None:
-        return derive_seed(seed, "rank", self.rank) if shared is None else shared
-
     def broadcast_model(self, model: nn.Module, device: torch.device) -> None:
         named = (*model.named_parameters(), *model.named_buffers())
         own = {name: tensor.detach() for name, tensor in named if not is_lazy(tensor)}
@@ -162,10 +136,6 @@ class JobCoordinator(Coordinator):
         )
         if all(gpus) and len(set(gpus)) == len(gpus):
             self._channels[1].use_nccl()
-
-    def keep_the_default_group(self, is_needed: Callable[[], bool]) -> None:
-        if not self.control.any_of(is_needed())[0]:
-            default_group.leave(self)
 
     def alone(self) -> AbstractContextManager[None]:
         return default_group.hidden(self)

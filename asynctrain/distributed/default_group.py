@@ -1,6 +1,6 @@
-"""torch's default process group, which sharded tensors, SyncBatchNorm and torchmetrics look for.
+"""torch's default process group, which streams, SyncBatchNorm and torchmetrics look for.
 
-If the program has not made one, the runs of a job share one for as long as any of them needs it.
+If the program has not made one, the runs of a job share one for as long as any of them lasts.
 """
 
 import sys

@@ -1,17 +1,31 @@
-"""What a run was asked to do, checked before anything starts."""
+"""What a run was asked to do. It is checked before anything starts, and agreed on in a job."""
 
 import math
 
+from torch.nn.parameter import is_lazy
+
+from ..data.arrays import Arrays, draw_seed, outline
+from ..data.digests import digest_source
 from ..data.inbox.inbox import Inbox
 from ..data.kinds import make_source
+from ..data.partitions.partitions import Partitions
 from ..data.source import Batches, Source
+from ..distributed.coordinator import Coordinator
 from ..distributed.rendezvous import Rank
 from ..errors import check_count
-from ..rollouts.players import LocalPlayers
-from ..rollouts.rollouts import Rollouts
+from ..events.plugin_set import PluginSet
+from ..events.types import Setting
+from ..rollouts.players import LocalPlayers, Rollouts
 from ..rollouts.source import RolloutSource
+from ..runtime.randomness import RandomStream, derive_seed
+from ..runtime.supervisor import Supervisor
 from ..storage import PathName, locate
-from ..validation.options import Validations, as_sets, source_of
+from ..training.recipe import Setup, setting_for
+from ..training.replica import Replica
+from ..training.reports import with_prefix
+from ..validation.scorer import Validations, as_sets, source_of
+
+_DIVIDED = "their Arrays or Partitions, which are divided among them"
 
 
 class Plan:
@@ -77,3 +91,117 @@ class Plan:
         if self.epochs == math.inf or (self.goes_on and self.max_steps < math.inf):
             return applies[0]
         return int(min(sum(applies) // len(steps), self.max_steps * sum(applies) / sum(steps)))
+
+    async def agree(self, coordinator: Coordinator, plugins: PluginSet, replicas: int) -> None:
+        """Refuse what would leave one process waiting for a collective that another never makes."""
+        if coordinator.needs_consensus and not plugins.in_lockstep:
+            raise ValueError(
+                "distributed=True keeps all replicas in lock-step, and this sync plugin makes them "
+                "independent. Use GradientAveraging() or ParameterAveraging(every=10)"
+            )
+        syncs = [each for each in plugins.members if each.sync]
+        own = dict(zip(("epochs", "max_steps", "accumulate"), self.counts, strict=False)) | {
+            "replicas": replicas,
+            "the sync plugin and its intervals": [
+                (each.name, *sorted({handler.every or 0 for handler in each.handlers}))
+                for each in syncs
+            ],
+            "validation": {
+                name: {"every": each.every, "score": bool(each.score), "check": each.check}
+                for name, each in self.validations.items()
+            },
+            "resume_from given": self.resume_from is not None,
+            _DIVIDED: [_outline(source) for source in self.given],
+        }
+        texts = {name: str(value) for name, value in own.items()}
+        everyone = await coordinator.all_gather((texts, self.epochs, self.goes_on))
+        first = everyone[0][0]
+        for rank, (theirs, _, _) in enumerate(everyone):
+            for name in (name for name in first if first[name] != theirs[name]):
+                raise ValueError(
+                    f"the job's processes differ in {name}: {first[name]} on rank 0, and "
+                    f"{theirs[name]} on rank {rank}. Give all of them the same"
+                )
+        self.epochs = min(epochs for _, epochs, _ in everyone)
+        self.goes_on = any(goes_on for _, _, goes_on in everyone)
+
+    def describe(self, setup: Setup, replica: Replica) -> dict[str, Setting]:
+        """The run's settings as plain values, for trackers. Call it on the replica's thread."""
+        recipe, parameters = setup.recipe, [p for p in replica.model.parameters() if not is_lazy(p)]
+        found: dict[str, object] = {
+            "model": type(replica.model).__name__,
+            "parameters": sum(p.numel() for p in parameters),
+            "trainable_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+            "batch_size": getattr(self.given[0], "batch_size", None),
+            "accumulate": self.accumulate,
+            "epochs": self.counts[0],
+            "max_steps": self.counts[1],
+            "replicas": setup.replicas,
+            "device": str(replica.device.where),
+            "seed": setup.seed,
+            "autocast": recipe.autocast and str(recipe.autocast),
+            "compile": recipe.compile or None,
+        }
+        for name, each in replica.optimizers.items():
+            scheduler, group = each.schedule.scheduler, each.optimizer.param_groups[0]
+            own = {
+                key: value for key, value in group.items() if key not in ("params", "param_names")
+            }
+            own |= {
+                "lr": own.pop("initial_lr", own.get("lr")),
+                "optimizer": type(each.optimizer).__name__,
+            }
+            own["scheduler"] = None if scheduler is None else type(scheduler).__name__
+            found |= with_prefix(name, own | {"clip_norm": setting_for(recipe.clip_norm, name)})
+        return {
+            name: plain for name, value in found.items() if (plain := _plain(value)) is not None
+        }
+
+
+class DataSeed:
+    """The seed of the training data. Make it on a worker thread, in all processes at once.
+
+    Processes that divide one Arrays have to shuffle it alike, so they share a seed for that.
+    """
+
+    def __init__(
+        self, coordinator: Coordinator, supervisor: Supervisor, plan: Plan, seed: int | None
+    ) -> None:
+        self._rank, self._is_a_job, self._seed = coordinator.rank, coordinator.needs_consensus, seed
+        self._is_divided = isinstance(plan.source.batches, Arrays)
+        self._shared: int | None = None
+        if not self._is_a_job:
+            return
+        own = [digest_source(source) for source in plan.given if isinstance(source, Arrays)]
+        if any(each != own for each in coordinator.control.all_gather(own)) and not self._rank:
+            supervisor.log().warning(
+                "the processes' Arrays differ, and each reads only a share of its own. Give all of "
+                "them the whole data, or pass a process's own share as a list or a DataLoader"
+            )
+        with RandomStream(None, supervisor.name, "the job's seed").routed():
+            self._shared = coordinator.control.broadcast(draw_seed(True) if seed is None else seed)
+
+    @property
+    def value(self) -> int | None:
+        if not self._is_a_job:
+            return self._seed
+        return self._shared if self._is_divided else derive_seed(self._seed, "rank", self._rank)
+
+    def state_dict(self) -> int | None:
+        return self._shared
+
+    def load_state_dict(self, shared: int | None) -> None:
+        self._shared = self._shared if shared is None else shared  # One process has none.
+
+
+def _outline(source: object) -> str | None:
+    if isinstance(source, Partitions):
+        return f"{len(source.parts)} parts"
+    return outline(source) if isinstance(source, Arrays) else None
+
+
+def _plain(value: object) -> Setting | None:
+    if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    is_numbers = isinstance(value, tuple) and all(isinstance(v, int | float) for v in value)
+    return str(value) if is_numbers or isinstance(value, float) else None

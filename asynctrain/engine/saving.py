@@ -2,154 +2,147 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
-import anyio
-
-from ..checkpoints.collector import Collector
+from ..checkpoints.encoding import check_savable
 from ..checkpoints.files import Contents
+from ..checkpoints.weights import without_the_base
 from ..checkpoints.writer import Writer
-from ..distributed.coordinator import Coordinator
+from ..data.progress import DataProgress
 from ..errors import CheckpointError
-from ..events.bus import Bus
-from ..events.scope import SaveOptions, SaveRequest
-from ..models.base import Weights
+from ..events.context import SaveOptions
+from ..models.base import Weights, is_left_out
 from ..runtime.clock import SAVING
 from ..signals import Election
 from ..storage import Location, PathName, locate, with_its_password
+from ..torch_compat import module_versions
 from ..training.replica_set import ReplicaSet
+from ..validation.validator import Validator
 
 Outcome: TypeAlias = Election[tuple[Location, Election[Exception | None]]]
 """Where a checkpoint will be, and the signal of its write's end."""
+PluginStates: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
 
 
-async def once_written(outcome: Outcome) -> Location:
-    path, written = outcome.winner
-    if (error := await written.wait()) is not None:
-        raise error
-    return path
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
 
 
 class Saver:
-    """For use while every replica is parked.
+    """For use while every replica is parked. It looks into no part's state.
 
-    No save is made while a score is being announced, for which the validator holds `reporting`.
-    `plugins_elsewhere` fetches the states of the plugins that are in another process. `tell`
-    tells the source of each checkpoint that a resume would start from.
+    The `parts` are restored in their order, by their keys in the checkpoint. `plugins_elsewhere`
+    fetches the states of the plugins that are in another process. In a job, every process takes
+    part in a save that any has asked for, so all saves are `put_off` until `catch_up`.
     """
 
     def __init__(
         self,
-        collector: Collector,
-        writer: Writer,
+        parts: dict[str, Stateful],
         replicas: ReplicaSet,
-        bus: Bus,
-        coordinator: Coordinator,
-        reporting: anyio.Lock | None = None,
-        plugins_elsewhere: Callable[[], Awaitable[dict[str, Any]]] | None = None,
-        tell: Callable[..., None] = lambda *news: None,
+        progress: DataProgress,
+        validator: Validator,
+        writer: Writer,
+        plugins_elsewhere: PluginStates | None,
     ) -> None:
         self.last_saved: tuple[int, ...] | None = None
-        self._tell = tell
-        self.put_off: list[tuple[Location, SaveOptions, Outcome | None]] = []
-        self._collector, self._writer, self._replicas = collector, writer, replicas
-        self._bus, self._coordinator = bus, coordinator
-        self._reporting, self._plugins_elsewhere = reporting or anyio.Lock(), plugins_elsewhere
+        self.put_off: list[tuple[Location, SaveOptions]] = []
+        self._callers: list[tuple[Location, Outcome]] = []
+        self._parts, self._replicas, self._progress = parts, replicas, progress
+        self._validator, self._writer, self._elsewhere = validator, writer, plugins_elsewhere
+        self._bus, self._coordinator = replicas.first.bus, replicas.team.coordinator
 
-    async def from_a_hook(self, request: SaveRequest) -> Location:
-        path = await self._new_path(request.folder, request.options.by_checkpointer)
-        if request.after_hooks:
-            self.put_off.append((path, request.options, None))
+    async def from_a_hook(
+        self, folder: PathName, options: SaveOptions, after_hooks: bool
+    ) -> Location:
+        step = self._replicas.step
+        path = await self._writer.new_path(folder, "step", step, options.by_checkpointer)
+        if after_hooks or self._coordinator.needs_consensus:
+            self.put_off.append((path, options))
         else:
-            await self._save(path, request.options, fatal=True)
+            await self._save(path, options)
         return path
 
-    async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
-        path = await self._new_path(folder)
-        outcome.nominate((path, await self._save(path, SaveOptions(weights), fatal=False)))
-
-    async def drain(self) -> None:
-        """Wait until what has been copied is on disk."""
-        await self._writer.drain()
-
-    async def catch_up(self) -> None:
-        while self.put_off:
-            await self._save(*self.put_off.pop(0)[:2], fatal=True)
-
-    async def catch_up_alone(self) -> None:
-        """Like `catch_up`, where the other processes of a job may not be calling it."""
-        await self.catch_up()
-
-    async def _new_path(self, folder: PathName, by_checkpointer: bool = False) -> Location:
-        return await self._writer.new_path(folder, "step", self._replicas.step, by_checkpointer)
-
-    async def _save(
-        self, path: Location, options: SaveOptions, *, fatal: bool
-    ) -> Election[Exception | None]:
-        with self._replicas.track.doing(SAVING):
-            await self._writer.make_room("step")
-            # A score is either still owed, or has been seen by every plugin: never half of each.
-            async with self._reporting:
-                await self._bus.settle()
-                plugins = await self._plugins_elsewhere() if self._plugins_elsewhere else {}
-                collect = partial(self._collect, plugins, options)
-                thread = self._replicas.thread
-                if not options.by_checkpointer:
-                    return await self._writer.save(path, thread, collect, fatal=fatal)
-                self.last_saved = self._replicas.version
-                self._tell("checkpoint_taken", path)
-                then = partial(self._tell, "checkpoint_saved", path)
-                return await self._writer.save(path, thread, collect, fatal=True, then=then)
-
-    def _collect(self, plugins: dict[str, Any], options: SaveOptions) -> Contents:
-        collect = partial(self._collector.collect, {"plugins": plugins})
-        is_whole = options.weights == "all"
-        contents = collect() if is_whole else self._replicas.without_the_base(collect)
-        return contents._replace(metadata=options.metadata, by_checkpointer=options.by_checkpointer)
-
-
-class CollectiveSaver(Saver):
-    """Every process takes part in a save that any has asked for, so each waits for `catch_up`."""
-
-    async def from_a_hook(self, request: SaveRequest) -> Location:
-        return await super().from_a_hook(request._replace(after_hooks=True))
-
-    async def from_outside(self, folder: PathName, weights: Weights, outcome: Outcome) -> None:
-        self.put_off.append((await self._new_path(folder), SaveOptions(weights), outcome))
-
-    async def catch_up_alone(self) -> None:
-        """`Parking.rest` makes the saves, once all the processes have come to it."""
+    async def from_outside(self, folder: PathName, weights: Weights) -> Outcome:
+        outcome: Outcome = Election()
+        options = SaveOptions(weights, is_fatal=False, is_awaited=True)
+        path = await self._writer.new_path(folder, "step", self._replicas.step)
+        if self._coordinator.needs_consensus:
+            self.put_off.append((path, options))
+            self._callers.append((path.parent, outcome))
+        else:
+            outcome.nominate((path, await self._save(path, options)))
+        return outcome
 
     async def catch_up(self) -> None:
-        coordinator, asked, self.put_off = self._coordinator, self.put_off, []
+        """Make the saves that have been put off. All the processes of a job have to call it."""
+        coordinator = self._coordinator
+        while self.put_off and not coordinator.needs_consensus:
+            await self._save(*self.put_off.pop(0))
+        asked, callers, self.put_off, self._callers = self.put_off, self._callers, [], []
         if not (await coordinator.any_of(asked))[0]:
             return
-        everyone = await coordinator.all_gather(
-            [
-                (with_its_password(path.parent), *options, bool(caller))
-                for path, options, caller in asked
-            ]
-        )
-        wishes = [wish for theirs in everyone for wish in theirs]
-        for folder in dict.fromkeys(wish[0] for wish in wishes):
-            own = [
-                (path, caller)
-                for path, _, caller in asked
-                if with_its_password(path.parent) == folder
-            ]
-            _, kinds, metadata, by_checkpointer, has_a_caller = zip(
-                *(w for w in wishes if w[0] == folder), strict=True
-            )
-            path = own[0][0] if own else await self._new_path(folder)
-            weights: Weights = "all" if "all" in kinds else "trainable"
-            options = SaveOptions(weights, next(filter(None, metadata), None), all(by_checkpointer))
-            written = await self._save(path, options, fatal=not all(has_a_caller))
-            if any(has_a_caller):
+        async for path, options in self._writer.agree_on(asked, "step", self._replicas.step):
+            written = await self._save(path, options)
+            if options.is_awaited:
                 error = await written.wait()
-                name, why = (
-                    await coordinator.all_gather((with_its_password(path), error and repr(error)))
-                )[0]
+                own = with_its_password(path), error and repr(error)
+                name, why = (await coordinator.all_gather(own))[0]
                 ended: Election[Exception | None] = Election()
                 ended.nominate(error or (CheckpointError(f"on rank 0, {why}") if why else None))
-                for outcome in filter(None, (caller for _, caller in own)):
+                for outcome in (each for folder, each in callers if folder == path.parent):
                     outcome.nominate((locate(name), ended))
+
+    # These are for replica 0's thread.
+
+    def check_savable(self) -> None:
+        """Raise now what the first save would."""
+        contents = self._collect({}, SaveOptions())
+        check_savable(contents.weights, "weights")
+        check_savable(contents.state, "state")
+
+    def restore(self, state: dict[str, Any], weights: dict[str, Any]) -> None:
+        """The weights go last, so that whatever is refused leaves them as they were."""
+        for key, part in self._parts.items():
+            if key in state:  # A Trainer's checkpoint has no data and no validation.
+                part.load_state_dict(state[key])
+        self._replicas.load_weights(weights)
+        self._validator.load_weights(weights)
+
+    def _collect(self, plugins_elsewhere: dict[str, Any], options: SaveOptions) -> Contents:
+        replicas, validator = self._replicas, self._validator
+        if options.weights == "trainable":
+            replicas.base.prepare(replicas.model)
+        files = replicas.weights() | validator.weights()
+        state = {key: part.state_dict() for key, part in self._parts.items()}
+        state["plugins"] |= plugins_elsewhere
+        state["module_versions"] = module_versions(files["model"])
+        if options.weights == "trainable":
+            files = {name: without_the_base(each, replicas.base) for name, each in files.items()}
+            is_frozen = not all(each.requires_grad for each in replicas.model.parameters())
+            if is_frozen and not any(map(is_left_out, files["model"].values())):
+                self._bus.supervisor.warn_once(
+                    'weights="trainable" leaves nothing out, since the frozen tensors have been '
+                    "trained, or may have been drawn at random while the model was built"
+                )
+        where = (replicas.step, self._progress.epoch, validator.metrics)
+        contents = Contents(*where, files, state, replicas.revision, sum(replicas.version))
+        return contents._replace(metadata=options.metadata, by_checkpointer=options.by_checkpointer)
+
+    async def _save(self, path: Location, options: SaveOptions) -> Election[Exception | None]:
+        replicas, tell = self._replicas, self._progress.source.tell
+        with replicas.track.doing(SAVING):
+            await self._writer.make_room("step")
+            # A save waits until the hooks on a validation result have finished.
+            async with self._validator.reporting:
+                await self._bus.settle()
+                plugins = await self._elsewhere() if self._elsewhere else {}
+                collect = partial(self._collect, plugins, options)
+                save = partial(self._writer.save, path, replicas.thread, collect)
+                if not options.by_checkpointer:
+                    return await save(fatal=options.is_fatal)
+                self.last_saved = replicas.version
+                tell("checkpoint_taken", path)
+                return await save(fatal=True, then=partial(tell, "checkpoint_saved", path))

@@ -1,29 +1,21 @@
 """The bus: it starts and ends a run's plugins, and carries events to them."""
 
 import sys
-from collections import deque
-from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 
 import anyio
-from torch import nn
 
-from ..errors import Aborted, StateError
-from ..models.snapshot import Snapshot
-from ..runtime.clock import Track
+from ..errors import Aborted, StateError, blame
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
-from ..signals import Bell
-from .delivery import Delivery
+from ..signals import Bell, Latch
+from .context import Context, Place, Scope, Services
+from .delivery import CAPACITY, Delivery
 from .hooks import Hooks
-from .lifespans import enter_lifespan
 from .observers import Observers
 from .plugin import Plugin
-from .plugin_set import stateful
-from .queues import CAPACITY
-from .registry import Registered
-from .scope import PluginContext, Save, Scope, Services
+from .plugin_set import Registered, stateful
 from .types import Event
 
 _LAST_ROUNDS = 8
@@ -40,7 +32,7 @@ class Bus:
         self._observers: dict[str, Observers] = {}
         self._faults: list[list[str]] = []
         self._early: list[object] | None = []
-        self._published: deque[object] = deque()
+        self._published = self.delivery.published
         supervisor.watch(self.progress.ring)
         supervisor.defer(self._close)
 
@@ -52,28 +44,13 @@ class Bus:
             await thread.run(import_module, "structlog")
         for owner in members:
             if isinstance(owner.entry, Plugin):
-                await enter_lifespan(supervisor, owner.entry, PluginContext(self, owner, thread))
+                await enter_lifespan(supervisor, owner.entry, Context(owner, Place(self, thread)))
         self._start_listeners()
         early, self._early = self._early or [], None
         for event in early:  # Published by lifespans, before anybody listened.
             self.send(event)
-        scope = self.scope(thread, supervisor.clock["published events"])
+        scope = Scope(Place(self, thread), supervisor.clock["published events"])
         supervisor.start_worker(partial(self._serve_published, scope))
-
-    def scope(
-        self,
-        thread: Executor,
-        track: Track,
-        model: nn.Module | None = None,
-        save: Save | None = None,
-        snapshot: Callable[[], Snapshot] | None = None,
-    ) -> Scope:
-        """Where to call hooks on an event that belongs to no one replica."""
-        return Scope(
-            thread,
-            track,
-            partial(PluginContext, self, thread=thread, model=model, save=save, snapshot=snapshot),
-        )
 
     # Any thread may use these.
 
@@ -119,18 +96,13 @@ class Bus:
             self._published.append(event)
             self._news.ring()
 
-    @property
-    def congested(self) -> bool:
-        """Whether training should `catch_up` before it begins another update."""
-        return bool(self._published) or self.delivery.is_full()
-
     # These are for the loop.
 
     async def emit_and_wait(self, event: object, scope: Scope, *, observed: bool = True) -> bool:
         """Emit an event from the loop, wait for its hooks, and return whether it has any."""
         self.emit(event, None, observed=observed)
         if is_hooked := bool(self.hooks.on(type(event))):
-            await scope.thread.run(self.hooks.dispatch, event, scope)
+            await scope.place.thread.run(self.hooks.dispatch, event, scope)
         return is_hooked
 
     def observer_faults(self) -> list[str]:
@@ -152,7 +124,9 @@ class Bus:
 
     async def catch_up(self) -> None:
         self.delivery.flush()
-        await self.progress.until(lambda: not self.congested or self.supervisor.aborted)
+        await self.progress.until(
+            lambda: not self.delivery.is_congested() or self.supervisor.aborted
+        )
         if self.supervisor.aborted:
             raise Aborted
 
@@ -164,7 +138,7 @@ class Bus:
                     self.hooks.add(owner, handler)
             if watchers := [handler for handler in handlers if not handler.interest.waits]:
                 thread = Executor(f"asynctrain-{self.supervisor.name}-observer")
-                ctx = PluginContext(self, owner, thread)
+                ctx = Context(owner, Place(self, thread))
                 observers = Observers(self.supervisor, owner.name, watchers, ctx, self.progress)
                 self._observers[owner.key] = observers
                 self._faults.append(observers.faults)
@@ -198,3 +172,41 @@ class Bus:
         if self._published and not self.supervisor.aborted:
             kinds = sorted({type(event).__name__ for event in self._published})
             self.supervisor.log().warning("published too late for their hooks", events=kinds)
+
+
+async def enter_lifespan(supervisor: Supervisor, plugin: Plugin, ctx: Context) -> None:
+    """Enter it now, and have it exited on every ending.
+
+    It lives in a task of its own: it may then hold a task group, whose crash fails the run, and
+    the cancellation that tears the run down does not reach into its clean-up.
+    """
+    entered, closing = Latch(), Latch()
+    scope = anyio.CancelScope()
+
+    async def live() -> None:
+        try:
+            with scope:
+                async with plugin.lifespan(ctx):
+                    entered.count_down()
+                    await closing.wait()
+        except Exception as error:
+            while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+                error = error.exceptions[0]
+            supervisor.fail(blame(error, f"the lifespan of {plugin.name}"))
+        finally:
+            entered.fail(Aborted())
+
+    async def close() -> None:
+        closing.count_down()
+        try:
+            with supervisor.guard():
+                if entered.is_open:
+                    await exited.wait()
+        finally:
+            scope.cancel()
+            await exited.wait()
+
+    exited = supervisor.start_service(live)
+    supervisor.defer(close)
+    with supervisor.guard():
+        await entered.wait()

@@ -1,16 +1,127 @@
-"""Carrying events, in groups, to the readers that training does not wait for."""
+"""Carrying events, in groups, to the bounded queues of readers that training does not wait for."""
 
 import asyncio
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial
-from typing import Any
+from typing import Any, Generic, Self, TypeVar
 
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell
 from .hooks import Hooks
-from .queues import CAPACITY, EventQueue, EventStream
+from .plugin_set import Handler
 from .types import FREQUENT, Span
+
+E = TypeVar("E")
+
+CAPACITY = 4096
+
+
+class EventQueue:
+    """Holds an event once for each handler that is due, or once if it has no handlers."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        name: str,
+        kinds: tuple[type, ...],
+        handlers: list[Handler] | None = None,
+    ) -> None:
+        self.name = name
+        self.kinds = kinds
+        self.handlers = handlers
+        self.entries: deque[tuple[object, Handler | None]] = deque()
+        self.bell = Bell()
+        self.closed = False
+        self.lost = 0
+        self.ignored: Set[type] = frozenset()
+        """Frequent events that need not be made for this reader, though they are of its kinds."""
+        self.lossless = any(handler.interest.lossless for handler in handlers or ())
+        self._supervisor = supervisor
+
+    def wants(self, kind: type) -> bool:
+        named = kind in self.kinds if kind is Span else issubclass(kind, self.kinds)
+        return named and kind not in self.ignored
+
+    def deliver(self, events: list[object]) -> None:
+        if Span not in self.kinds:
+            events = [event for event in events if type(event) is not Span]
+        if self.handlers is None:
+            self.entries.extend((event, None) for event in events if isinstance(event, self.kinds))
+        else:
+            self.entries.extend(
+                (event, handler)
+                for event in events
+                for handler in self.handlers
+                if isinstance(event, handler.interest.kinds) and handler.is_due(event)
+            )
+        # Training waits for a lossless reader at CAPACITY, so only other floods get further.
+        if len(self.entries) > CAPACITY * (8 if self.lossless else 1):
+            self._shed()
+        if self.entries:
+            self.bell.ring_on_loop()
+
+    def close(self) -> None:
+        """No more will come. What is queued can still be read."""
+        was_open, self.closed = not self.closed, True
+        self.bell.ring()
+        if was_open and self.lost:
+            self._supervisor.log().warning("events were lost", reader=self.name, lost=self.lost)
+
+    async def wait(self) -> bool:
+        """Wait for something to read. False once there never will be."""
+        await self.bell.until(lambda: self.entries or self.closed)
+        return bool(self.entries)
+
+    def _shed(self) -> None:
+        """Drop the oldest update events: a good many, so that this is seldom needed."""
+        if not self.lost:
+            self._supervisor.log().warning("a reader of events is falling behind", reader=self.name)
+        before = len(self.entries)
+        surplus = before - CAPACITY * 3 // 4
+        kept: deque[tuple[object, Handler | None]] = deque(maxlen=CAPACITY)
+        for entry in self.entries:
+            if surplus and isinstance(entry[0], (*FREQUENT, Span)):
+                surplus -= 1
+            else:
+                kept.append(entry)
+        self.entries = deque(kept)
+        self.lost += before - len(kept)
+
+
+class EventStream(Generic[E]):
+    """Ends with the run, or raises its failure. Dropping the last reference unsubscribes."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        queue: EventQueue,
+        check: Callable[[], None],
+        end: Callable[[], None],
+    ) -> None:
+        self._supervisor = supervisor
+        self._queue = queue
+        self._check = check
+        self._unsubscribe = weakref.finalize(self, end)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> E:
+        if not self._queue.entries:
+            self._check()
+        if await self._queue.wait():
+            return self._queue.entries.popleft()[0]  # type: ignore[return-value]
+        if self._unsubscribe.alive:
+            await self._supervisor.until(lambda: False)
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._unsubscribe()
+        self._queue.entries.clear()
+        self._queue.close()
+
 
 # Waking the loop for each event of a 0.4 ms step costs half as much again. So events go in
 # groups, this many seconds apart, and training waits for a loop that has let this many pile up.
@@ -23,10 +134,13 @@ class Delivery:
 
     def __init__(self, supervisor: Supervisor, hooks: Hooks, progress: Bell) -> None:
         self.observed: frozenset[type] = frozenset()
+        self.hooked: frozenset[type] = frozenset()
         self.wanted: frozenset[type] = frozenset()
         """Those of the frequent events that a reader or a hook wants. The rest need not be made."""
         self.on_listen: Callable[[], None] = lambda: None
         self.outbox: deque[object] = deque()
+        self.published: deque[object] = deque()
+        """The events from outside training's own order that are waiting for their hooks."""
         self._supervisor = supervisor
         self._hooks = hooks
         self._progress = progress
@@ -50,8 +164,9 @@ class Delivery:
         if self.outbox:
             self._soon(self.flush)
 
-    def is_full(self) -> bool:
-        if len(self.outbox) >= _GROUP_LIMIT:
+    def is_congested(self) -> bool:
+        """Whether training should wait for the loop before it begins another update."""
+        if self.published or len(self.outbox) >= _GROUP_LIMIT:
             return True
         for queue in self._lossless:
             if len(queue.entries) >= CAPACITY:
@@ -77,7 +192,8 @@ class Delivery:
         self.observed = frozenset(
             kind for kind in (*FREQUENT, Span) if any(each.wants(kind) for each in queues)
         )
-        self.wanted = self.observed | {kind for kind in FREQUENT if self._hooks.on(kind)}
+        self.hooked = frozenset(filter(self._hooks.on, FREQUENT))
+        self.wanted = self.observed | self.hooked
         self._supervisor.clock.listener = self._post_span if Span in self.observed else None
         self.on_listen()
 

@@ -10,10 +10,10 @@ from typing import TypeAlias
 from ..errors import Aborted, StateError, blame
 from ..runtime.executor import await_on_loop
 from ..runtime.supervisor import Supervisor
-from .registry import Handler, Registered
-from .scope import PluginContext, Scope
+from .context import Context, Scope, place_of
+from .plugin_set import Handler, Registered
 
-_Call: TypeAlias = tuple[Handler, PluginContext]
+_Call: TypeAlias = tuple[Handler, Context]
 
 # Holds the hooks in progress. Tasks that a hook starts inherit the list, and see it emptied.
 _waiting_for: ContextVar[list["Hooks"] | None] = ContextVar("asynctrain_hook", default=None)
@@ -21,7 +21,7 @@ _waiting_for: ContextVar[list["Hooks"] | None] = ContextVar("asynctrain_hook", d
 
 def locate(event: object) -> str:
     """An event for an error's note, such as `PostUpdate (replica 0, step 3)`."""
-    where = ", ".join(f"{k} {getattr(event, k)}" for k in ("replica", "step") if hasattr(event, k))
+    where = ", ".join(f"{name} {value}" for name, value in place_of(event).items())
     return type(event).__name__ + (f" ({where})" if where else "")
 
 
@@ -48,6 +48,9 @@ class Hooks:
             self._by_kind[kind] = [h for h in self._all if issubclass(kind, h[1].interest.kinds)]
         return self._by_kind[kind]
 
+    def are_due(self, kind: type, step: int) -> bool:
+        return any(handler.is_due_at(step) for _, handler in self.on(kind))
+
     def dispatch(
         self, event: object, scope: Scope, only: tuple[Registered, Handler] | None = None
     ) -> None:
@@ -66,7 +69,7 @@ class Hooks:
             if waiting:
                 self._hop(waiting, event, scope)
                 waiting = []
-            ctx.event, ctx.handler = event, handler
+            ctx._event, ctx._handler = event, handler
             before = scope.track.switch(handler.activity)
             try:
                 handler.call_plain(event, ctx)
@@ -112,7 +115,7 @@ class Hooks:
         for handler, ctx in calls:
             if handler is not calls[0][0]:
                 scope.track.switch(handler.activity)
-            ctx.event, ctx.handler = event, handler
+            ctx._event, ctx._handler = event, handler
             if self._supervisor.aborted:
                 raise Aborted
             try:
@@ -125,7 +128,7 @@ class Hooks:
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
 
 
-async def _await_in_time(handler: Handler, event: object, ctx: PluginContext) -> None:
+async def _await_in_time(handler: Handler, event: object, ctx: Context) -> None:
     try:
         async with asyncio.timeout(handler.interest.timeout) as limit:
             await handler.function(event, ctx)

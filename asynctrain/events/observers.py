@@ -5,12 +5,11 @@ from collections import Counter, deque
 
 import anyio
 
-from ..runtime.guard import is_being_cancelled
-from ..runtime.supervisor import Supervisor
+from ..runtime.supervisor import Supervisor, is_being_cancelled
 from ..signals import Bell
-from .queues import EventQueue
-from .registry import Handler
-from .scope import PluginContext
+from .context import Context
+from .delivery import EventQueue
+from .plugin_set import Handler
 
 _SLICE = 0.002  # Seconds for which observers that never await may hold the loop.
 
@@ -21,7 +20,7 @@ class Observers:
         supervisor: Supervisor,
         name: str,
         handlers: list[Handler],
-        ctx: PluginContext,
+        ctx: Context,
         progress: Bell,
     ) -> None:
         kinds = tuple(kind for handler in handlers for kind in handler.interest.kinds)
@@ -29,7 +28,7 @@ class Observers:
         self.faults: list[str] = []
         self._supervisor = supervisor
         self._ctx = ctx
-        self._thread = ctx.thread
+        self._thread = ctx._place.thread
         self._progress = progress
         self._current: Handler | None = None
         self._calls = 0
@@ -124,7 +123,7 @@ class Observers:
                     self._report(handler, error)
 
     def _begin(self, handler: Handler, event: object) -> None:
-        self._current, self._ctx.event = handler, event
+        self._current, self._ctx._event = handler, event
         self._calls += 1
 
     async def _report_soon(self, handler: Handler, error: BaseException) -> None:

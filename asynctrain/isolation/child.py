@@ -3,27 +3,24 @@
 import asyncio
 import socket
 from contextlib import suppress
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import structlog
 
-from ..engine.controls import LocalControls
 from ..engine.lifecycle import Phase
-from ..engine.local import LocalRun
+from ..engine.session import Session
 from ..errors import Over, StateError
-from ..events.queues import EventQueue
+from ..events.delivery import EventQueue
 from ..events.types import FREQUENT, PostUpdate, Span
-from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection
-from ..runtime.children.packing import pack, pack_error
+from ..runtime.children.packing import pack
 from ..runtime.children.process import die, watch_the_host
 from ..runtime.executor import run_once
 from ..serving.server import Prediction
 from ..signals import Election
 from ..training.recipe import Name
 from .messages import Outcome, Request, Status, pack_result, refusal, unpack_request
-from .rollouts import RemotePlayers
-from .streams import Inlet
+from .sources import Inlet
 
 
 def main(descriptor: int, host: int) -> None:
@@ -34,14 +31,13 @@ def main(descriptor: int, host: int) -> None:
 
 
 class Child:
-    _local: LocalRun
+    _session: Session
     _connection: Connection
     _tap: EventQueue
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._request: Election[Request] = Election()
-        self._controls: LocalControls | None = None
         self._told = False
         self._forwarding = False
 
@@ -51,64 +47,64 @@ class Child:
         try:
             outcome = await self._run(await self._request.wait())
         except Exception as error:
-            outcome = Outcome(pack_error(error), None, {}, 0)
+            outcome = Outcome(error, None, {}, 0)
         try:
-            await self._connection.ask("outcome", outcome)
+            await self._connection.ask("take_the_outcome", outcome)
         except TypeError as error:
             await self._connection.ask(
-                "outcome", Outcome(outcome.error or pack_error(error), None, {}, 0)
+                "take_the_outcome", Outcome(outcome.error or error, None, {}, 0)
             )
         self._told = True
         await self._connection.close()
 
     async def _run(self, request: Request) -> Outcome:
         setup, plan = unpack_request(request, self._connection)
-        self._source = plan.source
         host_states = self._host_states if request.host_has_state else None
-        run = self._local = LocalRun(setup, plan, request.paused, host_states)
-        supervisor = run.life.supervisor
+        run = self._session = Session(setup, plan, request.paused, host_states)
+        supervisor = run.supervisor
         self._tap = EventQueue(supervisor, "the host", (object, Span))
         self._tap.lossless, self._tap.ignored = True, {Span}
         run.bus.delivery.listen(self._tap)
         forwarder = asyncio.create_task(self._forward_events())
         supervisor.start(run.run)
-        controls = self._controls = cast(LocalControls | None, await run.life.take_over())
-        if controls is not None:
+        if await run.take_over():
             self._connection.tell("ready", self._status(), run.plugins.loaded)
         await supervisor.changed.until(lambda: supervisor.ended)
         await forwarder
-        source = plan.source.batches
+        received = plan.source.batches.received if isinstance(plan.source.batches, Inlet) else 0
+        if run.phase < Phase.READY:
+            return Outcome(supervisor.failure, None, {}, received)
         return Outcome(
-            None if supervisor.failure is None else pack_error(supervisor.failure),
-            await run_once(pack_result, controls.result(), setup.recipe) if controls else None,
-            await run_once(run.plugins.state_dict) if controls else {},
-            source.received if isinstance(source, Inlet) else 0,
-            await run_once(_pack_the_last_snapshot, controls) if controls else None,
-            _why_torn(controls) if controls else None,
+            supervisor.failure,
+            await run_once(pack_result, run.result(), setup.recipe),
+            await run_once(run.plugins.state_dict),
+            received,
+            await run_once(_pack_the_last_snapshot, run),
+            _why_partly_applied(run),
         )
 
     def _status(self) -> Status:
-        supervisor = self._local.life.supervisor
+        supervisor = self._session.supervisor
         stop = supervisor.stop_message if supervisor.stopping and not supervisor.aborted else None
-        if self._controls is None:
+        if self._session.phase < Phase.READY:
             return 0, 0, {}, stop
-        return self._controls.step, self._controls.revision, self._local.rates.current(), stop
+        return *self._session.position(), self._session.rates.current(), stop
 
     async def _forward_events(self) -> None:
-        tap, bus = self._tap, self._local.bus
+        tap, bus = self._tap, self._session.bus
         while await tap.wait():
             events = [tap.entries.popleft()[0] for _ in range(len(tap.entries))]
             self._forwarding = True
             try:
                 # The answer comes when the host has room, so nothing piles up on the way.
-                await self._connection.ask("events", self._status(), events)
+                await self._connection.ask("take_events", self._status(), events)
             except TypeError as error:
                 self._fail(error)
             self._forwarding = False
             bus.progress.ring_on_loop()
 
     async def _host_states(self) -> dict[str, Any]:
-        await self._local.bus.progress.until(lambda: not (self._tap.entries or self._forwarding))
+        await self._session.bus.progress.until(lambda: not (self._tap.entries or self._forwarding))
         states: dict[str, Any] = await self._connection.ask("plugin_states")
         return states
 
@@ -121,7 +117,7 @@ class Child:
 
     def _fail(self, error: BaseException) -> None:
         if not self._request.fail(error):
-            self._local.life.supervisor.fail(error)
+            self._session.supervisor.fail(error)
 
     def _lose_the_host(self) -> None:
         if not self._told:
@@ -133,15 +129,15 @@ class Child:
         self._request.nominate(request)
 
     def on_start(self) -> None:
-        self._local.life.enter(Phase.STARTING)
+        self._session.enter(Phase.STARTING)
 
     def on_listen(self, kinds: frozenset[type]) -> None:
         # The host learns the step from PostUpdate, whoever else listens.
         self._tap.ignored = {*FREQUENT, Span} - kinds - {PostUpdate}
-        self._local.bus.delivery.listen()
+        self._session.bus.delivery.listen()
 
     def on_stop(self, message: str, hurried: bool, aborted: bool) -> None:
-        supervisor = self._local.life.supervisor
+        supervisor = self._session.supervisor
         supervisor.stop(message)
         if aborted:
             supervisor.abort()
@@ -149,30 +145,25 @@ class Child:
             supervisor.hurry()
 
     def on_publish(self, event: object) -> None:
-        self._local.bus.queue_for_hooks(event)
+        self._session.bus.queue_for_hooks(event)
 
     def on_rate(self, lr: float, optimizer: Name) -> None:
         with suppress(StateError):  # The host checked it a moment ago, and cannot be told now.
-            self._local.rates.set(lr, optimizer)
+            self._session.rates.set(lr, optimizer)
 
     def on_resume(self) -> None:
-        assert self._controls is not None
-        self._controls.resume()
+        self._session.resume()
 
-    async def on_control(self, name: str, *args: Any) -> tuple[Any, object]:
-        answer = await getattr(self._controls, name)(*args)
-        if self._local.life.supervisor.ended and name == "pause":
+    async def control(self, name: str, *args: Any) -> tuple[Any, object]:
+        answer = await getattr(self._session, name)(*args)
+        if self._session.supervisor.ended and name == "pause":
             raise Over
         return answer, self._status()
 
-    async def on_policy(self, *args: Any) -> Prediction:
-        return await cast(RemotePlayers, cast(RolloutSource, self._source).players).call(*args)
-
-    async def on_serve(self, name: str, *args: Any) -> tuple[Any, object]:
+    async def serve(self, name: str, *args: Any) -> tuple[Any, object]:
         """Once training is over the host serves, so that this process can end."""
-        assert self._controls is not None
-        server = self._controls.serving
-        if self._local.life.phase is Phase.OVER or self._local.life.supervisor.aborted:
+        server = self._session.serving
+        if self._session.phase is Phase.OVER or self._session.supervisor.aborted:
             raise Over
         if name == "call_for_a_predictor":
             function, arguments, lag = args
@@ -184,15 +175,15 @@ class Child:
         return answer, self._status()
 
 
-def _pack_the_last_snapshot(controls: LocalControls) -> bytes | None:
+def _pack_the_last_snapshot(session: Session) -> bytes | None:
     with suppress(Exception):  # It may not be picklable.
-        return pack(entry.snapshot) if (entry := controls.serving.last_whole) else None
+        return pack(entry.snapshot) if (entry := session.serving.last_whole) else None
     return None
 
 
-def _why_torn(controls: LocalControls) -> str | None:
+def _why_partly_applied(session: Session) -> str | None:
     try:
-        controls.check_whole()
+        session.replicas.first.check_whole()
     except StateError as error:
         return str(error)
     return None

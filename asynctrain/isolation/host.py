@@ -1,7 +1,7 @@
 """The host's side of an isolated run: its own plugins and streams, and its child."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -9,90 +9,179 @@ from typing import Any, TypeVar, cast
 import anyio
 from torch import nn
 
-from ..data.inbox.ledger import Ledger
-from ..data.inbox.source import DirectLine, InboxSource
-from ..data.kinds import AsyncStream
-from ..engine.lifecycle import Lifecycle, Phase
+from ..engine.lifecycle import Lifecycle, Phase, Result
 from ..engine.plan import Plan
-from ..engine.result import Result
-from ..errors import Aborted, Over, StateError, WorkerError
+from ..errors import Aborted, Over, StateError, WorkerError, check_rate
 from ..events.bus import Bus
-from ..events.context import Context
-from ..events.plugin import Plugin
-from ..events.plugin_set import PluginSet, load_state_dicts, stateful
-from ..events.registry import Registered
-from ..events.scope import Services
+from ..events.context import Context, Services
+from ..events.plugin_set import PluginSet, Registered, load_state_dicts, stateful
 from ..events.types import RunEnded
 from ..models.base import Weights
+from ..models.copying import Snapshot
 from ..models.members import claim_model
-from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection, ConnectionEnded
-from ..runtime.children.packing import unpack, unpack_error
+from ..runtime.children.packing import unpack
 from ..runtime.children.process import ChildProcess
-from ..serving.server import Server
+from ..runtime.claims import refuse_if_claimed
+from ..runtime.executor import await_on_loop, run_once
+from ..runtime.supervisor import Supervisor
+from ..serving.server import Entry, Job, Live, Prediction, Reader, Server
 from ..signals import Election
 from ..storage import Location
-from ..training.recipe import Name
-from ..training.setup import Setup
-from . import inbox
-from .child_view import ChildView
+from ..training.recipe import Name, Setup, check_name
+from ..training.schedule import NO_OPTIMIZER
 from .messages import Outcome, Status, pack_request, refusal, unpack_result
-from .rollouts import PlayersInTheHost
-from .serving import RemoteServing
-from .streams import Outlet
+from .sources import Outlet, hosts_end_of
 
 T = TypeVar("T")
 
 
-class IsolatedRun:
-    """It is its own `Controls`, which it passes on to the child."""
+class ChildView:
+    """What the host knows of the run in the child, and what its plugins can ask of that."""
 
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self.step, self.revision, self.is_paused = 0, 0, supervisor.pausing
+        self.result: Result | None = None
+        self.rates: Mapping[Name, float] = {}
+        self.resumed_plugins: dict[str, Any] | None = None
+        """Set when it is ready."""
+        self.connection: Connection | None = None
+        """Set once the host has taken that up, so that it may be told things."""
+        self.outcome: Outcome | None = None
+        self.is_gone = self.has_said_run_ended = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.outcome is not None or self.is_gone
+
+    def current(self, replica: int = 0) -> Mapping[Name, float]:
+        if self.connection is None:
+            raise StateError(NO_OPTIMIZER)
+        return self.rates
+
+    def set(self, lr: float, optimizer: Name, replica: int | None = None) -> None:
+        check_name(optimizer, self.current())
+        self.tell("rate", check_rate(lr), optimizer)
+
+    def note(self, status: Status) -> None:
+        step, revision, self.rates, stop = status
+        self.step, self.revision = max(self.step, step), max(self.revision, revision)
+        if stop is not None and not self._supervisor.stopping:
+            self._supervisor.stop(stop)
+
+    async def serve(self, name: str, *args: object) -> Any:
+        """Have its server do that, or raise Over once the host has what it has left."""
+        supervisor = self._supervisor
+        if self.connection is not None and not (self.is_over or supervisor.aborted):
+            try:
+                answer, status = await self.connection.ask("serve", name, *args)
+            except (ConnectionEnded, Over):
+                pass
+            else:
+                self.note(status)
+                return answer
+        await supervisor.changed.until(lambda: self.result or supervisor.ended)
+        raise Over
+
+    async def read(self, reader: Reader[T]) -> T:
+        """Read the model that it has left."""
+        if self._supervisor.failure is not None:
+            raise self._supervisor.failure
+        if self.result is None or self.outcome is None:
+            raise StateError("the run was cancelled before its model was built")
+        if self.outcome.partly_applied is not None:
+            raise StateError(self.outcome.partly_applied)
+        if self._supervisor.ended:
+            refuse_if_claimed(self.result.model)
+        return await run_once(reader, Live(self.result.model, self.step, self.revision))
+
+    def tell(self, name: str, *args: object) -> None:
+        if self.connection is not None:
+            self.connection.tell(name, *args)
+
+
+class RemoteServing:
+    """Asks the child while it lives. The host's own server has what is pinned, and what is left.
+
+    `ask(name, *args)` raises Over once the child is gone and its outcome has been taken.
+    """
+
+    def __init__(self, ask: Callable[..., Awaitable[Any]], own: Server) -> None:
+        self._ask, self._own = ask, own
+
+    def keep(self, snapshot: Snapshot | None) -> None:
+        """Have this served if the run fails."""
+        self._own.calls.store.latest = (
+            None if snapshot is None else Entry(snapshot, is_current=False)
+        )
+
+    async def snapshot(self, lag: int) -> Snapshot:
+        try:
+            snapshot: Snapshot = await self._ask("snapshot", lag)
+        except Over:
+            return await self._own.snapshot(0)
+        self.keep(snapshot)
+        return snapshot
+
+    def reserve(self, snapshot: Snapshot) -> None:
+        self._own.reserve(snapshot)
+
+    async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction:
+        return await self._call("call", function, args, lag)
+
+    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
+        """Inputs are joined here, since many small tensors take far longer to send than one."""
+        if pinned is not None:
+            return await self._own.batch(job, lag, pinned)
+
+        def call(function: Callable[..., Any], *args: Any) -> Prediction:
+            return await_on_loop(partial(self._call, "call_for_a_predictor", function, args, lag))
+
+        return await self._own.batches.run(partial(job, call))
+
+    async def _call(
+        self, name: str, function: Callable[..., Any], args: Any, lag: int
+    ) -> Prediction:
+        try:
+            answer: Prediction = await self._ask(name, function, args, lag)
+        except Over:
+            return await self._own.call(function, args, 0)
+        return answer
+
+
+class IsolatedRun(Lifecycle):
+    """It passes each request on to the `Session` in the child."""
+
+    serving: RemoteServing
     _connection: Connection
     _exit: Election[str]
 
     def __init__(self, setup: Setup, plan: Plan, paused: bool) -> None:
-        self.life = Lifecycle(setup.grace, paused)
-        self._setup, self._plan, self._supervisor = setup, plan, self.life.supervisor
-        child = self._child = ChildView(self.life)
+        super().__init__(setup, plan, paused)
+        child = self._child = ChildView(self.supervisor)
         forward = partial(child.tell, "publish")
-        services = Services(
-            replicas=setup.replicas,
-            rank=setup.rank,
-            rates=child,
-            steps=lambda: [child.step],
-            forward=forward,
-        )
-        self.bus = Bus(self._supervisor, services)
-        self._plugins = PluginSet(self._supervisor.claims, setup.replicas, 0)
-        self._thread = self._supervisor.executor("isolation")
-        self._waiter = self._supervisor.executor("child")
+        services = Services(setup.replicas, setup.rank, child, lambda: [child.step], None, forward)
+        self.bus = Bus(self.supervisor, services)
+        self._plugins = PluginSet(self.supervisor.claims, setup.replicas, 0)
+        self._thread = self.supervisor.executor("isolation")
+        self._waiter = self.supervisor.executor("child")
         self._copied: list[Registered] = []
-        self._outlets: dict[str, Outlet] = {
-            source.name: Outlet(source)
-            for source in plan.sources
-            if isinstance(source, AsyncStream)
-        }
-        server = Server(setup, self._supervisor, child)
-        self.serving = RemoteServing(child.serve, server)
-        if isinstance(plan.source, RolloutSource):
-            self._players = PlayersInTheHost(plan.source.players, server.rollouts)
+        self._ends: dict[str, object] = {}
+        """The host's end of each source that stays here, by the source's name."""
+        self._server = Server(setup, self.supervisor, child)
+        self.serving = RemoteServing(child.serve, self._server)
 
-    @property
-    def step(self) -> int:
-        return self._child.step
+    def position(self) -> tuple[int, int]:
+        return self._child.step, self._child.revision
 
-    @property
-    def revision(self) -> int:
-        return self._child.revision
-
-    @property
     def is_paused(self) -> bool:
         return self._child.is_paused
 
     async def run(self) -> None:
-        bus, supervisor, child, plugins = self.bus, self._supervisor, self._child, self._plugins
-        self._plan.source.begin(supervisor)
-        await plugins.resolve(self._setup.plugins)
+        bus, supervisor, child, plugins = self.bus, self.supervisor, self._child, self._plugins
+        self.plan.source.begin(supervisor)
+        await plugins.resolve(self.setup.plugins)
         self._copied = [owner for owner in plugins.members if _is_waited_for(owner)]
         plugins.members = [owner for owner in plugins.members if owner not in self._copied]
         await bus.start(plugins.members)
@@ -105,7 +194,7 @@ class IsolatedRun:
             child.connection = self._connection
             bus.delivery.on_listen = lambda: child.tell("listen", bus.delivery.observed)
             bus.delivery.on_listen()
-            await self.life.hand_over(self)
+            await self.hand_over()
             supervisor.watch(self._pass_on_the_stop)
             self._pass_on_the_stop()
             child.tell("start")
@@ -117,16 +206,16 @@ class IsolatedRun:
         return self._child.result
 
     async def pause(self) -> None:
-        self._supervisor.pausing = True
+        self.supervisor.pausing = True
         try:
             await self._control("pause")
         except Over:
-            await self._supervisor.until(lambda: self.life.phase is Phase.OVER)
+            await self.supervisor.until(lambda: self.phase is Phase.OVER)
         else:
-            self._child.is_paused = self._supervisor.pausing
+            self._child.is_paused = self.supervisor.pausing
 
     def resume(self) -> None:
-        self._supervisor.pausing = self._child.is_paused = False
+        self.supervisor.pausing = self._child.is_paused = False
         self._child.tell("resume")
 
     async def set_learning_rate(self, lr: float, optimizer: Name) -> None:
@@ -145,25 +234,19 @@ class IsolatedRun:
 
     async def _control(self, name: str, *args: object) -> Any:
         try:
-            answer, status = await self._connection.ask("control", name, *args)
+            result, status = await self._connection.ask("control", name, *args)
         except ConnectionEnded:
             raise Over from None
         self._child.note(status)
-        return answer
+        return result
 
     async def _start_the_child(self) -> None:
-        setup, supervisor = self._setup, self._supervisor
+        setup, supervisor = self.setup, self.supervisor
         if isinstance(setup.recipe.model, nn.Module):
             await self._thread.run(claim_model, supervisor.claims, setup.recipe.model)
         has_state = any(stateful(self._plugins.members))
         request = await self._thread.run(
-            pack_request,
-            setup,
-            self._plan,
-            self._copied,
-            self._outlets,
-            supervisor.pausing,
-            has_state,
+            pack_request, setup, self.plan, self._copied, supervisor.pausing, has_state
         )
         starting = self._thread.submit(ChildProcess, f"{__package__}.child")
         supervisor.defer(partial(self._end_the_child, starting))
@@ -172,12 +255,15 @@ class IsolatedRun:
         self._connection = Connection(
             process.sock, self, self._lose_the_child, supervisor.fail, refusal
         )
+        for source in (each for each in self.plan.sources if each.read_by == "task"):
+            end = hosts_end_of(source, self._connection, self._thread, self._server.rollouts)
+            self._connection.offered[source.name] = self._ends[source.name] = end
         self._exit = self._waiter.submit(process.wait)
         self._connection.tell("request", request)
 
     async def _end_the_child(self, starting: Election[ChildProcess]) -> None:
         """On every ending. A step that is running is waited for, and its weights come back."""
-        supervisor, child = self._supervisor, await starting.wait()
+        supervisor, child = self.supervisor, await starting.wait()
         if not hasattr(self, "_connection"):
             child.kill()
             child.sock.close()
@@ -188,7 +274,7 @@ class IsolatedRun:
                 self._pass_on_the_stop()
                 await supervisor.changed.until(lambda: self._child.is_over)
             if self._child.outcome is not None:
-                await self._take_outcome(self._child.outcome)
+                await self._conclude(self._child.outcome)
             if self._child.is_over:
                 with suppress(TimeoutError):
                     await self._exit.wait(supervisor.grace)
@@ -202,105 +288,82 @@ class IsolatedRun:
             child.kill()
             await self._connection.close(supervisor.grace)
             await self._waiter.close()
-            for outlet in self._outlets.values():
+            for outlet in self._outlets():
                 with supervisor.guard():
                     await outlet.close()
-        if self.life.phase >= Phase.READY and not self._child.has_said_run_ended:
-            ended = RunEnded(step=self.step, reason="failed", message=repr(supervisor.failure))
+        if self.phase >= Phase.READY and not self._child.has_said_run_ended:
+            ended = RunEnded(
+                step=self._child.step, reason="failed", message=repr(supervisor.failure)
+            )
             self.bus.emit(ended, None)
 
-    async def _take_outcome(self, outcome: Outcome) -> None:
-        if outcome.error is not None and self._supervisor.failure is None:
+    async def _conclude(self, outcome: Outcome) -> None:
+        if outcome.error is not None and self.supervisor.failure is None:
             # A source's very error, not a copy that has been there and back.
-            raised = [outlet.error for outlet in self._outlets.values()]
-            own = [each for each in raised if each and each.__notes__[-1] in outcome.error[0]]
-            error = own[0] if own else await self._thread.run(unpack_error, *outcome.error)
-            self._supervisor.fail(error)
+            text = f"{outcome.error} {outcome.error.__cause__}"
+            raised = filter(None, (outlet.error for outlet in self._outlets()))
+            self.supervisor.fail(
+                next((e for e in raised if e.__notes__[-1] in text), outcome.error)
+            )
         if outcome.last_snapshot is not None:
             with suppress(Exception):  # Its class may not be importable here.
                 self.serving.keep(await self._thread.run(unpack, outcome.last_snapshot))
         if outcome.result is not None:
             result = await self._thread.run(
-                unpack_result, outcome.result, self._setup.recipe, self._supervisor.name
+                unpack_result, outcome.result, self.setup.recipe, self.supervisor.name
             )
             await self._thread.run(load_state_dicts, self._copied, outcome.plugins)
-            outlet = self._outlets.get(self._plan.source.name)
-            late = [] if outlet is None else outlet.in_transit(outcome.received)
+            end = self._ends.get(self.plan.source.name)
+            late = end.in_transit(outcome.received) if isinstance(end, Outlet) else []
             self._child.result = dataclasses.replace(result, unconsumed=result.unconsumed + late)
-            self._child.step, self.life.is_finished = result.steps, result.reason == "finished"
-            self.life.enter(Phase.OVER)
+            self._child.step, self.is_finished = result.steps, result.reason == "finished"
+            self.enter(Phase.OVER)
 
     def _lose_the_child(self) -> None:
         self._child.is_gone = True
-        self._supervisor.changed.ring()
+        self.supervisor.changed.ring()
 
     def _pass_on_the_stop(self) -> None:
-        supervisor = self._supervisor
+        supervisor = self.supervisor
         if supervisor.stopping:
             self._connection.tell(
                 "stop", supervisor.stop_message, supervisor.hurried, supervisor.aborted
             )
 
-    def _ledger(self) -> Ledger:
-        return cast(DirectLine, cast(InboxSource, self._plan.source).line).ledger
+    def _outlets(self) -> list[Outlet]:
+        return [end for end in self._ends.values() if isinstance(end, Outlet)]
 
     # What the child calls.
 
     def on_ready(self, status: Status, resumed: dict[str, Any]) -> None:
         self._child.note(status)
         self._child.resumed_plugins = resumed
-        self._supervisor.changed.ring()
+        self.supervisor.changed.ring()
 
-    async def on_events(self, status: Status, events: list[object]) -> None:
+    async def take_events(self, status: Status, events: list[object]) -> None:
         self._child.note(status)
         for event in events:
             if isinstance(event, RunEnded):
                 self._child.has_said_run_ended = True
-                if (
-                    self._supervisor.failure is not None
-                ):  # The child knows only that it was aborted.
-                    event = RunEnded(
-                        step=event.step, reason="failed", message=repr(self._supervisor.failure)
-                    )
+                # The child knows only that it was aborted.
+                if (failure := self.supervisor.failure) is not None:
+                    event = RunEnded(step=event.step, reason="failed", message=repr(failure))
             self.bus.emit(event, None)
         with suppress(Aborted):
             await self.bus.catch_up()
 
-    async def on_plugin_states(self) -> dict[str, Any]:
+    async def plugin_states(self) -> dict[str, Any]:
         with suppress(Aborted):
             await self.bus.settle()
         return await self._thread.run(self._plugins.state_dict)
 
-    async def on_next_batch(self, name: str, afresh: bool) -> tuple[list[Any], Any]:
-        return await self._outlets[name].next(afresh)
-
-    async def on_inbox_call(self, name: str, *args: Any) -> Any:
-        return await inbox.answer(self._ledger(), self._thread, name, *args)
-
-    def on_inbox_news(self, news: str, *args: Any) -> None:
-        inbox.hear(self._ledger(), news, *args)
-
-    async def on_play(self, *args: Any) -> Any:
-        return await self._players.play(self._connection, *args)
-
-    async def on_stop_playing(self) -> None:
-        await self._players.stop()
-
-    def on_source_epoch(self, name: str, epoch: int) -> None:
-        self._outlets[name].source.set_epoch(epoch)
-
-    def on_source_state(self, name: str, state: Any) -> None:
-        source: Any = self._outlets[name].source.batches
-        source.load_state_dict(state)
-
     def on_log(self, level: str, entry: dict[str, Any]) -> None:
-        getattr(self._supervisor.log(), level)(**entry | {"run": self._supervisor.name})
+        getattr(self.supervisor.log(), level)(**entry | {"run": self.supervisor.name})
 
-    async def on_outcome(self, outcome: Outcome) -> None:
+    async def take_the_outcome(self, outcome: Outcome) -> None:
         self._child.outcome = outcome
-        self._supervisor.changed.ring()
+        self.supervisor.changed.ring()
 
 
 def _is_waited_for(owner: Registered) -> bool:
-    syncs = isinstance(owner.entry, Plugin) and owner.entry.sync is not None
-    return syncs or any(handler.interest.waits for handler in owner.handlers)
+    return bool(owner.sync) or any(handler.interest.waits for handler in owner.handlers)

@@ -1,40 +1,50 @@
 """What the host sends to start a run, and what the child sends when it has ended."""
 
+import copy
 import dataclasses
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import reduce
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from ..checkpoints.weights import fitted, load_weights, weights_of
-from ..data.inbox.source import InboxSource
 from ..data.source import Source
+from ..engine.lifecycle import Result
 from ..engine.plan import Plan
-from ..engine.result import Result
-from ..events.registry import Registered
+from ..events.plugin_set import Registered
 from ..models.base import read_as_built, set_as_built
-from ..models.forms import every_form, take_the_forms
-from ..models.switches import read_switches, set_switches
-from ..rollouts.source import RolloutSource
-from ..runtime.children.connection import Connection
+from ..models.forms import every_form, read_switches, set_switches, take_the_forms
+from ..runtime.children.connection import Connection, Proxy
 from ..runtime.children.packing import pack, unpack
 from ..runtime.randomness import RandomStream
 from ..storage import Location
-from ..training.recipe import Name, Recipe, make_model
-from ..training.setup import Setup
-from ..validation.options import Validation
-from .inbox import InboxHandle
-from .rollouts import RolloutsHandle
-from .settings import apply_settings, read_settings
-from .streams import Handle, Inlet, OneShotInlet, Outlet
+from ..torch_compat import module_versions
+from ..training.recipe import Name, Recipe, Setup, make_model
+from ..validation.scorer import Validation
+from .sources import StandIn, stand_in_for
 
 Status = tuple[int, int, Mapping[Name, float], str | None]
 """The child's step, revision and learning rates, and why it is stopping if it is."""
+# The older names for precision come first, since setting one of them also sets the newer ones.
+_FLAGS = [
+    *(f"cudnn.{flag}" for flag in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(f"mkldnn.{flag}" for flag in ("enabled", "deterministic")),
+    *(f"cuda.matmul.allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")),
+    "cuda.matmul.allow_fp16_accumulation",
+    "quantized.engine",
+    "fp32_precision",
+    *(f"{owner}.fp32_precision" for owner in ("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul")),
+    *(f"mkldnn{part}.fp32_precision" for part in ("", ".matmul", ".conv", ".rnn")),
+]
+_ATTENTIONS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 class Request(NamedTuple):
-    parts: tuple[str, bytes]
+    parts: bytes
     counts: tuple[int | None, int | None, int, int]
     resume_from: Location | None
     paused: bool
@@ -43,14 +53,14 @@ class Request(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    error: tuple[str, bytes | None] | None
+    error: BaseException | None
     result: dict[str, Any] | None
     """What `pack_result` made, or None if the model was never built."""
     plugins: dict[str, Any]
     received: int
     last_snapshot: bytes | None = None
     """Packed, for the host to serve if the run has failed."""
-    torn: str | None = None
+    partly_applied: str | None = None
     """Why the model has the weights of no step, if an update was broken off."""
 
 
@@ -58,17 +68,12 @@ def pack_request(
     setup: Setup,
     plan: Plan,
     plugins: list[Registered],
-    outlets: dict[str, Outlet],
     paused: bool,
     host_has_state: bool,
 ) -> Request:
     def what_to_send(source: Source, given: object) -> object:
-        if isinstance(source, InboxSource):
-            return InboxHandle(source.collate, source.batch_size)
-        if isinstance(source, RolloutSource):
-            return RolloutsHandle(source.workers, source.max_staleness)
-        if source.name in outlets:
-            return outlets[source.name].handle()
+        if (stand_in := stand_in_for(source)) is not None:
+            return stand_in
         if source.is_one_shot:
             raise TypeError(
                 f'{source.name} is a {type(source.batches).__name__}, which isolation="process" '
@@ -84,13 +89,16 @@ def pack_request(
     copied = dataclasses.replace(setup, plugins=tuple(owner.entry for owner in plugins))
     try:
         # In one piece, so that what they share, such as a model, is still shared there.
-        parts = ("the recipe, a source or a plugin", pack((copied, train, held_out, options)))
+        parts = pack((copied, train, held_out, options))
     except Exception:
         named = {f"the recipe's {name}": part for name, part in vars(setup.recipe).items()}
         named |= {f"the plugin {owner.name}": owner.entry for owner in plugins}
         named |= zip([each.name for each in plan.sources], [train, *held_out], strict=True)
         for name, part in (named | {"the validation's score": options}).items():
-            pack_named(name, part)
+            try:
+                pack(part)
+            except Exception as error:
+                raise refusal(name, error) from error
         raise
     return Request(parts, plan.counts, plan.resume_from, paused, host_has_state, read_settings())
 
@@ -99,13 +107,12 @@ def unpack_request(request: Request, connection: Connection) -> tuple[Setup, Pla
     apply_settings(request.settings)
 
     def source(sent: Any) -> Any:
-        if isinstance(sent, InboxHandle | RolloutsHandle):
-            return sent.open(connection)
-        if not isinstance(sent, Handle):
-            return sent
-        return (OneShotInlet if sent.is_one_shot else Inlet)(connection, sent)
+        return sent.make(Proxy(connection, sent.name)) if isinstance(sent, StandIn) else sent
 
-    setup, train, held_out, options = unpack_named(*request.parts)
+    try:
+        setup, train, held_out, options = unpack(request.parts)
+    except Exception as error:
+        raise refusal("the recipe, a source or a plugin", error) from error
     sets = {
         name: Validation(source(sent), **own)
         for sent, (name, own) in zip(held_out, options.items(), strict=True)
@@ -128,28 +135,14 @@ def unpack_result(fields: dict[str, Any], recipe: Recipe, run: str) -> Result:
         model = unpack(fields["model"])
     else:
         # Any seed will do: building a model must only leave the host's generator alone.
-        with RandomStream(0, run, "the result's model").aside():
+        with RandomStream(0, run, "the result's model").routed():
             model = make_model(recipe)
         weights, switches, as_built = fields["model"]
         take_the_forms(model, weights, ExitStack())
         set_as_built(model, as_built)
         set_switches(model, switches)
-        load_weights(model, fitted(model, weights, getattr(weights, "_metadata", None)))
+        load_weights(model, fitted(model, weights, module_versions(weights)))
     return Result(**fields | {"model": model})
-
-
-def pack_named(name: str, value: object) -> tuple[str, bytes]:
-    try:
-        return name, pack(value)
-    except Exception as error:
-        raise refusal(name, error) from error
-
-
-def unpack_named(name: str, packed: bytes) -> Any:
-    try:
-        return unpack(packed)
-    except Exception as error:
-        raise refusal(name, error) from error
 
 
 def refusal(name: str, error: Exception) -> TypeError:
@@ -158,3 +151,45 @@ def refusal(name: str, error: Exception) -> TypeError:
         "locks, files and connections where they are used, such as in a plugin's lifespan, or "
         'use isolation="thread"'
     )
+
+
+def read_settings() -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "dtype": torch.get_default_dtype(),
+        "threads": torch.get_num_threads(),
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "warn_only": torch.is_deterministic_algorithms_warn_only_enabled(),
+        "attentions": [getattr(torch.backends.cuda, f"{k}_sdp_enabled")() for k in _ATTENTIONS],
+        "flags": {path: value for path in _FLAGS if (value := _get(path)) is not None},
+    }
+    with suppress(RuntimeError):  # torch refuses the older question once a newer name has been set.
+        settings["matmul"] = torch.get_float32_matmul_precision()
+    if "fsspec.config" in sys.modules:
+        settings["fsspec"] = copy.deepcopy(sys.modules["fsspec.config"].conf)
+    return settings
+
+
+def apply_settings(settings: dict[str, Any]) -> None:
+    torch.set_default_dtype(settings["dtype"])
+    torch.set_num_threads(settings["threads"])
+    if settings["deterministic"]:
+        torch.use_deterministic_algorithms(True, warn_only=settings["warn_only"])
+    for kind, is_enabled in zip(_ATTENTIONS, settings["attentions"], strict=True):
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(is_enabled)
+    if settings.get("matmul", "highest") != "highest":
+        torch.set_float32_matmul_precision(settings["matmul"])
+    for path, value in settings["flags"].items():
+        if _get(path) != value:
+            *owners, name = path.split(".")
+            setattr(reduce(getattr, owners, torch.backends), name, value)
+    if settings.get("fsspec"):
+        from fsspec.config import conf
+
+        conf.update(settings["fsspec"])
+
+
+def _get(path: str) -> Any:
+    try:
+        return reduce(getattr, path.split("."), torch.backends)
+    except (AttributeError, RuntimeError):
+        return None

@@ -1,15 +1,24 @@
 """A model's frozen base: the tensors that its program would build again just as they are."""
 
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias, TypeGuard
+from typing import Any, Literal, TypeAlias, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime.torch_compat import copy_on_write
+from ..torch_compat import copy_on_write
 from .members import fingerprint_of
-from .memory import LARGE, find_blocks, hash_tensor, is_dense, is_same_memory
+from .memory import (
+    LARGE,
+    find_blocks,
+    has_the_same_bits,
+    hash_tensor,
+    is_dense,
+    is_same_memory,
+    keep,
+)
 from .sharded import is_sharded, whole
 
 Weights: TypeAlias = Literal["all", "trainable"]
@@ -39,15 +48,14 @@ class Base:
 
     def __init__(self, model: nn.Module) -> None:
         frozen = _note_as_built(model)
-        members = _members(model)
+        members, new_heads = _members(model), _originals_of_new_heads(model)
         if frozen:
             with suppress(Exception):  # That is for a save to report, if there ever is one.
                 members |= model.state_dict(keep_vars=True)  # A wrapper may have other names there.
         self._hashes = {
             name: frozen[tensor]
             for name, tensor in members.items()
-            # peft keeps a frozen original of each new head, which is random in every build.
-            if isinstance(tensor, Tensor) and tensor in frozen and "original_module" not in name
+            if isinstance(tensor, Tensor) and tensor in frozen and tensor not in new_heads
         }
         self._known: dict[tuple[str, torch.device], Tensor] = {}
 
@@ -87,6 +95,33 @@ class Base:
         if may_watch and (copy := copy_on_write(tensor.detach())) is not None:
             self._known[key] = copy
         return True
+
+
+class WriteWatch:
+    """Finds the frozen parameters that an update function has moved.
+
+    It keeps a copy on write of each, since a write through `.data` leaves no other trace. It begins
+    to watch when `written` is first called, and costs nothing until then.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._untouched: dict[Tensor, Tensor | None] | None = None
+
+    def written(self) -> dict[str, Tensor]:
+        """The parameters by name, less those that have been frozen and unchanged all along."""
+        if self._untouched is None:
+            frozen = [p for p in self._model.parameters() if not p.requires_grad]
+            find_blocks(frozen)  # Memory that is mapped from a file cannot be copied on write.
+            self._untouched = {p: keep(p.detach()) if is_dense(p) else None for p in frozen}
+        for parameter, kept in list(self._untouched.items()):
+            if not parameter.requires_grad and (kept is None or is_same_memory(parameter, kept)):
+                continue
+            del self._untouched[parameter]
+            # Some operators ask for the right to write, and then only read.
+            if not parameter.requires_grad and has_the_same_bits(parameter, cast(Tensor, kept)):
+                self._untouched[parameter] = keep(parameter.detach())
+        return {name: p for name, p in self._model.named_parameters() if p not in self._untouched}
 
 
 def is_left_out(value: object) -> bool:
@@ -134,6 +169,13 @@ def _note_as_built(model: nn.Module) -> dict[Tensor, str]:
             hashes[tensor] = hash_tensor(whole(tensor))
         vars(module)[_AS_BUILT] = vars(module).get(_AS_BUILT, {}) | {name: hashes[tensor]}
     return {tensor: each for tensor, each in hashes.items() if each}
+
+
+def _originals_of_new_heads(model: nn.Module) -> set[Tensor]:
+    """peft keeps a frozen original of each, which is random in every build."""
+    kind: Any = getattr(sys.modules.get("peft.utils.other"), "ModulesToSaveWrapper", ())
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, kind)]
+    return {tensor for each in wrappers for tensor in _members(each.original_module).values()}
 
 
 def _is_frozen(tensor: Tensor) -> bool:

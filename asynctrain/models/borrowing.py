@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from ..batch import leaves_of
 from ..runtime.generators import get_state, is_generator, set_state
-from ..runtime.torch_compat import count_writes, is_unwritten_copy
+from ..torch_compat import count_writes, is_unwritten_copy
 from .graph import LINKS, Graph, contents, is_opaque
 from .losses import own_state
 from .memory import find_blocks, is_dense, keep

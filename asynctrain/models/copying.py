@@ -5,8 +5,12 @@ It is told how to copy the things that it would get wrong: tensors, and whatever
 """
 
 import copy
+import importlib.util
+import sys
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import torch
@@ -14,21 +18,200 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import StateError
-from ..runtime.torch_compat import add_gradient_hooks, base_of, gradient_hooks
-from .graph import IMMUTABLE, LINKS, Graph, global_variables
-from .independence import CannotCopy, check_the_classes, check_the_copy
-from .losses import held_by, is_a_setting, own_state, places_of_hooks
-from .memo import Globals, Memo
+from ..torch_compat import TorchCriterion, add_gradient_hooks, base_of, gradient_hooks
+from .graph import (
+    IMMUTABLE,
+    LINKS,
+    Global,
+    Graph,
+    contents,
+    global_variables,
+    globals_of,
+    is_users,
+    variables_of,
+)
+from .losses import held_by, is_a_setting, own_state, places_of_hooks, stateful_parts
 from .memory import Block, find_blocks
 from .sharded import is_sharded_model
 
+_SPECIAL = (*LINKS, types.CellType, Tensor)
+
+
+def _find_deepcopy() -> Callable[[Any, "Memo"], Any]:
+    """From Python 3.14 on, deepcopy shares functions and weak references without asking its memo.
+
+    So this loads a second instance of its module, and has that one ask.
+    """
+    links = {types.FunctionType, types.BuiltinFunctionType, weakref.ref}
+    if links.isdisjoint(getattr(copy, "_atomic_types", ())):
+        return copy.deepcopy
+    spec: Any = copy.__spec__
+    own: Any = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(own)
+    own._atomic_types = own._atomic_types - links
+    own._deepcopy_dispatch.update(dict.fromkeys(links, lambda link, memo: link))
+    return cast(Callable[[Any, "Memo"], Any], own.deepcopy)
+
+
+_deepcopy = _find_deepcopy()
+
+
+class Memo(dict[int, Any]):
+    """What deepcopy asks whether an object has been copied. This one makes some on demand."""
+
+    def __init__(self, graph: Graph, globals: "Globals") -> None:
+        self.graph, self.globals = graph, globals
+        self._special = {id(node): node for node in graph.of_type(_SPECIAL)}
+
+    # Versions of Python ask in one way or the other.
+
+    def get(self, key: int, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __contains__(self, key: Any) -> bool:
+        if key in self._special and not dict.__contains__(self, key):
+            self.prepare(self._special[key])
+        return dict.__contains__(self, key)
+
+    def prepare(self, node: Any) -> None:
+        """Enter a copy of `node`, if deepcopy would not make the right one."""
+        kind = type(node)
+        if kind is types.FunctionType:
+            self._copy_function(node)
+        elif kind is types.CellType:
+            self[id(node)] = cell = types.CellType()
+            for value in contents(node):
+                cell.cell_contents = self.copy_variable(value)
+        elif kind is types.MethodType:
+            self[id(node)] = kind(self.copy_of(node.__func__), self.copy_of(node.__self__))
+        elif kind is types.BuiltinMethodType and self.must_copy(node.__self__):
+            self[id(node)] = getattr(self.copy_of(node.__self__), node.__name__)
+        elif kind is weakref.ref and self.must_copy(node()):
+            self[id(node)] = weakref.ref(self.copy_of(node()))
+        elif kind in weakref.ProxyTypes:
+            target = node.__repr__.__self__
+            self[id(node)] = weakref.proxy(self.copy_of(target)) if self.must_copy(target) else node
+
+    def copy_of(self, value: Any) -> Any:
+        return _deepcopy(value, self)
+
+    def must_copy(self, value: object) -> bool:
+        raise NotImplementedError
+
+    def may_copy(self, value: object) -> bool:
+        """Whether a variable of the user's that need not be copied is better copied."""
+        return False
+
+    def copy_variable(self, value: Any, is_optional: bool = True) -> Any:
+        if self.must_copy(value):
+            return self.copy_of(value)
+        if not (is_optional and self.may_copy(value)):
+            return value
+        known = set(self)
+        try:
+            return self.copy_of(value)
+        except Exception:  # A lock or a connection, say. It does not lead to the model.
+            for key in set(self) - known:
+                del self[key]
+            return value
+
+    def _copy_function(self, function: types.FunctionType) -> None:
+        optional, cells = is_users(function), function.__closure__ or ()
+        defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
+        extras = (*defaults, *keywords.values(), *vars(function).values())
+        has_state = any(self.may_copy(each) and not isinstance(each, IMMUTABLE) for each in extras)
+        wanted = [self.must_copy(cell) or (optional and self.may_copy(cell)) for cell in cells]
+        has_state = has_state or (any(wanted) and not _is_importable(function))
+        if not (self.must_copy(function) or (optional and has_state)):
+            return
+        # Made empty and filled in afterwards, since what it holds may lead back to it.
+        new = [cell for cell, is_wanted in zip(cells, wanted, strict=True) if is_wanted]
+        new = [cell for cell in new if not dict.__contains__(self, id(cell))]
+        self.update({id(cell): types.CellType() for cell in new})
+        closure = tuple(dict.get(self, id(cell), cell) for cell in cells)
+        named = {k: v for k, v in globals_of(function).items() if self.must_copy(v)}
+        space, code = function.__globals__, function.__code__
+        if named or self.globals.are_used_by(function):
+            # torch.compile keeps its results with the code, and finds them among the globals.
+            space, code = self.globals.of(function), code.replace()
+        copied = self[id(function)] = types.FunctionType(code, space, closure=closure)
+        for name in ("__name__", "__qualname__", "__module__", "__doc__"):
+            setattr(copied, name, getattr(function, name))
+        for cell in new:
+            for value in contents(cell):
+                self[id(cell)].cell_contents = self.copy_variable(value, optional)
+        space.update({name: self.copy_of(value) for name, value in named.items()})
+        copied.__defaults__ = tuple(self.copy_variable(each, optional) for each in defaults) or None
+        copied.__kwdefaults__ = {k: self.copy_variable(v, optional) for k, v in keywords.items()}
+        vars(copied).update({k: self.copy_variable(v, optional) for k, v in vars(function).items()})
+
+
+def _is_importable(function: types.FunctionType) -> bool:
+    """As a decorated function is. Programs compare those by identity, and pickle them by name."""
+    return getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
+
+
+class Globals:
+    """The global variables of one copy. It has its own of those that are `private`."""
+
+    def __init__(self, private: set[Global]) -> None:
+        self.private = private
+        self._spaces: dict[int, _Overlay] = {}
+
+    def are_used_by(self, function: types.FunctionType) -> bool:
+        uses = (global_variables([function], operation) for operation in ("LOAD", "STORE"))
+        return any(used & self.private for used in uses) if self.private else False
+
+    def of(self, function: types.FunctionType) -> dict[str, Any]:
+        return self._spaces.setdefault(id(function.__globals__), _Overlay(function.__globals__))
+
+
+class _Overlay(dict[str, Any]):
+    """A module's globals as they are at each moment, but for the few that are set here."""
+
+    def __init__(self, original: dict[str, Any]) -> None:
+        super().__init__({k: original[k] for k in ("__builtins__", "__name__") if k in original})
+        self._original = original
+
+    def __missing__(self, name: str) -> Any:
+        return self._original[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._original
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(name, self._original.get(name, default))
+
+
 Purpose: TypeAlias = Literal["replica", "snapshot", "stand-in"]
+
+_checked: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
+_moved: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 class Copy(NamedTuple):
     model: nn.Module
     function: Callable[..., Any]
     """The loss or scoring function as it is to be called with this model. Most often, itself."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A copy of replica 0's model, in eval mode. Others may hold the same one: do not alter it.
+
+    Attributes:
+        model: The copy, which training does not change.
+        step: How many updates the model had made when it was copied.
+        revision: How many edits and restores there had been, which give one step other weights.
+    """
+
+    model: nn.Module = field(repr=False)
+    step: int
+    revision: int = 0
+
+
+class CannotCopy(TypeError):
+    """There can be no independent copy of this model. The message says why."""
 
 
 def _no_loss() -> None:
@@ -60,28 +243,59 @@ def copy_model(
         )
     try:
         copier = _Copier(model, purpose, loss, function)
-        twin = copier.copy_of(model)
+        copied = copier.copy_of(model)
         followed = copier.follow(loss if purpose == "replica" else function)
     except CannotCopy:
         raise
     except Exception as error:
         raise CannotCopy(f"copying it raised {type(error).__name__}: {error}") from error
-    check_the_copy(model, twin, copier.graph)
-    check_the_classes(
-        model, copier.graph, copier.globals.private, None if purpose == "replica" else loss
-    )
-    for module in twin.modules():
+    _check_the_copy(model, copied, copier.graph)
+    # With the classes of a large library, this check takes four times as long as the copy.
+    parts = (loss, *model.modules(), *copier.graph.of_type(types.FunctionType))
+    if _checked.get(model) != (form := (purpose == "replica", *map(id, parts))):
+        exchanges_with = None if purpose == "replica" else loss
+        _check_the_classes(model, copier.graph, copier.globals.private, exchanges_with)
+        _checked[model] = form
+    for module in copied.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants one block, which a copy is not.
-    return Copy(twin, followed or loss)
+    return Copy(copied, followed or loss)
 
 
-def with_twins(
-    function: Callable[..., Any], model: nn.Module, twins: dict[int, Any]
+def move_criteria(
+    losses: Iterable[Callable[..., Any] | None], model: nn.Module, device: torch.device
+) -> None:
+    """In place, as the model is. One that the user has put on an accelerator is left there."""
+    if device.type != "cpu" or _moved:
+        for module in _criteria([loss for loss in losses if loss is not None], model):
+            if module in _moved or all(each.is_cpu for each in _tensors(module)):
+                _moved.add(module.to(device))
+
+
+def with_criteria_on(
+    device: torch.device, loss: Callable[..., Any], model: nn.Module
 ) -> Callable[..., Any]:
-    """A function like this one, which has the `twins` in place of the objects with those ids."""
-    follower = _Follower(held_by([function], model), Globals(set()), twins)
-    return cast(Callable[..., Any], follower.copy_of(function))
+    """The loss for a replica on another device than replica 0's, with criteria of its own."""
+    if not (criteria := _criteria([loss], model)):
+        return loss
+    copies: dict[int, Any] = {id(each): copy.deepcopy(each).to(device) for each in criteria}
+    follower = _Follower(held_by([loss], model), Globals(set()), copies)
+    return cast(Callable[..., Any], follower.copy_of(loss))
+
+
+def _criteria(losses: list[Callable[..., Any]], model: nn.Module) -> list[nn.Module]:
+    """Any other module that a function merely refers to may be a teacher, with its own place."""
+    given = set(map(id, stateful_parts(losses, model, variables=False).values()))
+    return [
+        part
+        for part in stateful_parts(losses, model).values()
+        if isinstance(part, nn.Module) and _tensors(part)
+        if id(part) in given or isinstance(part, TorchCriterion) or not list(part.parameters())
+    ]
+
+
+def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
 
 
 class _Copier(Memo):
@@ -134,22 +348,22 @@ class _Copier(Memo):
         if not issubclass(type(node), Tensor):
             super().prepare(node)
             return
-        twin = self[id(node)] = self._copy_tensor(node)
+        copied = self[id(node)] = self._copy_tensor(node)
         for name, value in vars(node).items():
-            if name not in vars(twin):
-                vars(twin)[name] = self.copy_of(value)
+            if name not in vars(copied):
+                vars(copied)[name] = self.copy_of(value)
         hooks = gradient_hooks(node) if node.is_leaf else []
-        add_gradient_hooks(twin, [(method, self.copy_of(hook)) for method, hook in hooks])
+        add_gradient_hooks(copied, [(method, self.copy_of(hook)) for method, hook in hooks])
 
     def follow(self, function: Callable[..., Any] | None) -> Callable[..., Any] | None:
         """The function, with the copy's in place of whatever it has in common with the model."""
         if function is None or not (self._captured or self._states or self.globals.private):
             return function
-        twins = {key: self.copy_of(self.graph.nodes[key]) for key in self._captured}
+        copies = {key: self.copy_of(self.graph.nodes[key]) for key in self._captured}
         # A wrapper that merely refers to the loss is not copied for the sake of the loss's state.
         given = held_by([function], self._model, variables=False).nodes
-        twins |= {id(part): self.copy_variable(part) for part in self._states if id(part) in given}
-        follower = _Follower(held_by([function], self._model), self.globals, twins)
+        copies |= {id(part): self.copy_variable(part) for part in self._states if id(part) in given}
+        follower = _Follower(held_by([function], self._model), self.globals, copies)
         followed: Callable[..., Any] = follower.copy_of(function)
         for each in (
             follower.graph.of_type(types.FunctionType) if self._purpose != "replica" else ()
@@ -173,8 +387,10 @@ class _Copier(Memo):
             if base is None or not base.is_leaf or id(base) not in self._blocks:
                 return tensor.detach().clone()
             offset = tensor.storage_offset() - base.storage_offset()
-            twin: Tensor = self.copy_of(base)
-            return twin.as_strided(tensor.shape, tensor.stride(), twin.storage_offset() + offset)
+            copied: Tensor = self.copy_of(base)
+            return copied.as_strided(
+                tensor.shape, tensor.stride(), copied.storage_offset() + offset
+            )
         if (block := self._blocks.get(id(tensor))) is None or kind not in (Tensor, nn.Parameter):
             return copy.deepcopy(tensor)
         if block not in self._copied:
@@ -186,14 +402,66 @@ class _Copier(Memo):
 
 
 class _Follower(Memo):
-    """Copies only what lies on the way to the objects that have `twins`."""
+    """Copies only what lies on the way to the objects that have `copies`."""
 
-    def __init__(self, graph: Graph, globals: Globals, twins: dict[int, Any]) -> None:
+    def __init__(self, graph: Graph, globals: Globals, copies: dict[int, Any]) -> None:
         super().__init__(graph, globals)
         users = filter(globals.are_used_by, graph.of_type(types.FunctionType))
-        self._needed = graph.leading_to([*twins, *map(id, users)])
+        self._needed = graph.leading_to([*copies, *map(id, users)])
         self.update({key: node for key, node in graph.nodes.items() if key not in self._needed})
-        self.update(twins)
+        self.update(copies)
 
     def must_copy(self, value: object) -> bool:
         return id(value) in self._needed
+
+
+def _names_in(model: nn.Module) -> dict[int, str]:
+    named = (*model.named_modules(), *model.named_parameters(), *model.named_buffers())
+    return {id(part): name or "the model" for name, part in named}
+
+
+def _check_the_copy(model: nn.Module, copied: nn.Module, graph: Graph) -> None:
+    """`graph` is the original's."""
+    kinds = {type(node) for node in graph.nodes.values()}
+    has_own_way = any(hasattr(k, "__deepcopy__") and not issubclass(k, Tensor) for k in kinds)
+    if has_own_way or any(issubclass(kind, LINKS) for kind in kinds):
+        names = _names_in(model)
+        for key in names.keys() & Graph([copied]).nodes.keys():
+            raise CannotCopy(f"a copy would still refer to {names[key]} of the original")
+
+
+def _check_the_classes(
+    model: nn.Module, graph: Graph, private: set[Global], loss: Callable[..., Any] | None
+) -> None:
+    """A copy has the very classes of the original, so their methods have the same variables.
+
+    With a `loss`, that also rules out a method that exchanges something with it or with a hook.
+    """
+    methods = [
+        method
+        for kind in {base for module in model.modules() for base in type(module).__mro__}
+        for name, method in vars(kind).items()
+        if isinstance(method, types.FunctionType) and name != "__init__" and is_users(method)
+    ]
+    if not methods:
+        return
+    helpers = Graph(methods, lambda node: isinstance(node, types.FunctionType | types.CellType))
+    functions = list(filter(is_users, helpers.of_type(types.FunctionType)))
+    names, read = _names_in(model), set[Global]()
+    if loss is not None:
+        held = held_by([loss], model)
+        read = global_variables(held.of_type(types.FunctionType), "LOAD")
+        places = places_of_hooks(graph, model, with_settings=False) | held.nodes.keys()
+        for key, node in helpers.nodes.items():
+            if key in places and isinstance(node, dict) and not is_a_setting(node):
+                names[key] = "a dict that a hook or the loss uses too"
+    for function in functions:
+        found = [(name, names.get(id(value))) for name, value in variables_of(function).items()]
+        shared = global_variables([function], "STORE") & read
+        shared |= global_variables([function], "LOAD") & private
+        found += [(name, "what a hook or the loss uses too") for _, name in shared]
+        for name, what in (each for each in found if each[1]):
+            raise CannotCopy(
+                f"{function.__qualname__} refers to {what} through the variable {name!r}, so in a "
+                "copy it would use the original's"
+            )

@@ -4,7 +4,6 @@ import dis
 import gc
 import re
 import sys
-import sysconfig
 import types
 import weakref
 from collections import Counter, OrderedDict, defaultdict
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime.torch_compat import gradient_hooks
+from ..torch_compat import gradient_hooks
 
 CALLABLES = (types.FunctionType, types.MethodType, types.BuiltinMethodType, partial)
 LINKS = (*CALLABLES, weakref.ref, *weakref.ProxyTypes)
@@ -34,7 +33,7 @@ _LIVE = re.compile(
     r"|threading|torch\.distributed\.(_composable|device_mesh|fsdp)|uvloop"
     r"|asynctrain\.(engine|isolation|run|runtime|sharding|signals|testing|trainer))\b"
 )
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_OURS = sys.stdlib_module_names | {"torch", "numpy", "asynctrain"}
 
 Global = tuple[int, str]
 """A global variable: the id of its module's namespace, and its name."""
@@ -100,8 +99,8 @@ class Graph:
 
 
 def is_users(function: types.FunctionType) -> bool:
-    """Whether it is the program's own. What an installed library keeps for itself is left alone."""
-    return not function.__code__.co_filename.startswith(_LIBRARIES)
+    """Whether it is anyone's but Python's, torch's, NumPy's or ours, whose variables are shared."""
+    return function.__globals__.get("__name__", "").partition(".")[0] not in _OURS
 
 
 def globals_of(function: types.FunctionType) -> dict[str, Any]:
@@ -158,8 +157,8 @@ def _references(node: Any) -> list[Any]:
 def is_opaque(node: object) -> bool:
     """Whether it is of a kind that is not looked into."""
     kind = type(node)
-    if issubclass(kind, nn.Module) and kind.__name__.startswith("FSDP"):
-        return False  # `fully_shard` has given a block a class of torch's own.
+    if issubclass(kind, nn.Module):
+        return False  # Even one to which `fully_shard` has given a class of torch's own.
     return _is_live(str(kind.__module__)) or issubclass(kind, _NOT_DATA + _RUNNING)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..runtime.claims import Claims
-from ..runtime.torch_compat import count_writes, live_members, persistent_buffers
+from ..torch_compat import count_writes, live_members, persistent_buffers, plain_name
 from .sharded import is_sharded_model, local
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -20,18 +20,25 @@ class Members:
     """A model's parameters and buffers. `refresh` lists them again if a hook has changed them.
 
     Listing them through `model.parameters()` in each update would slow a small one by a tenth.
+
+    Args:
+        model: The model to follow.
+
+    Attributes:
+        parameters: A new list whenever the model has gained, lost or replaced a member.
+        buffers: The module and name of each buffer that is in the state dict, or is None for now.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters: list[Tensor] = []
         self.buffers: list[tuple[nn.Module, str]] = []
-        """The owner and name of each buffer that is in the state dict, or would be if not None."""
         self._model = model
         self._views: list[Collection[object]] | None = None
         self._seen: list[object] = []
         self.refresh()
 
     def refresh(self) -> None:
+        """List them again, if any has changed."""
         if self._views is not None:
             now = list(chain.from_iterable(self._views))
             if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
@@ -42,11 +49,6 @@ class Members:
         views = [live_members(module) for module in modules]
         self._views = None if None in views else [view for own in views for view in own or ()]
         self._seen = list(chain.from_iterable(self._views or ()))
-
-
-def plain_name(name: str) -> str:
-    """A name in a model, without what torch.compile adds for its wrapper."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
@@ -82,12 +84,8 @@ def claim_model(claims: Claims, model: nn.Module, parts: bool = True) -> None:
         model.train()
 
 
-def fingerprint(model: nn.Module) -> str:
-    """Differs if the weights have been written to since it was last taken. It makes no copy."""
-    return fingerprint_of([*model.parameters(), *model.buffers()])
-
-
 def fingerprint_of(tensors: Iterable[Tensor]) -> str:
+    """Differs if they have been written to since it was last taken. It makes no copy."""
     tensors = [local(tensor) for tensor in tensors if not is_lazy(tensor)]
     # The version misses writes through .data, which the sum does not. As text, NaN equals NaN.
     return repr([(count_writes(tensor), _bits(tensor.detach()).sum().item()) for tensor in tensors])

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ..batch import tensors_in
 from ..runtime.claims import live_models
-from ..runtime.torch_compat import (
+from ..torch_compat import (
     address_of,
     base_of,
     can_copy_on_write,

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ..runtime.torch_compat import count_tensors_on
+from ..torch_compat import count_tensors_on
 from .memory import LARGE, is_dense
 
 _CONSTANTS = (
@@ -73,9 +73,9 @@ class Mirror:
         self._users = self._count_users()
 
     @classmethod
-    def of(cls, model: nn.Module, twin: nn.Module) -> Self | None:
+    def of(cls, model: nn.Module, copied: nn.Module) -> Self | None:
         """None if only a new copy would be right, or if that shares a frozen base."""
-        original, copy = _Outline.of(model), _Outline.of(twin)
+        original, copy = _Outline.of(model), _Outline.of(copied)
         if original is None or copy is None or _forms(original.tensors) != _forms(copy.tensors):
             return None
         overlap = len({tensor.untyped_storage() for tensor in copy.tensors}) < len(copy.tensors)

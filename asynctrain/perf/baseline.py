@@ -12,8 +12,7 @@ import torch.nn.functional as F
 
 from ..training.recipe import make_optimizer
 from .memory import peak
-from .settings import Settings
-from .workload import make_batch, make_recipe
+from .workload import Settings, make_batch, make_recipe
 
 
 def main(fields: str, device: str) -> None:

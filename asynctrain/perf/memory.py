@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .settings import Settings
-from .workload import make_batch, make_recipe
+from ..torch_compat import base_of
+from .workload import Settings, make_batch, make_recipe
 
 _META = torch.device("meta")
 
@@ -49,7 +49,7 @@ def estimate(settings: Settings) -> tuple[int, int]:
     scratch = [0]
 
     def keep(tensor: Tensor) -> None:
-        whole = tensor if tensor._base is None else tensor._base
+        whole = tensor if (base := base_of(tensor)) is None else base
         if not isinstance(whole, nn.Parameter):
             kept[id(whole)] = whole
 

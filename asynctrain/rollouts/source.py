@@ -5,21 +5,136 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import anyio
 
 from ..data.source import Pass, Reading, Source
+from ..models.copying import CannotCopy, Snapshot
 from ..runtime.clock import PLAYING, WAITING, WORKER
+from ..runtime.randomness import derive_seed
 from ..runtime.supervisor import Supervisor, Work
+from ..serving.forward import Forward
+from ..serving.server import Job, Lane, ModelRequests, Prediction
 from ..signals import Bell
 from .players import Players
-from .schedule import Schedule
-from .versions import LocalVersion, Versions
+
+T = TypeVar("T")
+if TYPE_CHECKING:
+    from ..engine.session import Session
 
 
-@dataclass(frozen=True)
-class Learner:
+@dataclass(eq=False)
+class Rollout:
+    version: int
+    batch: Any = None
+    """None while it is being played."""
+
+
+class Schedule:
+    """A rollout of version v is due by update v + 1 + `max_staleness`.
+
+    One starts only if it could be trained in time after all that started before it. An update takes
+    the oldest finished ones, and passes a straggler only if that can still be trained in time.
+    """
+
+    def __init__(self, size: int, max_staleness: int, step: int, last_step: float) -> None:
+        self.rollouts: list[Rollout] = []
+        """Those that no update has taken, in the order in which they started."""
+        self.step = step
+        """The last update that has taken its `size` rollouts."""
+        self._size, self._max_staleness, self._last_step = size, max_staleness, last_step
+
+    def may_start(self, version: int) -> bool:
+        return self._fits(len(self.rollouts), version, self.step)
+
+    def start(self, version: int) -> Rollout:
+        self.rollouts.append(rollout := Rollout(version))
+        return rollout
+
+    def next_round(self) -> list[Rollout] | None:
+        """What the next update would take, or None if it has to wait."""
+        chosen = [each for each in self.rollouts if each.batch is not None][: self._size]
+        if len(chosen) < self._size:
+            return None
+        left = enumerate(self._without(chosen))
+        return chosen if all(self._fits(i, r.version, self.step + 1) for i, r in left) else None
+
+    def take(self, chosen: list[Rollout]) -> int:
+        """Return the staleness of the oldest."""
+        self.rollouts = self._without(chosen)
+        self.step += 1
+        return self.step - 1 - min(each.version for each in chosen)
+
+    def _without(self, chosen: list[Rollout]) -> list[Rollout]:
+        taken = set(chosen)
+        return [each for each in self.rollouts if each not in taken]
+
+    def _fits(self, ahead: int, version: int, step: int) -> bool:
+        """Whether it is in time, if so many others are trained between update `step` and it."""
+        due = min(version + 1 + self._max_staleness, self._last_step)
+        return step + 1 + ahead // self._size <= due
+
+
+class LocalVersion:
+    def __init__(self, snapshot: Snapshot, forward: Forward, lane: Lane) -> None:
+        self.step, self.revision = snapshot.step, snapshot.revision
+        self.snapshot, self._forward, self._lane = snapshot, forward, lane
+
+    async def call(self, function: Callable[..., Any], args: Any) -> Prediction:
+        return await self.batch(lambda call: call(function, *args), 0, None)
+
+    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
+        async with self._lane.turn:
+            return await self._lane.run(partial(job, self._call))
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Prediction:
+        output = self._forward(self.snapshot.model, function, *args)
+        return Prediction(output=output, step=self.step, revision=self.revision)
+
+
+class Versions:
+    """Has replica 0 copy its model after each update, so that no play waits for the next one."""
+
+    def __init__(self, lane: Lane, requests: ModelRequests, supervisor: Supervisor) -> None:
+        self._lane, self._requests, self._supervisor = lane, requests, supervisor
+        self._newest: LocalVersion | None = None
+        self._forward, self._plays = lane.forward, 0
+
+    def newest(self) -> LocalVersion | None:
+        """None if a hook, an edit or a restore may have changed the weights since it was taken."""
+        entry, before = self._lane.store.latest, self._newest
+        if entry is None or not entry.is_current:
+            return None
+        if before is None or before.snapshot is not entry.snapshot:
+            snapshot, setup = entry.snapshot, self._lane.forward.setup
+            # Each version has random streams, so that a resumed run draws what it would have.
+            name = f"rollouts {setup.rank.number} {snapshot.step} {snapshot.revision}"
+            if name != self._forward.name:
+                self._forward, self._plays = Forward(setup, self._supervisor, name), 0
+            self._newest = LocalVersion(snapshot, self._forward, self._lane)
+        return self._newest
+
+    def seed_for_a_play(self) -> int | None:
+        """Of the newest version."""
+        self._plays += 1
+        return derive_seed(self._forward.setup.seed, self._forward.name, self._plays)
+
+    async def take(self, step: int = 0) -> int:
+        """Make a new version, of that step or a later one, and return its step."""
+        try:
+            return (await self._requests.read_at(step, self._lane.store.take)).snapshot.step
+        except CannotCopy as error:
+            raise CannotCopy(
+                f"Rollouts are played with copies of the model, and {error}. Keep that out of the "
+                "model"
+            ) from error
+
+    def drop(self) -> None:
+        self._newest = None
+
+
+class Learner(NamedTuple):
     """What the rollouts need of their run."""
 
     supervisor: Supervisor
@@ -30,7 +145,7 @@ class Learner:
 
 
 class RolloutSource(Source):
-    """It can be opened only in the form that `playing_for` returns."""
+    """It can be opened only in the form that `attach` returns."""
 
     read_by = "task"
     is_stream = is_one_shot = True
@@ -46,22 +161,28 @@ class RolloutSource(Source):
     def begin(self, supervisor: Supervisor) -> None:
         self.players.begin(supervisor)
 
-    def check(
-        self, accumulate: int, replicas: int, are_independent: bool, warn: Callable[[str], object]
-    ) -> None:
-        if are_independent:
+    def check(self, session: "Session") -> None:
+        accumulate, replicas = session.plan.accumulate, len(session.setup.devices)
+        if session.plugins.shard_plan is not None and session.coordinator.needs_consensus:
+            raise ValueError(
+                "Rollouts play on a snapshot of the whole model, and under Sharding no process "
+                "has one. Use GradientAveraging(), or sample inside the update function"
+            )
+        if session.plugins.syncs_independently:
             raise ValueError(
                 "Rollouts cannot bound the staleness of independent replicas. Use "
                 "GradientAveraging(), or a ParameterServer with staleness=0"
             )
         if self.workers > (most := accumulate * replicas * (self.max_staleness + 1)):
-            warn(
+            session.supervisor.warn_once(
                 f"of the {self.workers} rollout workers, only {most} can play at a time: "
                 f"accumulate * replicas * (max_staleness + 1) = {accumulate} * {replicas} * "
                 f"{self.max_staleness + 1}. Raise accumulate= or max_staleness=, or use fewer"
             )
 
-    def playing_for(self, learner: Learner) -> "RolloutSource":
+    def attach(self, session: "Session") -> Source:
+        versions = Versions(session.serving.rollouts, session.model_requests, session.supervisor)
+        learner = Learner(session.supervisor, versions, session.team.steps, session.plan.max_steps)
         source = RolloutSource(self.players, self.workers, self.max_staleness, learner)
         source.notes = self.notes
         return source

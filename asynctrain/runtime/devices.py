@@ -2,15 +2,16 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..batch import map_tensors, send_with_twin, tensors_in
-from .torch_compat import FiniteCheck
+from ..batch import Staged, map_tensors, remember_the_original, tensors_in
+from ..torch_compat import FiniteCheck
 
 DeviceName: TypeAlias = str | torch.device
 
@@ -108,14 +109,6 @@ def finish_work_on(where: torch.device) -> None:
             backend.synchronize()
 
 
-class Staged(NamedTuple):
-    """A batch on its way to a device, and the batch as its source gave it."""
-
-    batch: Any
-    original: Any
-    arrived: Any
-
-
 class Device:
     """The CPU, where everything is at hand at once."""
 
@@ -123,7 +116,11 @@ class Device:
     is_async = False
 
     def __init__(self) -> None:
-        self._are_finite = FiniteCheck()
+        self.stage: Callable[[Any], Staged] = Staged.in_place
+        """Starts a batch on its way. Whichever thread reads the source calls it, ahead of need."""
+        self.receive: Callable[[Staged], Any] = attrgetter("batch")
+        self.all_finite: Callable[[list[Tensor]], float | Tensor] = FiniteCheck()
+        """Gives 1 or 0, as a number to pass to `read`."""
 
     def working(self) -> AbstractContextManager[object]:
         """Wraps each job of the thread that computes here."""
@@ -131,17 +128,6 @@ class Device:
 
     def synchronize(self) -> None:
         """Finish this thread's work, so that other threads may read what it made."""
-
-    def stage(self, batch: Any) -> Staged:
-        """Start a batch on its way. Called ahead of need, by whichever thread reads the source."""
-        return Staged(map_tensors(batch), batch, None)
-
-    def receive(self, staged: Staged) -> Any:
-        return staged.batch
-
-    def all_finite(self, tensors: list[Tensor]) -> float | Tensor:
-        """1 or 0, as a number to pass to `read`."""
-        return float(self._are_finite(tensors))
 
     def read(self, scalars: list[float | Tensor]) -> list[float]:
         """Bring numbers to the host, in one transfer."""
@@ -177,6 +163,9 @@ class Accelerator(Device):
     def stage(self, batch: Any) -> Staged:
         return Staged(map_tensors(batch, self._send), batch, None)
 
+    def receive(self, staged: Staged) -> Any:
+        return staged.batch
+
     def all_finite(self, tensors: list[Tensor]) -> float | Tensor:
         tensors = [tensor for tensor in tensors if tensor.numel()]
         if not tensors:
@@ -200,7 +189,7 @@ class Accelerator(Device):
     def _send(self, tensor: Tensor) -> Tensor:
         if not (tensor.is_cpu and tensor.layout is torch.strided):
             return tensor.to(self.where)
-        return send_with_twin(tensor, tensor.to(self.where))
+        return remember_the_original(tensor, tensor.to(self.where))
 
 
 class WithStreams(Accelerator):
@@ -250,4 +239,4 @@ class WithStreams(Accelerator):
             return super()._send(tensor)
         # pin_memory() keeps strides: it refuses an expanded tensor, and pins all around a slice.
         pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-        return send_with_twin(pinned, pinned.to(self.where, non_blocking=True))
+        return remember_the_original(pinned, pinned.to(self.where, non_blocking=True))

@@ -14,7 +14,7 @@ import anyio
 
 from ..errors import Aborted, Explain, StateError, blame, unchanged
 from ..signals import Election, Latch
-from .openmp import release_openmp_threads
+from .native import release_openmp_threads
 
 T = TypeVar("T")
 

@@ -1,65 +1,61 @@
-"""Calls from outside that the owner of a model serves, in order, between updates."""
+"""Calls from outside that the owner of a model serves between updates."""
 
-from collections import deque
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
+from ..errors import Over
 from ..signals import Election
 
-T = TypeVar("T")
 
-
-class _Request(NamedTuple):
-    work: Callable[[], Awaitable[Any]]
+class Request(NamedTuple):
+    work: Callable[..., Any]
     is_ready: Callable[[], bool]
     answer: Election[Any]
 
 
 class Requests:
-    """A cancelled request is withdrawn if it has not begun, and otherwise completes."""
+    """A cancelled request is withdrawn if it has not begun, and otherwise completes.
+
+    `wake` has the owner see to those that are `waiting` soon.
+    """
 
     def __init__(self, wake: Callable[[], object]) -> None:
-        self._wake = wake
-        self._waiting: deque[_Request] = deque()
-        self._refuse: Callable[[], BaseException] | None = None
+        self.waiting: dict[Request, bool] = {}
+        """In order. Two threads may change it, each time by one atomic operation."""
+        self._wake: Callable[[], object] | None = wake
 
     def __bool__(self) -> bool:
-        """Whether one can be served now."""
-        return bool(self._waiting) and self._waiting[0].is_ready()
+        """Whether the oldest can be served now."""
+        return bool(self.waiting) and next(iter(self.waiting)).is_ready()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._waiting
-
-    async def ask(
-        self, work: Callable[[], Awaitable[T]], is_ready: Callable[[], bool] = lambda: True
-    ) -> T:
-        if self._refuse is not None:
-            raise self._refuse()
-        answer: Election[T] = Election()
-        request = _Request(work, is_ready, answer)
-        self._waiting.append(request)
-        self._wake()
+    async def ask(self, work: Callable[..., Any], is_ready: Callable[[], bool]) -> Any:
+        """Raises Over once this has been closed."""
+        if (wake := self._wake) is None:
+            raise Over
+        self.waiting[request := Request(work, is_ready, Election())] = True
+        wake()
         try:
-            return await answer.wait()
+            return await request.answer.wait()
         finally:
-            if not answer.is_decided and request in self._waiting:
-                self._waiting.remove(request)
-                self._wake()
+            if self.waiting.pop(request, False):
+                wake()
 
     async def serve_one(self) -> None:
-        """Serve the oldest request. Its error goes to its caller alone."""
-        work, _, answer = request = self._waiting.popleft()
+        """Await the oldest one's work. Its error goes to its caller alone."""
+        del self.waiting[request := next(iter(self.waiting))]
         try:
-            answer.nominate(await work())
+            request.answer.nominate(await request.work())
         except Exception as error:
-            answer.fail(error)
+            request.answer.fail(error)
         except BaseException:
-            self._waiting.appendleft(request)  # Torn down: `close` will answer it.
+            self.waiting[request] = True  # The run is being torn down, and `close` will answer.
             raise
 
-    def close(self, refuse: Callable[[], BaseException]) -> None:
-        """Answer every request, waiting or yet to come, with the error that `refuse` makes."""
-        self._refuse, self._wake = refuse, lambda: None
-        while self._waiting:
-            self._waiting.popleft().answer.fail(refuse())
+    def close(self) -> None:
+        self._wake = None
+        for request in self._take(self.waiting.copy()):
+            request.answer.fail(Over())
+
+    def _take(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """Those that have not been withdrawn by the time that their turn comes."""
+        return (request for request in requests if self.waiting.pop(request, False))

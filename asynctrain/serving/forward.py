@@ -13,8 +13,7 @@ from ..criteria import call_model
 from ..runtime.devices import finish_work_on, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
-from ..training.recipe import autocast
-from ..training.setup import Setup
+from ..training.recipe import Setup, autocast
 
 _locks: weakref.WeakKeyDictionary[nn.Module, threading.Lock] = weakref.WeakKeyDictionary()
 
@@ -34,7 +33,7 @@ class Forward:
 
     def enter_eval_mode(self, model: nn.Module, step: int) -> None:
         device = next(model.parameters()).device
-        with self._stream(device, "snapshot", step).aside():  # It may draw.
+        with self._stream(device, "snapshot", step).routed():  # It may draw.
             model.eval()
 
     def __call__(self, model: nn.Module, function: Callable[..., Any], *args: Any) -> Any:
@@ -47,7 +46,7 @@ class Forward:
             sparing_the_autocast_cache(),
             torch.no_grad(),
             autocast(setup.recipe, device),
-            random.aside(),
+            random.routed(),
         ):
             if function is predict:
                 output = predict(model, map_tensors(args[0], lambda tensor: tensor.to(device)))

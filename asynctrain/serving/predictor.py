@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from ..callables import is_plain
 from ..errors import Overloaded, StateError, blame, check_count, check_seconds
-from ..models.snapshot import Snapshot
+from ..models.copying import Snapshot
 from .joining import Form, Joiner
 from .server import Batching, Prediction
 

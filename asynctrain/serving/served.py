@@ -6,7 +6,7 @@ from typing import Any
 
 from ..callables import accepts, is_async
 from ..errors import check_count
-from ..models.snapshot import Snapshot
+from ..models.copying import Snapshot
 from .forward import predict
 from .predictor import Predictor
 from .server import Prediction, Serving

@@ -1,26 +1,148 @@
 """Snapshots and calls: each is of one whole step, in eval mode."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batch import leaves_of, map_tensors
 from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
-from ..models.independence import CannotCopy
-from ..models.snapshot import Snapshot
+from ..models.copying import CannotCopy, Snapshot, copy_model
+from ..models.mirror import Mirror
+from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import run_once
+from ..runtime.requests import Request, Requests
 from ..runtime.supervisor import Supervisor
-from ..training.setup import Setup
+from ..training.recipe import Setup, training_function
+from ..training.replica_set import ReplicaSet
 from .forward import Forward, predict
-from .looks import Live, Look
-from .store import Entry, Store
 
 T = TypeVar("T")
+
+
+class Live(NamedTuple):
+    """A model that nothing else is using for the moment, and which weights it has."""
+
+    model: nn.Module
+    step: int
+    revision: int
+
+
+Reader: TypeAlias = Callable[[Live], T]
+
+
+class ModelRequests(Requests):
+    """Requests to read replica 0's model, which its thread serves without parking."""
+
+    def __init__(self, replicas: ReplicaSet, wake: Callable[[], None]) -> None:
+        super().__init__(wake)
+        self._replicas = replicas
+
+    def __bool__(self) -> bool:
+        """Whether any can be served now."""
+        return bool(self.waiting and self._due()) and self._replicas.is_model_at_hand()
+
+    @property
+    def step(self) -> int:
+        return self._replicas.step
+
+    async def read_at(self, step: int, reader: Reader[T]) -> T:
+        """Call `reader` at that step or a later one. Raises Over once training is over."""
+        return cast(T, await self.ask(reader, lambda: self.step >= step))
+
+    async def read(self, reader: Reader[T]) -> T:
+        """Like `read_at`, but it also works once training is over."""
+        replicas, supervisor = self._replicas, self._replicas.first.supervisor
+        try:
+            return await self.read_at(0, reader)
+        except Over:
+            if supervisor.aborted:  # The replicas may still be at work.
+                await supervisor.changed.until(lambda: supervisor.ended or supervisor.failure)
+        if supervisor.failure is not None:
+            raise supervisor.failure
+        replicas.first.check_whole()
+        if supervisor.ended:
+            refuse_if_claimed(replicas.model)
+        return await run_once(reader, Live(replicas.model, replicas.step, replicas.revision))
+
+    def serve(self) -> None:
+        """Those that are waiting now, on replica 0's thread. Each error goes to its caller."""
+        replicas = self._replicas
+        with replicas.track.doing(None):
+            for reader, _, answer in self._take(self._due()):
+                try:
+                    result = reader(Live(replicas.model, replicas.step, replicas.revision))
+                    replicas.first.device.synchronize()
+                except BaseException as error:
+                    answer.fail(error if isinstance(error, Exception) else Over())
+                else:
+                    answer.nominate(result)
+
+    def _due(self) -> list[Request]:
+        return [request for request in self.waiting.copy() if request.is_ready()]
+
+
+@dataclass(eq=False)
+class Entry:
+    snapshot: Snapshot
+    mirror: Mirror | None = None
+    """It is dropped as soon as users' code has seen the model, which is then never written to."""
+    is_current: bool = True
+    """False once a hook may have given its step other weights."""
+
+
+class Store:
+    """Keeps the snapshot before the newest too, if its memory can be used for the next."""
+
+    def __init__(self, forward: Forward, read: Callable[[Reader[Any]], Awaitable[Any]]) -> None:
+        self.latest: Entry | None = None
+        self.in_use: Entry | None = None
+        self._spare: Entry | None = None
+        self._forward, self._read = forward, read
+        self._taking = asyncio.Lock()
+
+    async def newest(self, oldest: int, is_private: bool) -> Entry:
+        """One of step `oldest` or later. Unless it `is_private`, users' code is going to see it."""
+        if (entry := self._fresh(oldest)) is None:
+            async with self._taking:  # Those who have queued will find the first one's copy.
+                entry = self._fresh(oldest) or await self._read(
+                    lambda live: self.take(live, is_private)
+                )
+        if not is_private:
+            entry.mirror = None
+        return entry
+
+    def outdate(self) -> None:
+        if self.latest is not None:
+            self.latest.is_current = False
+
+    def clear(self) -> None:
+        self.latest = self._spare = None
+
+    def _fresh(self, oldest: int) -> Entry | None:
+        entry = self.latest
+        return entry if entry and entry.is_current and entry.snapshot.step >= oldest else None
+
+    def take(self, live: Live, is_private: bool = False) -> Entry:
+        """Make a new snapshot the latest. This is a reader of the live model."""
+        spare, self._spare = self._spare, None
+        mirror = None if spare is None or spare is self.in_use else spare.mirror
+        if spare is not None and mirror is not None and mirror.refresh(live.model):
+            model = spare.snapshot.model
+        else:
+            del spare, mirror  # Before its successor takes memory.
+            function = training_function(self._forward.setup.recipe)
+            model = copy_model(live.model, "snapshot", function).model
+            self._forward.enter_eval_mode(model, live.step)
+            mirror = Mirror.of(live.model, model) if is_private else None
+        entry = Entry(Snapshot(model=model, step=live.step, revision=live.revision), mirror)
+        before, self.latest = self.latest, entry
+        self._spare = before if before and before.mirror else None
+        return entry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +189,8 @@ class Weights(Protocol):
     @property
     def step(self) -> int: ...
 
-    async def look(self, look: Look[T]) -> T:
-        """Call `look` off the loop, or raise why there is no model to look at."""
+    async def read(self, reader: Reader[T]) -> T:
+        """Call `reader` off the loop, or raise why there is no model to read."""
 
 
 def warn_of_no_copy(supervisor: Supervisor, error: CannotCopy) -> None:
@@ -84,7 +206,7 @@ class Lane:
 
     def __init__(self, setup: Setup, supervisor: Supervisor, weights: Weights, name: str) -> None:
         self.forward = Forward(setup, supervisor, name)
-        self.store = Store(self.forward, weights.look)
+        self.store = Store(self.forward, weights.read)
         self.thread = supervisor.executor(name)
         self.turn = asyncio.Lock()
         """Callers wait for this, where a cancelled one leaves no job behind."""
@@ -169,7 +291,7 @@ class Server:
                 return job(lambda function, *args: lane.call_on_the_model(function, args, live))
 
             async with lane.turn:
-                return await self._weights.look(on_the_model)
+                return await self._weights.read(on_the_model)
         async with lane.turn:
             entry = lane.store.in_use = await self._newest(lane, oldest, is_private)
             try:

@@ -14,9 +14,9 @@ from ..distributed.channel import JobChannel
 from ..distributed.coordinator import Coordinator
 from ..events.plugin import ShardPlan
 from ..models.sharded import is_sharded_model
-from ..runtime.heap import Freed
+from ..runtime.native import Freed
 from ..runtime.randomness import RandomStream
-from ..runtime.torch_compat import add_gradient_hooks, gradient_hooks, without_its_group
+from ..torch_compat import add_gradient_hooks, gradient_hooks, without_its_group
 from .paging import Pager
 from .shards import Root, Shards
 
@@ -96,8 +96,8 @@ def _initialize(
     blank = [n for n, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta]
     pager, function = Pager(model, device, coordinator.control), plan.initialize
     if callable(function):
-        seed = None if seeded else coordinator.shared_seed(None, lambda: secrets.randbits(56))
-        alike = seed and RandomStream(seed, "", "initialize=", device=device).aside()
+        seed = None if seeded else coordinator.control.broadcast(secrets.randbits(56))
+        alike = seed and RandomStream(seed, "", "initialize=", device=device).routed()
         with alike or nullcontext(), torch.no_grad(), pager:
             function(model)
         blank = pager.without_values()

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ..batch import tensors_in
 from ..distributed.channel import Channel
 from ..models.sharded import rows_of
-from ..runtime.torch_compat import add_gradient_hooks, gradient_hooks
+from ..torch_compat import add_gradient_hooks, gradient_hooks
 
 _READS_NO_VALUES = {
     *("__hash__", "__len__", "data", "device", "dim", "dtype", "grad", "is_floating_point"),

@@ -1,10 +1,8 @@
 """Tools for testing plugins and programs that use asynctrain. They need no test framework."""
 
 from .contract import check_plugin
-from .faults import Fail, failing
-from .gate import Gate
 from .leaks import no_leaks
-from .recorder import Recorder
+from .plugins import Fail, Gate, Recorder, failing
 from .tiny import tiny_data, tiny_recipe
 
 __all__ = [

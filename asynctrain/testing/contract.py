@@ -10,7 +10,7 @@ import torch
 
 from ..batch import leaves_of, map_tensors
 from ..callables import accepts
-from ..engine.result import Result
+from ..engine.lifecycle import Result
 from ..events.context import Context
 from ..events.plugin import Plugin, hook
 from ..events.types import PostUpdate, RunEnding, StepEnded
@@ -18,9 +18,9 @@ from ..orchestrator import Orchestrator
 from ..runtime.executor import run_once
 from ..runtime.logs import get_logger
 from ..training.recipe import Recipe
-from ..validation.options import Validation
-from .faults import Fail
+from ..validation.scorer import Validation
 from .leaks import no_leaks
+from .plugins import Fail
 from .tiny import tiny_data, tiny_recipe
 
 _EPOCHS, _BREAK_AT = 3, 5

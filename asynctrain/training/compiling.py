@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..batch import map_tensors, tensors_in
 from ..loss import Scored
 from ..runtime.devices import Device
-from ..runtime.torch_compat import make_room_for_graphs
-from .gradients import Gradients
+from ..torch_compat import make_room_for_graphs
+from .optimizers import Gradients
 
 _MAX_SHAPES = 64
 

@@ -1,10 +1,10 @@
-"""What to train."""
+"""What to train, and how."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
 from torch import nn
@@ -12,8 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ..callables import is_async, is_plain, signature
-from ..errors import check_positive
+from ..distributed.rendezvous import Rank
+from ..errors import check_count, check_positive, check_seed
+from ..events.plugin_set import PluginEntry, check_plugins
 from ..loss import LossFunction
+from ..runtime.devices import DeviceName, check_devices
 
 Name: TypeAlias = str | None
 """An optimizer's name. That of a recipe's one optimizer, given without a name, is None."""
@@ -115,6 +118,53 @@ class Recipe:
             )
 
 
+@dataclass(frozen=True)
+class Setup:
+    """How a recipe is to be run: the checked options of an `Orchestrator` or a `Trainer`."""
+
+    recipe: Recipe
+    devices: list[str]
+    """One for each replica of this process."""
+    threads: int | None
+    plugins: tuple[PluginEntry, ...]
+    seed: int | None
+    grace: float
+    rank: Rank
+
+    @classmethod
+    def checked(
+        cls,
+        recipe: Recipe,
+        replicas: int,
+        device: DeviceName | Sequence[DeviceName],
+        threads: int | None,
+        plugins: Sequence[PluginEntry],
+        seed: int | None,
+        grace: float,
+        rank: Rank,
+    ) -> Self:
+        replicas = check_count("replicas", replicas)
+        if not isinstance(recipe, Recipe):
+            raise TypeError(
+                "the first argument must be Recipe(model=..., optimizer=..., loss=...); "
+                f"got {_show(recipe)}"
+            )
+        return cls(
+            recipe,
+            check_devices(device, replicas, spread=rank.size > 1),
+            None if threads is None else check_count("threads", threads),
+            check_plugins(plugins, replicas * rank.size),
+            check_seed(seed),
+            check_positive("grace", grace),
+            rank,
+        )
+
+    @property
+    def replicas(self) -> int:
+        """In all the processes."""
+        return len(self.devices) * self.rank.size
+
+
 def optimizer_names(recipe: Recipe) -> list[Name]:
     return list(recipe.optimizer) if isinstance(recipe.optimizer, Mapping) else [None]
 
@@ -152,15 +202,6 @@ def training_function(recipe: Recipe) -> Callable[..., Any]:
 def autocast(recipe: Recipe, device: torch.device, on: bool = True) -> AbstractContextManager[Any]:
     """A recipe without autocast also runs on a back end that has none."""
     return torch.autocast(device.type, recipe.autocast, on) if recipe.autocast else nullcontext()
-
-
-def check_recipe(recipe: object) -> Recipe:
-    if not isinstance(recipe, Recipe):
-        raise TypeError(
-            "the first argument must be Recipe(model=..., optimizer=..., loss=...); "
-            f"got {_show(recipe)}"
-        )
-    return recipe
 
 
 def make_model(recipe: Recipe) -> nn.Module:

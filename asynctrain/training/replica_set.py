@@ -1,50 +1,92 @@
-"""The replicas of one process, as the rest of a run sees them while they are parked."""
+"""The replicas of one process: how they are built, and what a run does while they are parked."""
 
 import copy
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.files import Contents
-from ..checkpoints.weights import load_weights, misfits, weights_of, without_the_base
+from ..checkpoints.loss_state import LossState
+from ..checkpoints.weights import load_weights, mismatches, weights_of
+from ..distributed.team import Team
+from ..errors import blame
+from ..events.bus import Bus
+from ..events.plugin_set import PluginSet
 from ..events.types import ReplicaEvent
-from ..models.base import Base, is_left_out
-from ..models.copying import copy_model
+from ..models.base import Base, keep_out_of_the_base
+from ..models.copying import CannotCopy, copy_model, move_criteria, with_criteria_on
+from ..models.drawn import DrawnTensors
 from ..models.forms import Forms, take_the_forms
-from ..models.independence import CannotCopy
-from ..models.losses import metric_objects
+from ..models.losses import bypass_warning, metric_objects
+from ..models.members import check_has_values, claim_model
 from ..models.memory import has_the_same_bits, is_dense, keep
-from ..runtime.supervisor import Supervisor
-from .loss_state import LossState
-from .replica import Replica
+from ..runtime.native import release_openmp_threads
+from ..runtime.randomness import RandomStream, derive_seed
+from ..sharding.building import shard
+from ..sharding.shards import shards_of
+from ..torch_compat import prepare_for_tracing
+from . import optimizers
+from .recipe import Setup, make_model, training_function
+from .replica import Pace, Replica
 from .reports import NO_SCORES, inherit, with_prefix
+from .retry import Intake, SampleRetry
+from .schedule import Rates
+from .sharded import ShardedReplica
 
 
 class ReplicaSet:
-    """Make it on `thread`, which is replica 0's, and do there whatever touches a model.
+    """`build` it on the loop. Whatever else touches a model is for `thread`, which is replica 0's.
 
-    `loss` is the recipe's `update` function, if it has one.
+    `wake` is called when a replica that a hook has parked may go on.
     """
 
     def __init__(
-        self, replicas: list[Replica], loss: Callable[..., Any], supervisor: Supervisor
+        self, setup: Setup, bus: Bus, team: Team, plugins: PluginSet, wake: Callable[[], None]
     ) -> None:
-        self.all, self.first = replicas, replicas[0]
-        self.thread, self.track = self.first.worker.thread, self.first.worker.track
-        self.shards = self.first.shards
-        self.loss_state = LossState(loss, self.first.model, supervisor.warn_once)
-        self.base = Base(self.first.model)
-        self.forms = Forms(self.first.model)
+        is_sharded = plugins.shard_plan is not None and team.coordinator.needs_consensus
+        kind = ShardedReplica if is_sharded else Replica
+        self.all = [kind(setup.recipe, bus, team, n, wake) for n in range(len(setup.devices))]
+        self.first, self.team = self.all[0], team
+        self.thread, self.track = self.first.thread, self.first.track
         self.revision = 0
         """How many times a step has been given other weights from outside."""
-        self._loss = loss
-        self._supervisor = supervisor
+        self._setup, self._plugins, self._supervisor = setup, plugins, bus.supervisor
+        self._loss = training_function(setup.recipe)
         self._is_lent = False
         self._stand_in: nn.Module | None = None
+
+    async def build(self, rates: Rates, pace: Pace, intake: Intake | None) -> None:
+        """Replica 0 gets the recipe's model, and the others get copies of it."""
+        setup, team, plugins, first = self._setup, self.team, self._plugins, self.first
+        if plugins.shard_plan is not None:
+            _check_for_shards(setup)
+        team.in_lockstep, team.averages_gradients = plugins.in_lockstep, plugins.averages_gradients
+        release_openmp_threads()  # The loop's own, which the host may have left from its data.
+        for replica, device in zip(self.all, setup.devices, strict=True):
+            await replica.thread.run(replica.open, device, setup.threads)
+            self._supervisor.defer(partial(replica.thread.submit, replica.close))
+            team.devices.append(replica.device)
+        if (plugins.shard_plan or setup.recipe.compile) and not first.device.is_async:
+            prepare_for_tracing()
+
+        # Every copy is made before any optimizer, whose function may add hooks to its own model.
+        streams = [await each.thread.run(self._open_the_streams, each) for each in self.all]
+        await first.thread.run(self._make_the_model, streams[0])
+        first_on = {first.device.where: first}
+        for replica, stream in zip(self.all[1:], streams[1:], strict=True):
+            # A copy shares the frozen base of the replica that it is made from, on one device.
+            source = first_on.get(replica.device.where, first)
+            await replica.thread.run(self._copy_the_model, source, replica, stream)
+            first_on.setdefault(replica.device.where, replica)
+        own_pace = None if team.in_lockstep else pace
+        for replica, stream in zip(self.all, streams, strict=True):
+            await replica.thread.run(self._finish, replica, stream, rates, own_pace, intake)
+        for name, rate in rates.items():
+            rate.start([replica.bare_optimizers[name] for replica in self.all], team.in_lockstep)
+        await self.thread.run(self._note_as_built)
 
     @property
     def step(self) -> int:
@@ -53,16 +95,11 @@ class ReplicaSet:
     @property
     def version(self) -> tuple[int, ...]:
         """Differs whenever any replica has been updated or revised."""
-        return (self.revision, *self.first.steps)
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """The `revision` and `changes` of a checkpoint."""
-        return self.revision, sum(self.version)
+        return (self.revision, *self.team.steps)
 
     @property
     def samples(self) -> int:
-        return sum(replica.passes.samples for replica in self.all)
+        return sum(replica.samples for replica in self.all)
 
     @property
     def model(self) -> nn.Module:
@@ -85,7 +122,10 @@ class ReplicaSet:
         self._supervisor.changed.ring()
 
     async def emit(self, kind: type[ReplicaEvent]) -> None:
-        await self._supervisor.together(*(partial(each.emit, kind) for each in self.all))
+        async def emit(replica: Replica) -> None:
+            await replica.thread.run(replica.emit, kind(replica=replica.number, step=replica.step))
+
+        await self._supervisor.together(*(partial(emit, each) for each in self.all))
 
     def metric_objects(self) -> dict[str, Any]:
         """The loss's, by name, as patterns for scoring an epoch."""
@@ -123,18 +163,6 @@ class ReplicaSet:
     def fingerprint(self) -> str:
         return self.base.fingerprint(self.model)
 
-    def without_the_base(self, collect: Callable[[], Contents]) -> Contents:
-        self.base.prepare(self.model)
-        contents = collect()
-        files = {name: without_the_base(each, self.base) for name, each in contents.weights.items()}
-        is_frozen = not all(each.requires_grad for each in self.model.parameters())
-        if is_frozen and not any(map(is_left_out, files["model"].values())):
-            self._supervisor.warn_once(
-                'weights="trainable" leaves nothing out, since the frozen tensors have been '
-                "trained, or may have been drawn at random while the model was built"
-            )
-        return contents._replace(weights=files)
-
     def weights(self) -> dict[str, dict[str, Any]]:
         models = [self.model, *(replica.model for replica in self.all[1:])]
         files = {file_name(index): weights_of(model) for index, model in enumerate(models)}
@@ -156,13 +184,109 @@ class ReplicaSet:
         for index, replica in enumerate(self.all):
             load_weights(replica.model, files[file_name(index)])
 
-    def misfits(self, states: list[dict[str, Any]], files: dict[str, Any]) -> list[str]:
+    def mismatches(self, states: list[dict[str, Any]], files: dict[str, Any]) -> list[str]:
         """Why a checkpoint is not for these replicas."""
         if len(states) != len(self.all):
             return [f"it has {len(states)} replica(s), not {len(self.all)}"]
-        return misfits(
-            self.model, files[file_name(0)], dtypes=True
-        ) or self.first.optimizers.misfits(states[0])
+        faults = mismatches(self.model, files[file_name(0)], dtypes=True)
+        return faults or optimizers.mismatches(self.first.optimizers, states[0])
+
+    # The stages of `build`, each on its replica's thread.
+
+    def _open_the_streams(self, replica: Replica) -> RandomStream:
+        """Returns the one that it is built with. Every process builds the same model."""
+        setup, supervisor, number = self._setup, self._supervisor, replica.number
+        where = (supervisor.name, f"replica {number}", supervisor.out_of_patience)
+        seed = derive_seed(setup.seed, "replica", number) if number else setup.seed
+        random = replica.random = RandomStream(seed, *where, replica.device.where)
+        has_rivals = setup.seed is not None and len(self.all) > 1
+        is_plain = not (replica.device.is_async or setup.recipe.autocast or setup.recipe.compile)
+        random.is_resident, random.may_skip_the_lock = True, has_rivals and is_plain
+        if has_rivals and not (is_plain or replica.index):
+            supervisor.log().warning(
+                "with autocast, compile= or an accelerator, seeded replicas take turns at their "
+                "forward and backward passes; leave out seed= to run them in parallel"
+            )
+        if number and not replica.index:
+            return RandomStream(setup.seed, *where, replica.device.where)
+        return random
+
+    def _make_the_model(self, stream: RandomStream) -> None:
+        recipe, first, plugins = self._setup.recipe, self.first, self._plugins
+        coordinator, device = self.team.coordinator, first.device.where
+        has_a_seed = self._setup.seed is not None
+        with _users_code(first, stream):
+            drawn = DrawnTensors(has_a_seed)
+            with drawn.following():
+                model = make_model(recipe)
+            random_ones = drawn.names(model)
+            if plugins.shard_plan is None:
+                self._adopt(first, model)
+                coordinator.broadcast_model(model, device)  # Before an optimizer can copy weights.
+            else:
+                claim_model(self._supervisor.claims, model, parts=False)
+                with drawn.counting():
+                    shard(model, plugins.shard_plan, coordinator, device, has_a_seed)
+                first.model, random_ones = model, random_ones + drawn.names(model)
+            keep_out_of_the_base(model, coordinator.control.broadcast(random_ones))
+            move_criteria([self._loss, recipe.loss, recipe.validation_loss], model, device)
+        first.function = self._loss
+
+    def _copy_the_model(self, source: Replica, replica: Replica, stream: RandomStream) -> None:
+        if warning := bypass_warning(source.function, source.model):
+            self._supervisor.warn_once(warning)
+        with _users_code(replica, stream):
+            try:
+                model, replica.function = copy_model(source.model, "replica", source.function)
+            except CannotCopy as error:
+                raise CannotCopy(
+                    f"each replica needs a copy of the model, and {error}. Keep that out of the "
+                    "model, or use one replica in each process, with distributed=True"
+                ) from error
+            self._adopt(replica, model)
+            if source.device.where != (device := replica.device.where):
+                replica.function = with_criteria_on(device, replica.function, model)
+
+    def _adopt(self, replica: Replica, model: nn.Module) -> None:
+        check_has_values(model)
+        claim_model(self._supervisor.claims, model)
+        replica.model = model.to(replica.device.where)
+
+    def _finish(
+        self,
+        replica: Replica,
+        stream: RandomStream,
+        rates: Rates,
+        pace: Pace | None,
+        intake: Intake | None,
+    ) -> None:
+        with _users_code(replica, stream):
+            replica.build(rates, pace, has_an_inbox=intake is not None)
+            replica.retry = SampleRetry(intake, replica) if intake else None
+
+    def _note_as_built(self) -> None:
+        model = self.first.model
+        self.shards, self.base, self.forms = shards_of(model), Base(model), Forms(model)
+        self.loss_state = LossState(self._loss, model, self._supervisor.warn_once)
+
+
+@contextmanager
+def _users_code(replica: Replica, stream: RandomStream) -> Iterator[None]:
+    try:
+        with stream.routed():
+            yield
+    except Exception as error:
+        raise blame(error, f"the recipe, while replica {replica.number} was built")  # noqa: B904
+
+
+def _check_for_shards(setup: Setup) -> None:
+    if len(setup.devices) > 1:
+        raise ValueError(
+            "Sharding divides the model among processes, each of which has one replica. Leave out "
+            "replicas=, pass distributed=True, and start more processes with torchrun"
+        )
+    if setup.recipe.compile and setup.replicas > 1:
+        raise ValueError("compile= does not work with Sharding; leave it out")
 
 
 def file_name(index: int) -> str:

@@ -30,6 +30,14 @@ class Applied(NamedTuple):
     optimizer: Name
     parts: list[Scored]
     skipped: bool
+    everyones: list[dict[str, tuple[float, float]]] | None = None
+    """The `Means.entries` of every replica, where they tell each other."""
+
+    def read(self, device: Device) -> list[dict[str, tuple[float, float]]]:
+        if self.everyones is not None:
+            return self.everyones
+        read_parts(device, self.parts)
+        return [means_of(self.parts).entries]
 
 
 class Report(NamedTuple):
@@ -77,7 +85,7 @@ def _summarize(parts: list[Scored]) -> tuple[dict[str, float], float]:
 def _summarize_by_name(applied: list[Applied]) -> tuple[float, float, dict[str, float]]:
     """The loss and weight of the first optimizer, and the metrics of all."""
     by_name: dict[Name, list[Scored]] = {}
-    for name, parts, _ in applied:
+    for name, parts, _, _ in applied:
         by_name.setdefault(name, []).extend(parts)
     summaries = {name: _summarize(parts) for name, parts in by_name.items()}
     first, weight = next(iter(summaries.values()), (dict[str, float](), 0.0))
@@ -155,10 +163,7 @@ def merge_means(shares: list[dict[str, Any]], optimizers: list[Name]) -> dict[st
 
     With named optimizers, its "loss" is that of the first one that was used.
     """
-    means = Means()
-    for share in shares:
-        means.merge(share["means"])
-    result = means.result()
+    result = Means.of(share["means"] for share in shares).result()
     losses = (result[key] for name in optimizers if (key := f"{name}/loss") in result)
     return result if "loss" in result else {"loss": next(losses, math.nan)} | result
 
@@ -194,7 +199,7 @@ class Reports:
         self.epoch = EpochScores(self._bus.supervisor.warn_once)
         self.epoch.load_state_dict(state)
 
-    def add(self, report: Report, *, is_read: bool) -> None:
+    def add(self, report: Report, is_read: bool) -> None:
         if is_read and not self._held:
             self._send(report)
         else:
@@ -224,7 +229,7 @@ class Reports:
         if notes:
             grad_norm = notes.pop("grad_norm", None)
             metrics |= cast(dict[str, float], notes)
-        for name, parts, is_skipped in applied:
+        for name, parts, is_skipped, _ in applied:
             if not is_skipped and self.epoch is not None:
                 self.epoch.add(name, parts)
         # A frozen dataclass's own __init__ takes three times as long.
@@ -241,4 +246,4 @@ class Reports:
             grad_norm=grad_norm,
         )
         if PostUpdate in self._bus.delivery.wanted:
-            self._bus.emit(self.last, None)
+            self._bus.delivery.post(self.last)

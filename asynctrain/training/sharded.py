@@ -1,20 +1,19 @@
 """What an update does differently when the model is sharded."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..distributed.replica_group import ReplicaGroup
 from ..errors import StateError
 from ..loss import Loss, LossFunction, Scored, unpack
+from ..models.members import Members
 from ..models.sharded import is_sharded, local
-from ..sharding.shards import Shards
-from .gradients import Gradients
-from .lockstep import Lockstep
-from .passes import Passes
-from .worker import Worker
+from ..sharding.shards import Shards, shards_of
+from .optimizers import Gradients
+from .replica import Pending, Replica
 
 T = TypeVar("T")
 
@@ -24,19 +23,7 @@ _NO_GRAPH = (
 )
 
 
-class ShardedLockstep(Lockstep):
-    """A process that waits at a meeting goes on sending weights to those that are not there yet."""
-
-    def __init__(self, shards: Shards, group: ReplicaGroup, worker: Worker) -> None:
-        super().__init__(group, worker, is_active=True)
-        self._exchange = shards.exchange
-
-    def meet(self, call: str, value: T) -> list[T]:
-        self._exchange.wait_for_the_others()
-        return super().meet(call, value)
-
-
-class ShardedGradients(Gradients):
+class _ShardedGradients(Gradients):
     def __init__(self, shards: Shards, *args: Any) -> None:
         super().__init__(*args)
         self._exchange = shards.exchange
@@ -51,15 +38,34 @@ class ShardedGradients(Gradients):
         return squares[0].sqrt().to(own.dtype)
 
 
-class ShardedPasses(Passes):
+class ShardedReplica(Replica):
     """Leaves in the shards the gradients of the weighted mean loss of all processes' batches."""
 
-    def __init__(self, shards: Shards, lockstep: Lockstep, *args: Any) -> None:
-        super().__init__(*args)
-        self._shards, self._lockstep = shards, lockstep
-        self._contributes = False
+    _contributes = False
 
-    def run(
+    @cached_property
+    def _shards(self) -> Shards:
+        return cast(Shards, shards_of(self.model))
+
+    def attempt(self, may_be_undone: bool) -> bool:
+        with self._shards.computing(lambda: self.is_in_a_hook):
+            return super().attempt(may_be_undone)
+
+    def agree(self, call: str, value: T) -> list[T]:
+        """A process that waits here goes on sending weights to those that are not there yet."""
+        self._shards.exchange.wait_for_the_others()
+        return super().agree(call, value)
+
+    def _gradients_of(self, members: Members | None, optimizers: list[Any]) -> Gradients:
+        return _ShardedGradients(self._shards, members, optimizers)
+
+    def _weight_behind(self, pending: Pending) -> float:
+        return pending.total
+
+    def _must_agree(self, branches: bool) -> bool:
+        return super()._must_agree(branches=True)
+
+    def _run_the_passes(
         self,
         loss: LossFunction,
         batches: tuple[Any, ...],
@@ -69,12 +75,10 @@ class ShardedPasses(Passes):
         is_the_only_one: bool,
     ) -> list[Scored]:
         """Every process makes as many passes as the one with the most batches, some at weight 0."""
-        shards, parts, lockstep = self._shards, list[Scored](), self._lockstep
+        shards, parts = self._shards, list[Scored]()
         self._check_all_are_sharded(gradients)
-        counts = lockstep.meet("a backward pass", len(batches))
-        stand_in = batches[:1]
-        if any(counts) and not all(counts):
-            stand_in = lockstep.lend(stand_in, [count > 0 for count in counts])
+        counts = self.agree("a backward pass", len(batches))
+        stand_in = self._lend(batches[:1], [count > 0 for count in counts])
         are_real = iter([True] * len(batches))
 
         def share_of_the_loss(model: nn.Module, batch: Any) -> Loss:
@@ -83,15 +87,17 @@ class ShardedPasses(Passes):
             return Loss(value, totals[0])
 
         # torch's backward pass sees other parameters than the optimizers', so it reaches them all.
-        others = {p: p.grad for p in set(self._model.parameters()).difference(gradients.parameters)}
+        others = {p: p.grad for p in set(self.model.parameters()).difference(gradients.parameters)}
         for parameter in others:
             parameter.grad = None
         padded = batches + stand_in * (max(counts) - len(batches))
         with shards.passing():
-            super().run(share_of_the_loss, padded, scale, gradients, self._backward, False)
-        everyone = lockstep.meet("the end of a backward pass", sorted(shards.reached))
+            super()._run_the_passes(
+                share_of_the_loss, padded, scale, gradients, self._backward, False
+            )
+        everyone = self.agree("the end of a backward pass", sorted(shards.reached))
         reached = {name for names in everyone for name in names}
-        for name, parameter in self._model.named_parameters():
+        for name, parameter in self.model.named_parameters():
             parameter.grad = others.get(parameter, parameter.grad if name in reached else None)
         if parts and (parts[0].observations or len(parts) > 1):
             self._score_together(parts)
@@ -106,10 +112,12 @@ class ShardedPasses(Passes):
         totals: list[float],
     ) -> Tensor:
         """This process's term in the mean over every process's batch, whose weight is a total."""
-        returned = loss(self._model, batch)
-        value, scored = unpack(returned, batch, self._warn, read=not self._device.is_async)
+        returned = loss(self.model, batch)
+        value, scored = unpack(
+            returned, batch, self.supervisor.warn_once, read=not self.device.is_async
+        )
         weight = scored.weight if is_real else 0.0
-        totals.append(total := sum(self._lockstep.meet("the end of a loss", weight)))
+        totals.append(total := sum(self.agree("the end of a loss", weight)))
         self._contributes = bool(weight)
         if weight:
             parts.append(scored)
@@ -128,7 +136,7 @@ class ShardedPasses(Passes):
         for parameter in gradients.parameters:
             if parameter.requires_grad and parameter.numel() and not is_sharded(parameter):
                 names: dict[Tensor, str] = {
-                    each: name for name, each in self._model.named_parameters()
+                    each: name for name, each in self.model.named_parameters()
                 }
                 name = names.get(parameter, f"a tensor of shape {list(parameter.shape)}")
                 raise ValueError(

@@ -2,42 +2,51 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..batch import describe
-from ..errors import Aborted, StateError, blame
-from ..loss import LossFunction, as_scalars
-from ..runtime.devices import Device
-from ..runtime.supervisor import Supervisor
-from .accumulator import Accumulator, Pending
-from .applier import Applier, Outcome
-from .draws import Draws
-from .lockstep import Lockstep, TrialOver
-from .optimization import Optimization
-from .optimizers import Optimizers
-from .passes import Passes
+from ..errors import Aborted, StateError
+from ..loss import LossFunction, Means, as_scalars
+from ..runtime.randomness import Draws
 from .recipe import UPDATE, Name, check_name
-from .worker import UpdateInProgress
+
+if TYPE_CHECKING:
+    from .replica import Replica
+
+_Entries = dict[str, tuple[float, float]]
 
 
-class Tools(NamedTuple):
-    """The parts of a replica that an `Update` works with."""
+class Outcome:
+    """What `update.apply` and `update.minimize` return. In lock-step, every replica gets the same.
 
-    model: nn.Module
-    number: int
-    device: Device
-    state: dict[str, Any]
-    current: UpdateInProgress
-    passes: Passes
-    optimizers: Optimizers
-    accumulator: Accumulator
-    applier: Applier
-    lockstep: Lockstep
-    supervisor: Supervisor
-    is_custom: bool
+    Attributes:
+        skipped: Whether the step was left out, by a hook or for not being finite.
+    """
+
+    def __init__(self, skipped: bool, read: Callable[[], list[_Entries]]) -> None:
+        self.skipped = skipped
+        self._read = read
+
+    @property
+    def loss(self) -> float:
+        """The weighted mean of the losses behind the gradients, or 0 if they had no weight."""
+        return self._means.get("loss", 0.0)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The weighted means of the losses' metrics, by name."""
+        return {name: value for name, value in self._means.items() if name != "loss"}
+
+    @cached_property
+    def _means(self) -> dict[str, float]:
+        return Means.of(self._read()).result()
+
+    def __repr__(self) -> str:
+        return f"Outcome(loss={self.loss}, metrics={self.metrics}, skipped={self.skipped})"
 
 
 class Update:
@@ -55,14 +64,13 @@ class Update:
         state: A dict of the function's own, for this replica. Checkpoints keep it.
     """
 
-    def __init__(self, tools: Tools, batches: tuple[Any, ...], draws: Draws | None) -> None:
-        current = tools.current
-        self.model: Any = tools.model
-        self.batches, self.has_data = batches, bool(current.batches)
-        self.step, self.epoch, self.replica = current.step, current.epoch, tools.number
-        self.optimizers: Mapping[Name, Optimizer] = tools.optimizers.bare
-        self.state = tools.state
-        self._tools, self._draws = tools, draws
+    def __init__(self, replica: "Replica", batches: tuple[Any, ...], draws: Draws) -> None:
+        self.model: Any = replica.model
+        self.batches, self.has_data = batches, bool(replica.batches)
+        self.step, self.epoch, self.replica = replica.updating, replica.epoch, replica.number
+        self.optimizers: Mapping[Name, Optimizer] = replica.bare_optimizers
+        self.state = replica.update_state
+        self._replica, self._draws = replica, draws
         self._is_open = False
         self._failure: BaseException | None = None
 
@@ -122,161 +130,75 @@ class Update:
             ValueError: If a name is "loss", "lr" or "grad_norm".
         """
         checked = as_scalars(scalars)
-        if self.has_data and not self._tools.current.is_a_trial:
-            self._tools.current.recorded |= checked
+        if self.has_data and not self._replica.is_a_dry_run:
+            self._replica.recorded |= checked
 
     def _do(self, method: str, loss: Any, name: Name, given: Iterable[Any] | None) -> Any:
         """Check a call, and make it without the generator, which the function holds otherwise."""
-        tools, draws = self._tools, self._draws
-        optimizers = tools.optimizers
+        replica = self._replica
         if not self._is_open:
             raise self._failure or StateError(
                 f"update.{method} can be called only by the update function itself, while it runs: "
                 "not by a loss or a hook, and not after it has returned"
             )
-        if tools.is_custom and tools.supervisor.aborted:  # The function may loop for ever.
+        if replica.supervisor.aborted:  # The function may loop for ever.
             raise Aborted
-        only = None if name is None else optimizers[check_name(name, optimizers)[0]]
+        only = None if name is None else replica.optimizers[check_name(name, self.optimizers)[0]]
         call = f"update.{method}()" if name is None else f"update.{method}(optimizer={name!r})"
         if method != "apply" and not callable(loss):
             raise TypeError(
                 "the loss must be a function (model, batch), which is called for each batch, as in "
                 f"update.minimize(lambda model, batch: ...); got {describe(loss)}"
             )
-        batches = self.batches if given is None else self._stage(given)
-        if not self.has_data or tools.current.is_skipped:
+        if isinstance(given, Tensor | Mapping) or not isinstance(given, Iterable | None):
+            raise TypeError(f"write batches=[batch], as a list of batches; got {describe(given)}")
+        batches = self.batches if given is None else replica.to_the_device(given)
+        if not self.has_data or replica.is_skipped:
             batches = ()
-        alone = only or (optimizers.first if len(optimizers) == 1 else None)
-        self._is_open = False
-        if draws is not None:
-            draws.leave()
+        self._is_open, done = False, len(replica.applied)
+        self._draws.leave()
         try:
-            if tools.current.is_a_trial and method != "backward":
-                if method == "minimize":
-                    tools.accumulator.backward(call, loss, only, batches)
-                raise TrialOver
-            if method == "minimize" and alone is not None and alone.needs_a_closure:
-                return self._apply_with_a_closure(call, loss, alone, only, batches)
-            if method != "apply":
-                tools.accumulator.backward(call, loss, only, batches)
-            return None if method == "backward" else self._apply(call, only)
+            if method == "backward":
+                return replica.backward(call, loss, only, batches)
+            if method == "apply":
+                replica.apply(call, only)
+            else:
+                replica.minimize(call, loss, only, batches)
+        except BaseException as error:
+            # What a hook or an optimizer raises ends the update, even if the function catches it.
+            self._failure = error if replica.is_stepping else None
+            raise
         finally:
             self._is_open = self._failure is None
-            if draws is not None:
-                draws.enter()
-
-    def _stage(self, batches: Iterable[Any]) -> tuple[Any, ...]:
-        if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
-            raise TypeError(f"write batches=[batch], as a list of batches; got {describe(batches)}")
-        device = self._tools.device
-        return tuple([device.receive(device.stage(batch)) for batch in batches])
-
-    def _apply(self, call: str, only: Optimization | None) -> Outcome:
-        tools, outcome, has_stepped = self._tools, None, False
-        for each in (only,) if only else tools.optimizers.values():
-            if each.name not in tools.accumulator.pending:
-                continue
-            if each.needs_a_closure:
-                raise _needs_a_closure(each)
-            pending = tools.accumulator.take(each)
-            shared = tools.accumulator.copy_shared(each) if tools.accumulator.pending else None
-            own = self._fatally(tools.applier.apply, call, each, pending)
-            for parameter, gradient in shared or ():
-                parameter.grad = gradient
-            outcome, has_stepped = outcome or own, has_stepped or not own.skipped
-            outcome.skipped |= own.skipped
-        if outcome is None:
-            name = f", optimizer={only.name!r}" if only else ""
-            raise StateError(
-                f"{call} has no gradients to apply. Call update.backward(loss{name}) before it, or "
-                f"update.minimize(loss{name}) for both"
-            )
-        self._settle_the_buffers(has_stepped)
-        return outcome
-
-    def _apply_with_a_closure(
-        self,
-        call: str,
-        loss: LossFunction,
-        optimization: Optimization,
-        only: Optimization | None,
-        batches: tuple[Any, ...],
-    ) -> Outcome:
-        accumulator = self._tools.accumulator
-        if optimization.name in accumulator.pending:
-            raise _needs_a_closure(optimization)
-
-        def evaluate() -> Pending:
-            accumulator.backward(call, loss, only, batches)
-            return accumulator.take(optimization)
-
-        apply = self._tools.applier.apply_with_a_closure
-        outcome = self._fatally(apply, call, optimization, evaluate)
-        self._settle_the_buffers(not outcome.skipped)
-        return outcome
-
-    def _settle_the_buffers(self, has_stepped: bool) -> None:
-        tools = self._tools
-        if not has_stepped:
-            tools.passes.buffers.restore()
-        elif tools.is_custom and not tools.accumulator.pending:
-            tools.passes.buffers.save()  # A later skip is to undo only what comes after this step.
-
-    def _fatally(self, apply: Callable[..., Outcome], *args: Any) -> Outcome:
-        """What a hook or an optimizer raises ends the update, even if the function catches it."""
-        try:
-            return apply(*args)
-        except BaseException as error:
-            self._failure = error
-            raise
+            self._draws.enter()
+        steps = replica.applied[done:]
+        return Outcome(any(each.skipped for each in steps), partial(steps[0].read, replica.device))
 
 
-def run_function(function: Callable[[Update], object], update: Update) -> None:
-    """Call an update function, and check that it has finished what it began."""
-    tools, draws = update._tools, update._draws
+def call_the_function(function: Callable[[Update], object], update: Update) -> None:
+    """Call a user's update function, and check that it has finished what it began."""
+    update._is_open = True
+    update._draws.enter()
     try:
-        update._is_open = True
-        if draws is not None:
-            draws.enter()
-        try:
-            returned = function(update)
-        finally:
-            if draws is not None:
-                draws.leave()
-            update._is_open = False
-            failure, update._failure = update._failure, None
-        if failure is not None:
-            raise failure
-        if tools.is_custom:
-            _check_the_end(tools, returned)
-    except Exception as error:
-        raise blame(error, f"the update function {tools.current.where()}")  # noqa: B904
-
-
-def _check_the_end(tools: Tools, returned: object) -> None:
-    if (
-        inspect.iscoroutine(returned)
-        or inspect.isgenerator(returned)
-        or inspect.isasyncgen(returned)
+        returned = function(update)
+    finally:
+        update._draws.leave()
+        update._is_open = False
+        failure, update._failure = update._failure, None
+    if failure is not None:
+        raise failure
+    if any(
+        is_a(returned) for is_a in (inspect.iscoroutine, inspect.isgenerator, inspect.isasyncgen)
     ):
         getattr(returned, "close", bool)()
         raise TypeError(
             f"the update function returned a {type(returned).__name__}, and so has done nothing. "
             f"Write it without async or yield, as in `{UPDATE}`"
         )
-    for name in tools.accumulator.pending:
+    for name in update._replica.pending:
         argument = "" if name is None else repr(name)
         raise StateError(
             "the update function returned with gradients that it had not applied. Call "
             f"update.apply({argument}) after update.backward. To accumulate over batches, give "
             "fit accumulate="
         )
-    tools.lockstep.meet("the end of the function", None)
-
-
-def _needs_a_closure(optimization: Optimization) -> StateError:
-    name = "" if optimization.name is None else f", optimizer={optimization.name!r}"
-    return StateError(
-        f"{type(optimization.optimizer).__name__} computes the loss several times in a step. Give "
-        f"it one update.minimize(loss{name}) of its own, without backward or apply"
-    )

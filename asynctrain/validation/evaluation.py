@@ -24,15 +24,13 @@ from ..runtime.supervisor import Supervisor
 from ..serving.forward import Forward
 from ..sharding.shards import shards_of
 from ..signals import Election
-from ..training.recipe import make_model
-from ..training.setup import Setup
-from .options import SetName, Validation, source_of
-from .scorer import Scorer, Subject
+from ..training.recipe import Setup, make_model
+from .scorer import Scorer, SetName, Subject, Validation, source_of
 
 _PREFETCH = 16
 
 
-class _Session:
+class _Evaluation:
     """A scorer with a supervisor of its own, and a model that it may use."""
 
     def __init__(
@@ -56,7 +54,7 @@ class _Session:
     def _prepare(self, given: nn.Module | None) -> Subject:
         setup, supervisor, where = self._setup, self.supervisor, self.scorer.device.where
         gives_up = supervisor.out_of_patience
-        with RandomStream(setup.seed, supervisor.name, "evaluate", gives_up, where).aside():
+        with RandomStream(setup.seed, supervisor.name, "evaluate", gives_up, where).routed():
             model = make_model(setup.recipe) if given is None else given
         refuse_if_claimed(model)
         if (shards := shards_of(model)) is None:
@@ -80,7 +78,7 @@ async def evaluate(
     setup: Setup, sets: dict[SetName, Validation], given: nn.Module | None
 ) -> dict[str, float]:
     sources = [source_of(name, each, setup.rank) for name, each in sets.items()]
-    session, scores = _Session(setup, sets, sources, setup.rank), dict[str, float]()
+    session, scores = _Evaluation(setup, sets, sources, setup.rank), dict[str, float]()
     supervisor = session.supervisor
 
     async def work() -> None:
@@ -103,7 +101,7 @@ async def predict(setup: Setup, batches: Batches, given: nn.Module | None) -> As
     source.name = "the source of predict"
     if setup.rank.size > 1 and source.length() == 0:  # This process's share is empty.
         return
-    session = _Session(setup, {None: Validation(batches, score=_no_score)}, [source], Rank())
+    session = _Evaluation(setup, {None: Validation(batches, score=_no_score)}, [source], Rank())
     supervisor, scorer = session.supervisor, session.scorer
     ready, forward = Election[tuple[Subject, Dispatcher]](), Forward(setup, supervisor, "predict")
     are_labelled = isinstance(setup.recipe.loss, Supervised)
@@ -113,7 +111,7 @@ async def predict(setup: Setup, batches: Batches, given: nn.Module | None) -> As
         order = Order(
             source, [scorer.device], derive_seed(setup.seed, "predict"), None, lambda: "predicting"
         )
-        dispatcher = Dispatcher(supervisor, order, Rounds(_PREFETCH), supervisor.clock["predict"])
+        dispatcher = Dispatcher(supervisor, order, Rounds(_PREFETCH))
         supervisor.defer(dispatcher.close)
         supervisor.watch(dispatcher.halt)
         dispatcher.allow(math.inf)

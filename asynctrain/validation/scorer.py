@@ -1,41 +1,119 @@
-"""One pass of a model over a source, without training it."""
+"""What is to be validated, and one pass of a model over such a source."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
-from torch import nn
+from numpy import ndarray
+from torch import Tensor, nn
 
 from ..batch import describe
+from ..callables import is_plain
 from ..checkpoints.weights import weights_of
 from ..data.dispatcher import Dispatcher, Rounds
+from ..data.kinds import check_batches, make_source
 from ..data.prefetch import Order
 from ..data.progress import measure
-from ..data.source import Source
+from ..data.source import Batches, Source
 from ..distributed.coordinator import Coordinator
-from ..errors import blame
+from ..distributed.rendezvous import Rank
+from ..errors import blame, check_count, check_every
 from ..loss import Means, unpack
 from ..metrics import Totals, score_together
 from ..models.base import Base
 from ..models.borrowing import borrowed
-from ..models.copying import copy_model
-from ..models.criteria import move_criteria
-from ..models.independence import CannotCopy
+from ..models.copying import CannotCopy, Snapshot, copy_model, move_criteria
 from ..models.losses import bypass_warning, metric_objects
-from ..models.snapshot import Snapshot
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..serving.forward import Forward
 from ..serving.server import warn_of_no_copy
 from ..sharding.shards import Shards, shards_of
-from ..training.recipe import autocast, training_function
+from ..training.recipe import Recipe, Setup, autocast, training_function
 from ..training.reports import with_prefix
-from ..training.setup import Setup
-from .options import SetName, Validation, scoring_function
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Score `source` every `every` updates, or by default at each epoch's end.
+
+    The final weights of a finished run are always scored as well.
+
+    Args:
+        source: The held-out batches, in any form that a training source may have.
+        every: How many updates lie between two scores. None means once for each epoch. With a
+            `timedelta` it goes by the clock, even while the run is idle, if the weights are new.
+        background: Whether a snapshot is scored while training goes on. If not, training waits
+            while the model itself is scored.
+        score: A function `(model, batches) -> dict` of numbers that takes the loss's place, for
+            scores that are not means over the batches.
+        check: How many batches to try before the first update. That reports nothing but an error.
+
+    Raises:
+        TypeError: If `source` is no source of batches, or `score` is not such a function.
+        ValueError: If `every` is below 1.
+    """
+
+    source: Batches
+    _: KW_ONLY
+    every: int | timedelta | None = None
+    background: bool = True
+    score: Callable[[Any, Iterator[Any]], Mapping[str, Any]] | None = None
+    check: int = 0
+
+    def __post_init__(self) -> None:
+        check_batches(self.source, "validation")
+        check_every(self.every)
+        check_count("check", self.check, least=0)
+        if self.score is not None and not is_plain(self.score, 2):
+            raise TypeError(
+                f"score must be a plain function (model, batches) -> dict; got {self.score!r}"
+            )
+
+
+SetName: TypeAlias = str | None
+"""That of a run's only set, given without a name, is None."""
+Validations: TypeAlias = Batches | Validation | Mapping[str, Batches | Validation]
+
+
+def as_sets(given: Validations | None) -> dict[SetName, Validation]:
+    """What was given as `validation=`, by name."""
+    if given is None:
+        return {}
+    sets: dict[SetName, Any] = {None: given}
+    if isinstance(given, Mapping) and not any(
+        isinstance(v, Tensor | ndarray) for v in given.values()
+    ):
+        sets = {name: given[name] for name in given}
+        if not sets or not all(isinstance(name, str) and name and "/" not in name for name in sets):
+            raise ValueError(
+                'name each validation set, without a "/", as in validation={"news": source}; got '
+                f"the names {list(sets)}"
+            )
+    return {n: v if isinstance(v, Validation) else Validation(v) for n, v in sets.items()}
+
+
+def source_of(name: SetName, validation: Validation, rank: Rank) -> Source:
+    """What `score` computes is no mean, so it cannot be put together from processes' shares."""
+    source = make_source(validation.source, "validation", rank.share(validation.score is None))
+    source.name += "" if name is None else f" {name!r}"
+    return source
+
+
+def scoring_function(validation: Validation, recipe: Recipe) -> Callable[..., Any]:
+    for function in (validation.score, recipe.validation_loss, recipe.loss):
+        if function is not None:
+            return function
+    raise ValueError(
+        "validation needs something to compute, and the recipe has only an update function. Give "
+        "Recipe(loss=...), or Validation(source, score=...)"
+    )
 
 
 class Subject(NamedTuple):
@@ -163,18 +241,15 @@ class Scorer:
         shares = await coordinator.all_gather(
             (means.entries, totals.state_dict()) if is_whole else None
         )
-        whole, states = Means(), []
-        for share in shares:
-            if share is None:
-                return None
-            whole.merge(share[0])
-            states.append(share[1])
+        if None in shares:
+            return None
+        entries, states = zip(*filter(None, shares), strict=True)
         has_data = chosen.is_custom or (self._dispatcher is not None and self._dispatcher.batches)
         if not (await coordinator.any_of(has_data))[0]:
             raise chosen.source.emptiness()
-        scores = whole.result() or ({} if chosen.is_custom else {"loss": math.nan})
+        scores = Means.of(entries).result() or ({} if chosen.is_custom else {"loss": math.nan})
         if any(states):
-            own = await self.thread.run(self._score_totals, subject, chosen, totals, states)
+            own = await self.thread.run(self._score_totals, subject, chosen, totals, list(states))
             for each in await coordinator.all_gather(own):  # One without batches has no pattern.
                 scores |= each
         return scores
@@ -193,8 +268,8 @@ class Scorer:
         where = f"replica 0's weights of step {chosen.step}"
         seed = chosen.seed(self._setup.seed, "validation data")
         order = Order(chosen.source, [self.device], seed, None, lambda: f"scoring {where}")
-        track, rounds = self._supervisor.clock["validation"], Rounds(self._prefetch, 1, chosen.most)
-        dispatcher = self._dispatcher = Dispatcher(self._supervisor, order, rounds, track)
+        rounds = Rounds(self._prefetch, 1, chosen.most)
+        dispatcher = self._dispatcher = Dispatcher(self._supervisor, order, rounds)
         try:
             dispatcher.allow(chosen.most)
             await self.thread.run(score, dispatcher)
@@ -232,7 +307,7 @@ class Scorer:
             sparing_the_autocast_cache(),
             torch.no_grad(),
             closing(self._batches(dispatcher, chosen)) as batches,
-            random.aside(),
+            random.routed(),
         ):
             if weights is not None:
                 model.load_state_dict(weights, strict=False)

@@ -12,18 +12,16 @@ import anyio
 from ..checkpoints.files import Contents
 from ..checkpoints.weights import load_weights, weights_of, without_the_base
 from ..checkpoints.writer import Writer
-from ..distributed.coordinator import Coordinator
 from ..errors import check_every
 from ..events.bus import Bus
-from ..events.scope import SaveOptions, SaveRequest
+from ..events.context import Place, SaveOptions, Scope
 from ..events.types import ValidationEnded
 from ..models.forms import take_the_forms
 from ..models.memory import keep
 from ..runtime.clock import VALIDATION
-from ..storage import Location, with_its_password
+from ..storage import Location, PathName
 from ..training.replica_set import ReplicaSet
-from .options import SetName
-from .scorer import Scorer, Subject
+from .scorer import Scorer, SetName, Subject
 
 _BACKLOG = 2  # One snapshot being scored, and one waiting.
 _HISTORY = 1000
@@ -47,13 +45,6 @@ class Pending(NamedTuple):
         return weights_of(self.subject.model) if self.kept is None else self.kept
 
 
-class Policy(NamedTuple):
-    is_inline: bool
-    """Whether scores are made in the run's own task, so that all processes act on one together."""
-    with_a_stand_in: bool
-    """Whether anyone could ask for the model while it is being scored."""
-
-
 class Validator:
     """Without a `scorer`, as in a run that has no validation, it never has anything to do.
 
@@ -63,11 +54,10 @@ class Validator:
     def __init__(
         self,
         scorer: Scorer | None,
-        policy: Policy,
         replicas: ReplicaSet,
         bus: Bus,
-        coordinator: Coordinator,
         writer: Writer,
+        is_steered: bool,
     ) -> None:
         self._sets = {} if scorer is None else scorer.sets
         schedules = {name: check_every(each.every) for name, each in self._sets.items()}
@@ -79,8 +69,12 @@ class Validator:
         self.history: deque[ValidationEnded] = deque(maxlen=_HISTORY)
         self.reporting = anyio.Lock(fast_acquire=True)
         """Held from when a score is announced until its weights have left the backlog."""
-        self._scorer, self._policy, self._replicas = scorer, policy, replicas
-        self._bus, self._coordinator, self._writer = bus, coordinator, writer
+        self._scorer, self._replicas, self._bus, self._writer = scorer, replicas, bus, writer
+        self._coordinator = replicas.team.coordinator
+        self._is_inline = self._coordinator.needs_consensus
+        """A job scores in the run's own task, so that all processes act on a score together."""
+        self._needs_a_stand_in = is_steered and not self._is_inline
+        """Whether anyone could ask for the model while it is being scored."""
         self._backlog: deque[Pending] = deque()
         self._put_off: list[tuple[Location, SaveOptions]] = []
         self._unscored: list[list[Any]] = []
@@ -104,7 +98,7 @@ class Validator:
         return all(pending.subject.is_copy for pending in self._backlog)
 
     def start(self) -> None:
-        if self._scorer is not None and not self._policy.is_inline:
+        if self._scorer is not None and not self._is_inline:
             self._bus.supervisor.start_worker(self._serve)
 
     async def check(self) -> None:
@@ -135,13 +129,13 @@ class Validator:
 
     async def score_if_owed(self, epoch: int, park: Park, is_last: bool = False) -> None:
         """Have the weights of this step scored. Training waits for room in the backlog."""
-        replicas, policy = self._replicas, self._policy
+        replicas = self._replicas
         if not (self._owed and await park(lambda: len(self._backlog) < _BACKLOG, VALIDATION)):
             return
         names = [name for name in self._sets if name in self._owed]
         # No update follows the last score, so it needs no copy either.
         on_a_copy = all(self._sets[n].background for n in names) and not (
-            is_last or policy.is_inline
+            is_last or self._is_inline
         )
 
         def take() -> Pending:
@@ -149,7 +143,7 @@ class Validator:
             if pending.subject.is_copy:
                 self._latest |= dict.fromkeys(names, (replicas.step, replicas.fingerprint()))
             else:
-                replicas.lend_the_model(policy.with_a_stand_in)
+                replicas.lend_the_model(self._needs_a_stand_in)
             return pending
 
         with replicas.track.doing(VALIDATION):
@@ -158,9 +152,9 @@ class Validator:
             self._versions |= dict.fromkeys(names, replicas.version)
             self._backlog.append(pending)
             self._bus.supervisor.changed.ring()
-            if policy.is_inline:
+            if self._is_inline:
                 await self._score_the_next()
-        if not (policy.is_inline or pending.subject.is_copy):
+        if not (self._is_inline or pending.subject.is_copy):
             await self._wait_for_the_scores(park)
 
     async def score_the_final_weights(self, epoch: int, park: Park) -> bool:
@@ -193,7 +187,7 @@ class Validator:
         if self._scorer is not None:
             self.history.extend(ValidationEnded(**event) for event in state["history"])
             self._owed, self._unscored = self._sets.keys() & state["owed"], state["unscored"]
-        if self._unscored and self._policy.is_inline:  # They are from a run in one process.
+        if self._unscored and self._is_inline:  # They are from a run in one process.
             steps, self._unscored = [each[0] for each in self._unscored], []
             if not self._coordinator.rank:
                 self._bus.supervisor.log().warning(
@@ -278,38 +272,32 @@ class Validator:
             self._latest |= dict.fromkeys([*same, *names], latest)
         event = ValidationEnded(step=step, epoch=epoch, metrics=metrics, revision=revision)
         snapshot = cache(partial(self._scorer.snapshot, subject, step, revision))
-        scope = bus.scope(
-            thread, track, subject.model, partial(self._save, pending, metrics), snapshot
-        )
+        save = partial(self._save, pending, metrics)
+        scope = Scope(Place(bus, thread, subject.model, save, snapshot), track)
         bus.supervisor.tell("validated", step=step, metrics=metrics)
         async with self.reporting:
             self.history.append(event)
             await bus.emit_and_wait(event, scope)
-            if self._replicas.shards is not None:
-                await self._save_together(pending, metrics)
+            if self._replicas.shards is not None:  # All processes save what any has asked for.
+                asked, self._put_off = self._put_off, []
+                async for path, options in self._writer.agree_on(asked, "best", step):
+                    await self._write(path, pending, metrics, options)
             self._backlog.popleft()
 
     async def _save(
-        self, pending: Pending, metrics: dict[str, float], request: SaveRequest
+        self,
+        pending: Pending,
+        metrics: dict[str, float],
+        folder: PathName,
+        options: SaveOptions,
+        _: bool,
     ) -> Location:
-        path = await self._writer.new_path(request.folder, "best", pending.step)
+        path = await self._writer.new_path(folder, "best", pending.step)
         if self._replicas.shards is None:
-            await self._write(path, pending, metrics, request.options)
+            await self._write(path, pending, metrics, options)
         else:
-            self._put_off.append((path, request.options))
+            self._put_off.append((path, options))
         return path
-
-    async def _save_together(self, pending: Pending, metrics: dict[str, float]) -> None:
-        """Sharded weights are saved by all processes, if a hook in any has asked for that."""
-        asked, self._put_off = self._put_off, []
-        wishes: list[tuple[str, Any]] = [
-            (with_its_password(path.parent), tuple(options)) for path, options in asked
-        ]
-        everyone = await self._coordinator.all_gather(wishes)
-        own = {with_its_password(path.parent): path for path, _ in asked}
-        for folder, options in dict(wish for theirs in everyone for wish in theirs).items():
-            path = own.get(folder) or await self._writer.new_path(folder, "best", pending.step)
-            await self._write(path, pending, metrics, SaveOptions(*options))
 
     async def _write(
         self, path: Location, pending: Pending, metrics: dict[str, float], options: SaveOptions

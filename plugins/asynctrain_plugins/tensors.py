@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from asynctrain import Context, PostUpdate
+from asynctrain import Context, Members, PostUpdate
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -76,6 +76,7 @@ class ModelTensors:
     def __init__(self, ctx: Context, plugin: str) -> None:
         self._ctx, self._plugin = ctx, plugin
         self._seen_parameters: set[Tensor] = set()
+        self._members = Members(ctx.model)
         self._scan()
         _ = ctx.moved_by_hand  # The run watches for writes from the first time that it is asked.
         self.dtype = working_dtype(self.parameters.values())
@@ -124,9 +125,8 @@ class ModelTensors:
 
     def _list_structure(self) -> list[object]:
         """List the objects whose identity shows whether the model or optimizer has changed."""
-        structure: list[object] = []
-        for module in self._ctx.model.modules():
-            structure += (module, *module._parameters.values(), *module._buffers.keys())
+        self._members.refresh()
+        structure: list[object] = [self._members.parameters]
         for group in self._groups():
             structure += group["params"]
         return structure
@@ -139,13 +139,12 @@ class ModelTensors:
         self._structure = self._list_structure()
         self._seen_parameters.update(model.parameters())
         self.parameters: dict[str, Tensor] = dict(model.named_parameters())
+        prefixes = {module: prefix for prefix, module in model.named_modules()}
         self._buffer_owners: dict[str, tuple[nn.Module, str]] = {
-            f"{prefix}.{key}".lstrip("."): (module, key)
-            for prefix, module in model.named_modules()
-            for key, buffer in module._buffers.items()
-            if key not in module._non_persistent_buffers_set
+            f"{prefixes[module]}.{key}".lstrip("."): (module, key)
+            for module, key in self._members.buffers
             # Sparse buffers count as constants.
-            and (buffer is None or buffer.layout is torch.strided)
+            if (buffer := getattr(module, key)) is None or buffer.layout is torch.strided
         }
         # The list is checkpointed, so that a parameter that was trained and then frozen again is
         # still exchanged after a resume.

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 from asynctrain import (
     Context,
     GradientsReady,
+    Members,
     Plugin,
     PostUpdate,
     Revised,
@@ -82,10 +83,11 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
 
 def _tensors_to_average(model: nn.Module, averaged: Container[str]) -> dict[str, Tensor]:
     trained = {name: p for name, p in model.named_parameters() if is_trained(p) or name in averaged}
+    saved = set(Members(model).buffers)
     buffers = {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if buffer.is_floating_point() and name not in module._non_persistent_buffers_set
+        if buffer.is_floating_point() and (module, name) in saved
     }
     return {name: tensor for name, tensor in (trained | buffers).items() if not is_lazy(tensor)}

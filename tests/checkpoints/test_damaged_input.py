@@ -23,7 +23,7 @@ from asynctrain.checkpoints.manifest import _hash_fields
 from asynctrain.cli import inspection
 from asynctrain_plugins import ParameterServer, ParameterServerHook, RemoteServer
 from asynctrain_plugins.remote import handshake
-from asynctrain_plugins.remote.connector import Connector
+from asynctrain_plugins.remote.client import Connector
 
 ROOM, SECONDS, LONGEST = 512 * 2**20, 5, 1000
 AMOUNTS = pytest.mark.parametrize(

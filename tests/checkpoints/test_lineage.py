@@ -22,11 +22,12 @@ from asynctrain import (
     Trainer,
     Validation,
     hook,
+    list_checkpoints,
     load_checkpoint,
     locate,
     storage,
 )
-from asynctrain.checkpoints import drafts, files, folders, lineage
+from asynctrain.checkpoints import drafts, files, folders
 from asynctrain.testing import Gate, Recorder
 from asynctrain_plugins import Checkpointer
 
@@ -80,7 +81,7 @@ async def test_a_manifest_names_its_run_and_those_before_it(folder, monkeypatch)
     first, _, second, _, third = await checkpoints_in(folder)
     assert (first.lineage, third.lineage) == ({}, {first.run: 2, second.run: 3})
     assert third.by_checkpointer and third.changes == 5 and third.run not in third.lineage
-    monkeypatch.setattr(lineage, "_LONGEST", 2)
+    monkeypatch.setattr(folders, "_LONGEST", 2)
     await save_by_hand(folder, 1, start=folder)
     last = (await checkpoints_in(folder))[-1]
     assert (last.lineage, last.by_checkpointer) == ({second.run: 3, third.run: 5}, False)
@@ -245,6 +246,7 @@ async def test_a_manifest_that_lands_after_a_takeover_does_not_count(store, step
     with pytest.raises(CheckpointError, match="another run has taken over"):
         await old
     assert not saves.events and await weight_in(store) == expected
+    assert 5 not in [each.step for each in await asyncio.to_thread(list_checkpoints, store)]
     assert await fit(store, 10, store, value=0) == expected
 
 

@@ -27,8 +27,8 @@ from asynctrain import (
 )
 from asynctrain.cli.inspection import main as inspect
 from asynctrain.models import base
-from asynctrain.runtime.torch_compat import address_of
 from asynctrain.testing import Gate, tiny_data, tiny_recipe
+from asynctrain.torch_compat import address_of
 from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging
 
 DATA, WIDE = tiny_data(6), 2**14

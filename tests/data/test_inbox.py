@@ -45,7 +45,7 @@ from asynctrain import (
     hook,
     load_checkpoint,
 )
-from asynctrain.engine import alarms
+from asynctrain.engine import session
 from asynctrain.testing import Fail, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging
 
@@ -381,7 +381,7 @@ async def test_a_run_that_is_never_idle_saves_for_its_tickets_and_they_share(orc
 
 @pytest.mark.parametrize("source", ["inbox", "generator", "list", "every"])
 async def test_a_source_without_a_length_is_saved_by_the_clock(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(alarms, "_BY_THE_CLOCK", 0.001)
+    monkeypatch.setattr(session, "_BY_THE_CLOCK", 0.001)
     (inbox := Inbox(max_wait=0)).put_nowait(0)
     batches = {
         "generator": itertools.repeat(torch.tensor([0])),
@@ -404,7 +404,7 @@ async def test_a_source_without_a_length_is_saved_by_the_clock(source, tmp_path,
 
 def test_a_job_on_a_stream_is_saved_by_the_clock(children, tmp_path):
     async def rank(me):
-        alarms._BY_THE_CLOCK = 0.001
+        session._BY_THE_CLOCK = 0.001
         plugins = [GradientAveraging(), Checkpointer(tmp_path)]
         job = Orchestrator(scalar_recipe(), distributed=True, plugins=plugins)
         async with job.open_run(itertools.repeat(torch.ones(1))) as run:

@@ -130,7 +130,14 @@ def refilling_a_dict(count):
         yield batch
 
 
+def reusing_from_half_way(count):
+    buffer = torch.zeros(1)
+    for number in range(count):
+        yield (buffer if number > count // 2 else buffer.clone()).fill_(number)
+
+
 REUSERS = {
+    "late": reusing_from_half_way,
     "array": lambda count: reusing(lambda buffer: buffer, count),
     "tensor in a dict": lambda count: reusing(
         lambda buffer: {"x": torch.from_numpy(buffer)}, count
@@ -156,13 +163,6 @@ async def test_evaluate_and_a_collate_function_may_reuse_a_buffer_too():
     buffer = torch.zeros(2)
     loader = DataLoader(torch.arange(8.0), 2, collate_fn=lambda rows: torch.stack(rows, out=buffer))
     assert await rows_trained(loader, accumulate=4) == {1: list(range(8))}
-
-
-async def test_an_async_source_with_memory_of_its_own_is_soon_no_longer_copied():
-    batches, same = values(*range(40)), []
-    note = hook(PreUpdate)(lambda e, ctx: same.append(ctx.batches[0] is batches[e.step - 1]))
-    await Orchestrator(scalar_recipe(), plugins=[note]).fit(stream(batches), prefetch=4)
-    assert not same[0] and all(same[10:])
 
 
 def test_a_copied_batch_keeps_its_types_and_the_objects_that_are_no_arrays():

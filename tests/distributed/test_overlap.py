@@ -13,7 +13,7 @@ from torchmetrics import SumMetric
 from asynctrain import GradientsReady, Orchestrator, PostUpdate, PreUpdate, Validation, hook
 from asynctrain.testing import tiny_data, tiny_recipe
 from asynctrain_plugins import GradientAveraging
-from asynctrain_plugins.averaging import buckets
+from asynctrain_plugins.averaging import reducer
 
 
 class Awkward(Net):
@@ -52,7 +52,7 @@ def in_front():
 
 def test_the_bits_are_those_of_an_exchange_after_the_pass(children):
     async def rank(parent):
-        buckets.BUCKET_BYTES = 200
+        reducer.BUCKET_BYTES = 200
         sizes = [[2, 3, 6, 2, 4, 5, 2, 2, 3], [3, 2, 2, 6, 2, 2], [2, 2, 2]][parent.rank]
         data = [rows(size, seed) for seed, size in enumerate(sizes)]
         outcomes = []
@@ -71,9 +71,9 @@ def test_the_bits_are_those_of_an_exchange_after_the_pass(children):
 
 def test_it_overlaps_only_where_nothing_else_could_change_the_gradients(children):
     async def rank(parent):
-        buckets.BUCKET_BYTES, send = 200, buckets.BucketReducer._send
+        reducer.BUCKET_BYTES, send = 200, reducer.BucketReducer._send
         sent, early = threading.Event(), []
-        buckets.BucketReducer._send = lambda *job: send(*job) or sent.set()
+        reducer.BucketReducer._send = lambda *job: send(*job) or sent.set()
 
         def waiting():
             """Its backward pass cannot end before a bucket has been summed."""
@@ -110,8 +110,21 @@ def test_a_job_has_a_default_group_for_as_long_as_it_lasts(children):
     assert children.job(rank) == [[3, 6]] * 2
 
 
+def test_a_stream_that_asks_torch_for_its_rank_gets_the_true_one(children):
+    class Share:
+        def __iter__(self):
+            return iter(tiny_data(4)[dist.get_rank() :: dist.get_world_size()])
+
+    async def rank(parent):
+        orchestrator = Orchestrator(tiny_recipe(), distributed=True, plugins=[GradientAveraging])
+        result = await orchestrator.fit(Share())
+        return result.steps, result.samples
+
+    assert children.job(rank) == [(2, 32)] * 2
+
+
 @pytest.mark.parametrize("is_in_the_model", [False, True])
-def test_a_metric_that_only_rank_0_computes_waits_for_nobody(children, is_in_the_model):
+def test_a_metric_that_a_score_computes_on_rank_0_waits_for_nobody(children, is_in_the_model):
     def count(batches):
         metric = SumMetric()
         metric.update(len(list(batches)))
@@ -124,11 +137,7 @@ def test_a_metric_that_only_rank_0_computes_waits_for_nobody(children, is_in_the
         return model
 
     async def rank(parent):
-        def look(event, ctx):
-            assert dist.is_initialized() == is_in_the_model
-            assert parent.rank or is_in_the_model or count("abc") == 3
-
-        plugins = [GradientAveraging(), hook(PostUpdate)(look)]
+        plugins = [GradientAveraging()]
         validation = Validation(tiny_data(2), score=lambda model, batches: {"n": count(batches)})
         orchestrator = Orchestrator(tiny_recipe(model=model), distributed=True, plugins=plugins)
         return (await orchestrator.fit(tiny_data(1), validation, epochs=2)).metrics

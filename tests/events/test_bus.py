@@ -24,7 +24,7 @@ from asynctrain import (
     load_plugin,
     observer,
 )
-from asynctrain.events.queues import CAPACITY
+from asynctrain.events.delivery import CAPACITY
 from asynctrain.testing import Fail, Gate, Recorder
 from asynctrain_plugins import Progress
 

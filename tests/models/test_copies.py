@@ -1,5 +1,6 @@
 """Copies of a model: what they share, what they do not, and what a change to a model reaches."""
 
+import sysconfig
 import threading
 import warnings
 
@@ -19,10 +20,10 @@ from asynctrain import (
     Trainer,
     Validation,
     hook,
+    torch_compat,
 )
 from asynctrain.models.borrowing import borrowed
 from asynctrain.models.copying import copy_model
-from asynctrain.runtime import torch_compat
 from asynctrain.testing import Gate, tiny_data, tiny_recipe
 from asynctrain_plugins import GradientAveraging, ParameterAveraging, WeightAverage
 
@@ -348,8 +349,10 @@ model[0].register_forward_hook(keep)
 
 
 def run_the_script():
+    """As part of an installed package, which is to make no difference."""
     torch.manual_seed(0)
-    exec(SCRIPT, space := {"model": plain(), "nn": nn})
+    code = compile(SCRIPT, f"{sysconfig.get_path('purelib')}/app.py", "exec")
+    exec(code, space := {"model": plain(), "nn": nn, "__name__": "app"})
     return space, recipe(space["model"], space["loss"])
 
 

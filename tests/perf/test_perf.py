@@ -14,7 +14,7 @@ from torch import nn
 
 from asynctrain.cli import main
 from asynctrain.perf import Measurement, Settings, make_network, memory, networks, workload
-from asynctrain.perf.summary import speed_of
+from asynctrain.perf.measurement import speed_of
 
 LINE = (
     r"\[Epoch (\d+) (\d+)/(\d+)\]\[Iteration (\d+)\]\[Wall Clock [\d.]+s\] Trained (\d+) records "

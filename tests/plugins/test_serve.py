@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader
 
 from asynctrain import CheckpointError, Orchestrator
 from asynctrain_plugins import ParameterServer, ParameterServerHook, RemoteServer
-from asynctrain_plugins.remote import connector
+from asynctrain_plugins.remote import client
+from asynctrain_plugins.remote.client import Connector
 from asynctrain_plugins.remote.command import main
-from asynctrain_plugins.remote.connector import Connector
 
 pytestmark = pytest.mark.usefixtures("children")
 TOKEN = "correct horse"
@@ -73,14 +73,14 @@ async def test_a_wrong_token_is_refused_and_none_is_logged(logs, monkeypatch):
 async def test_another_protocol_version_is_refused_by_either_side(monkeypatch, side):
     async with ParameterServer().serve() as address:
         with monkeypatch.context() as patched:
-            patched.setattr(connector if side == "worker" else connector.handshake, "PROTOCOL", 2)
+            patched.setattr(client if side == "worker" else client.handshake, "PROTOCOL", 2)
             with pytest.raises(ValueError, match=f"the {side} speaks protocol version"):
                 await train(address)
         assert (await train(address)).w == -1
 
 
 async def test_a_worker_gets_in_though_its_resolver_outlasts_the_first_try(monkeypatch):
-    connect, allowed = connector.dist.TCPStore, []
+    connect, allowed = client.dist.TCPStore, []
 
     def look_up_and_connect(host, port, timeout):
         allowed.append(timeout)
@@ -89,7 +89,7 @@ async def test_a_worker_gets_in_though_its_resolver_outlasts_the_first_try(monke
         return connect(host, port, timeout=timeout)
 
     async with ParameterServer().serve() as address:
-        monkeypatch.setattr(connector.dist, "TCPStore", look_up_and_connect)
+        monkeypatch.setattr(client.dist, "TCPStore", look_up_and_connect)
         assert (await train(address)).w == -1
 
 

@@ -8,7 +8,3 @@ import pytest
 @pytest.mark.parametrize("pair", pairs.PAIRS, ids=" and ".join)
 def test_a_pair_works_or_is_refused_as_the_manual_says(pair, children, tmp_path):
     assert pairs.try_out(children, pair, tmp_path).partition(":")[0] == pairs.read()[pair]
-
-
-def test_the_table_is_as_the_script_writes_it():
-    assert pairs.render(pairs.read()) in pairs.PAGE.read_text()

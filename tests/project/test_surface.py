@@ -1,5 +1,7 @@
 """The public names, the command, and samples of the examples that the slow tests install."""
 
+import ast
+import re
 import runpy
 import sys
 
@@ -13,6 +15,30 @@ from asynctrain.cli import main
 def test_the_public_names_and_signatures_are_those_of_the_reference():
     """Programs depend on them. After an addition, run `python tests/reference.py`."""
     assert reference.render() == reference.PAGE.read_text()
+
+
+def test_private_names_of_torch_are_used_only_in_torch_compat():
+    """Its `_foreach_` operators are documented, whatever their names."""
+
+    def private_names(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            name = getattr(node, "attr", None) or getattr(node, "module", None)
+            name = node.name if isinstance(node, ast.alias) else name
+            if isinstance(node, ast.Call) and re.fullmatch("...attr", ast.unparse(node.func)):
+                name = getattr(node.args[1], "value", None)
+            if isinstance(name, str):
+                yield from (part for part in name.split(".") if re.fullmatch(r"_[^\W_]\w*", part))
+
+    sources = [*ROOT.glob("asynctrain/**/*.py"), *ROOT.glob("plugins/**/*.py")]
+    sources.remove(ROOT / "asynctrain/torch_compat.py")
+    text = "\n".join(path.read_text() for path in sources)
+    ours = set(re.findall(r"(?:self\.|def |class |^ *)(_\w+)", text, re.MULTILINE))
+    pythons = {"_asdict", "_atomic_types", "_deepcopy_dispatch", "_fields", "_getframe", "_replace"}
+    others = {"_DYNAMIC_CLASS_TRACKER_BY_ID", "_update_count"}  # cloudpickle's and torchmetrics'.
+    gloos = {"_Options", "_devices", "_threads"}  # A plugin cannot import torch_compat.
+    used = {name for path in sources for name in private_names(path)}
+    unknown = used - ours - pythons - others - gloos
+    assert not [name for name in unknown if not name.startswith("_foreach_")]
 
 
 @pytest.mark.parametrize("command", ["", "perf", "inspect", "plugins", "serve"])

@@ -39,7 +39,7 @@ from asynctrain import (
     Validation,
     hook,
 )
-from asynctrain.rollouts.schedule import Schedule
+from asynctrain.rollouts.source import Schedule
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging, Timeline
 

@@ -24,7 +24,7 @@ class Steered:
     def __init__(self):
         self.calls = []
 
-    async def on_pause(self):
+    async def pause(self):
         self.calls.append("pause")
         await asyncio.Event().wait()
 
@@ -34,15 +34,15 @@ class Steered:
     def on_last(self, _):
         self.calls.append("last")
 
-    async def on_calls(self):
+    async def list_calls(self):
         return self.calls
 
 
 async def test_calls_that_reach_a_busy_loop_together_begin_in_the_order_they_were_made():
-    failures = []
+    failures, owners = [], [Steered(), Steered()]
     host, child = (
-        Connection(sock, Steered(), lambda: None, failures.append, lambda *_: TypeError())
-        for sock in socket.socketpair()
+        Connection(sock, owner, lambda: None, failures.append, lambda *_: TypeError())
+        for sock, owner in zip(socket.socketpair(), owners, strict=True)
     )
     ARRIVED.clear()
     asking = [host.ask("pause"), host.ask("pause")]
@@ -54,7 +54,7 @@ async def test_calls_that_reach_a_busy_loop_together_begin_in_the_order_they_wer
         asking[1].close()  # This cancels the other side's call.
         host.tell("last", Last())
         assert ARRIVED.wait(30)
-        assert await host.ask("calls") == ["pause", "resume", "pause", "last"]
+        assert await host.ask("list_calls") == ["pause", "resume", "pause", "last"]
     finally:
         asking[0].close()
         await host.close()

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from torch.utils.flop_counter import FlopCounterMode
 
 from asynctrain import Orchestrator, Trainer, Validation
-from asynctrain.runtime import generator_lock, randomness
+from asynctrain.runtime import randomness
 from asynctrain.runtime.randomness import RandomStream
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, WeightAverage
@@ -25,7 +25,7 @@ X = DATA[0][0]
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(generator_lock, "_PATIENCE", 0.05)
+    monkeypatch.setattr(randomness, "_PATIENCE", 0.05)
 
 
 class Recomputing(nn.Sequential):
@@ -237,7 +237,7 @@ def test_work_aside_draws_what_it_would_after_manual_seed(has_a_router, monkeypa
         monkeypatch.setattr(randomness, "_router", lambda: None)
     torch.manual_seed(0)
     expected, before = draw_in_every_way(), torch.manual_seed(77).get_state()
-    with RandomStream(0, "a run", "a test").aside():
+    with RandomStream(0, "a run", "a test").routed():
         drawn = draw_in_every_way()
     torch.testing.assert_close(drawn, expected, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), before)

@@ -2,7 +2,9 @@
 
 import asyncio
 import cProfile
+import gc
 import math
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,8 +33,8 @@ from asynctrain import (
     Validation,
     hook,
 )
+from asynctrain.runtime import randomness
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
-from asynctrain.training import draws
 from asynctrain_plugins import GradientAveraging
 
 SOURCES = {
@@ -123,7 +125,7 @@ async def test_seeded_replicas_have_the_same_bits_side_by_side_as_in_turns(layer
     recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 8), layer(), nn.Linear(8, 3)))
     orchestrator, models = Orchestrator(recipe, replicas=2, seed=0, plugins=[GradientAveraging]), []
     for long in (math.inf, 0):
-        monkeypatch.setattr(draws, "_LONG", long)
+        monkeypatch.setattr(randomness, "_LONG", long)
         models.append((await orchestrator.fit(tiny_data(16))).model)
     assert_same(*models)
 
@@ -136,7 +138,7 @@ async def test_a_model_that_begins_to_draw_in_a_thread_is_warned_of(monkeypatch,
             self.calls += 1
             return super().forward(x) if self.calls > 3 else x
 
-    monkeypatch.setattr(draws, "_LONG", 0)
+    monkeypatch.setattr(randomness, "_LONG", 0)
     recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 3), Late()))
     await Orchestrator(recipe, replicas=2, seed=0, plugins=[GradientAveraging]).fit(tiny_data(40))
     (warning,) = messages(logs)
@@ -144,7 +146,7 @@ async def test_a_model_that_begins_to_draw_in_a_thread_is_warned_of(monkeypatch,
 
 
 async def test_a_draw_of_the_hosts_is_not_blamed_on_seeded_replicas(monkeypatch, logs):
-    monkeypatch.setattr(draws, "_LONG", 0)
+    monkeypatch.setattr(randomness, "_LONG", 0)
     gate, drawn = Gate(), []
 
     def loss(model, batch):
@@ -168,7 +170,7 @@ async def test_a_draw_of_the_hosts_is_not_blamed_on_seeded_replicas(monkeypatch,
 
 
 async def test_seeded_replicas_run_in_parallel_after_their_first_update(monkeypatch, logs):
-    monkeypatch.setattr(draws, "_LONG", 0)
+    monkeypatch.setattr(randomness, "_LONG", 0)
     both = threading.Barrier(2, timeout=20)
 
     def loss(model, batch):
@@ -242,3 +244,33 @@ async def test_a_profiler_that_a_hook_has_started_goes_on():
     stop = hook(GradientsReady)(lambda event, ctx: profile.disable())
     await Orchestrator(tiny_recipe(), plugins=[start, stop]).fit(tiny_data(1))
     assert any(getattr(each.code, "co_name", "") == "apply" for each in profile.getstats())
+
+
+async def test_a_collection_while_a_source_reads_the_generators_state_does_no_harm():
+    class Collecting:
+        def __iter__(self):
+            gc.set_threshold(1, 1000, 1000)
+            for batch in tiny_data(4):
+                same.append(torch.equal(torch.get_rng_state(), torch.get_rng_state()))
+                yield batch
+
+    same, before = [], gc.get_threshold()
+    gc.callbacks.append(callback := lambda phase, info: None)
+    try:
+        await Orchestrator(tiny_recipe(), seed=0).fit(Collecting())
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.remove(callback)
+    assert same == [True] * 4
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="a profiler is for one thread there")
+async def test_no_profiler_is_set_where_it_would_slow_every_thread():
+    def batches():
+        for batch in tiny_data(2):
+            profilers.append(sys.getprofile())
+            yield batch
+
+    profilers = []
+    await Orchestrator(tiny_recipe(), seed=0).fit(batches())
+    assert profilers == [None, None]

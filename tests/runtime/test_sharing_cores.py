@@ -1,23 +1,14 @@
-"""Taking the floor in turn, and giving back OpenMP workers, never change what a run does."""
+"""Runs that share cores hold up no other, and give their OpenMP workers back."""
 
 import asyncio
 import sys
-import threading
 
 import pytest
 from helpers import assert_same, mean_loss, plain_loop, python, scalar_recipe, values
 from torch.utils.data import DataLoader
 
 from asynctrain import Orchestrator
-from asynctrain.runtime import floor
-from asynctrain.runtime.clock import Clock
 from asynctrain.testing import Gate, tiny_data, tiny_recipe
-
-
-@pytest.fixture(autouse=True)
-def _the_floor_is_left_empty():
-    yield
-    assert not floor._queue and not floor._brief
 
 
 async def test_many_runs_at_once_each_equal_a_plain_loop():
@@ -29,7 +20,7 @@ async def test_many_runs_at_once_each_equal_a_plain_loop():
 
 
 @pytest.mark.parametrize("stuck", ["step", "loader"])
-async def test_one_that_is_stuck_on_the_floor_holds_up_no_other(stuck):
+async def test_one_that_is_stuck_holds_up_no_other(stuck):
     with Gate() as gate:
 
         def hold(value):
@@ -40,74 +31,13 @@ async def test_one_that_is_stuck_on_the_floor_holds_up_no_other(stuck):
         source = values(1) if stuck == "step" else DataLoader(values(1), None, collate_fn=hold)
         first = asyncio.create_task(Orchestrator(recipe).fit(source))
         await gate.reached()
-        assert len(floor._queue) == 1
         assert (await Orchestrator(scalar_recipe()).fit(values(*range(50)))).steps == 50
     assert (await first).steps == 1
 
 
-async def test_runs_go_on_when_the_floor_is_taken_from_everyone_at_once(monkeypatch):
-    monkeypatch.setattr(floor, "_STALL", 0)
+async def test_many_runs_with_loaders_all_go_on():
     runs = [Orchestrator(scalar_recipe()).fit(DataLoader(values(*[1] * 50))) for _ in range(8)]
     assert [result.model.w for result in await asyncio.gather(*runs)] == [-50] * 8
-
-
-def test_the_floor_has_one_holder_and_passes_in_order(monkeypatch):
-    monkeypatch.setattr(floor, "_STALL", 1000)
-    order, first = [], floor.Speaker(lambda: False, Clock()["a"])
-    first.take()
-
-    def speak(name, queued):
-        speaker = floor.Speaker(lambda: queued.set(), Clock()[name])
-        speaker.take()
-        order.append(name)
-        speaker.leave()
-
-    threads = []
-    for name in "abc":
-        queued = threading.Event()
-        threads.append(threading.Thread(target=speak, args=(name, queued)))
-        threads[-1].start()
-        queued.wait()
-    assert not order
-    first.leave()
-    for thread in threads:
-        thread.join()
-    assert order == list("abc")
-
-
-@pytest.mark.parametrize(
-    ("computes", "takes", "stays"), [(2e-4, 3e-4, True), (5e-3, 5e-3, False), (1e-4, 2e-3, False)]
-)
-def test_work_that_is_large_or_waits_leaves_the_floor(monkeypatch, computes, takes, stays):
-    piece = 0
-    monkeypatch.setattr(floor, "perf_counter", lambda: 1 + piece * takes)
-    monkeypatch.setattr(floor, "thread_time", lambda: piece * computes)
-    speaker = floor.Speaker(lambda: False, Clock()["a"])
-    for piece in range(90):  # noqa: B007
-        speaker.take()
-    assert bool(floor._queue) == stays
-    speaker.leave()
-
-
-def test_small_work_that_a_crowd_has_slowed_keeps_the_floor_or_comes_back_to_it(monkeypatch):
-    now = spent = 1
-    monkeypatch.setattr(floor, "perf_counter", lambda: now)
-    monkeypatch.setattr(floor, "thread_time", lambda: spent)
-    speaker = floor.Speaker(lambda: False, Clock()["a"])
-
-    def on_the_floor(pieces, computes, takes):
-        nonlocal now, spent
-        for _ in range(pieces):
-            speaker.take()
-            yield bool(floor._queue)
-            now, spent = now + takes, spent + computes
-
-    crowded, alone = (1.2e-3, 6e-3), (3e-4, 3e-4)
-    assert all([*on_the_floor(5, *crowded), *on_the_floor(200, *alone)])
-    stayed = list(on_the_floor(150, *crowded))
-    assert True in stayed[stayed.index(False) :]
-    assert all(list(on_the_floor(3000, *alone))[2000:])
-    speaker.leave()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="libgomp")
@@ -167,33 +97,3 @@ def test_a_process_that_was_forked_after_a_parallel_call_can_train(before):
         """
     )
     assert done.stdout == "3\n", done.stderr
-
-
-@pytest.mark.parametrize(("is_brief", "pieces"), [(False, 41), (True, 5)])
-def test_slices_are_short_for_one_that_parks_often_and_its_wait_is_not_for_data(
-    monkeypatch, is_brief, pieces
-):
-    piece, queued, clock = 0, threading.Event(), Clock()
-    for name in ("perf_counter", "thread_time"):
-        monkeypatch.setattr(floor, name, lambda: 1 + piece * 0.00049)
-    holder, waiter = floor.Speaker(bool, Clock()["a"]), floor.Speaker(queued.set, clock["b"])
-    served_at, spans = [], []
-
-    def wait():
-        with clock["b"].doing("data"):
-            waiter.take()
-            served_at.append(piece)
-            waiter.leave()
-
-    if is_brief:
-        wait()
-    clock.listener = lambda *span: spans.append(span)
-    holder.take()
-    (thread := threading.Thread(target=wait)).start()
-    queued.wait()
-    assert len(spans) == 1
-    for piece in range(1, 50):  # noqa: B007
-        holder.take()
-    holder.leave()
-    thread.join()
-    assert served_at[-1] == pieces

@@ -1,5 +1,7 @@
-"""What users see of an inbox."""
+"""An `Inbox` as users fill it, and as a run reads it, a round of batches at a time."""
 
+import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,9 @@ from torch.utils.data import default_collate
 from ...batch import copy_batch
 from ...callables import is_plain
 from ...errors import Overloaded, StateError, check_count, check_seconds
-from .ledger import Ledger, Ticket
+from ...runtime.supervisor import Supervisor
+from ..source import END, Pass, Reading, Source
+from .ledger import Ledger, Sample, Ticket
 
 
 class Inbox:
@@ -85,3 +89,68 @@ class Inbox:
 
 def parts_of_an_inbox(inbox: Inbox) -> tuple[Ledger, Callable[[list[Any]], Any]]:
     return inbox._ledger, inbox._collate
+
+
+class SampleBatch:
+    """The samples of one batch. A short round is filled up with empty ones."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.samples = samples
+
+
+class InboxSource(Source):
+    """It reaches the `Ledger` only through `ask` and `tell`, which may cross to another process."""
+
+    read_by = "task"
+    is_one_shot = may_be_empty = True
+    most_rounds_ahead = 1
+    collate: Callable[[list[Any]], Any]
+    ledger: Ledger
+
+    def __init__(self, inbox: Inbox, is_a_job: bool) -> None:
+        if is_a_job:
+            raise ValueError(
+                "an Inbox cannot feed a run with distributed=True. Use replicas= in one process, "
+                "or separate runs that share a parameter server"
+            )
+        super().__init__(None, "training")
+        self.ledger, self.collate = parts_of_an_inbox(inbox)
+        self.batch_size = self.ledger.batch_size
+
+    def begin(self, supervisor: Supervisor) -> None:
+        async def end() -> None:
+            await asyncio.sleep(0)  # The news that is on its way comes first.
+            why = supervisor.stop_message if supervisor.stopping else "it has finished"
+            self.ledger.end(supervisor.failure, why)
+
+        self.ledger.begin()
+        self._loop = asyncio.get_running_loop()
+        supervisor.defer(end)
+
+    async def ask(self, method: str, *args: Any) -> Any:
+        return await getattr(self.ledger, method)(*args)
+
+    def open(self, reading: Reading) -> Pass:
+        return _Rounds(self, reading.round_size)
+
+    def tell(self, news: str, *args: Any) -> None:
+        self._loop.call_soon_threadsafe(getattr(self.ledger, f"on_{news}"), *args)
+
+    async def until_a_save_is_wanted(self, if_idle: float, if_busy: float) -> None:
+        await self.ask("until_a_save_is_wanted", if_idle, if_busy)
+
+
+class _Rounds(Pass):
+    def __init__(self, source: InboxSource, size: int) -> None:
+        self._source, self._size = source, size
+        self._batches: deque[SampleBatch] = deque()
+
+    async def read(self) -> Any:
+        if not self._batches:
+            if not (batches := await self._source.ask("take", self._size)):
+                return END
+            self._batches += map(SampleBatch, batches + [[]] * (self._size - len(batches)))
+        return self._batches.popleft()
+
+    async def close(self) -> None:
+        pass

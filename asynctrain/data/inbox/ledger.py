@@ -90,15 +90,6 @@ class Sample(NamedTuple):
     value: Any
 
 
-class Verdict(NamedTuple):
-    """What one update made of its samples."""
-
-    step: int
-    trained: list[int]
-    failed: list[tuple[int, Exception | None]]
-    """One without an error is good, but cannot make a batch by itself, as under batch norm."""
-
-
 class Ledger:
     """For the loop of the inbox's owner. A run calls its `take`, and tells it the `on_` news."""
 
@@ -202,18 +193,19 @@ class Ledger:
         self._is_paused = is_paused
         self.wake()
 
-    def on_verdict(self, verdict: Verdict) -> None:
-        trained = _Fact(verdict.step)
-        for number in verdict.trained:
+    def on_verdict(self, step: int, good: list[int], bad: list[tuple[int, Any]]) -> None:
+        """A bad one without an error only cannot make a batch by itself, as under batch norm."""
+        trained = _Fact(step)
+        for number in good:
             del self._taken[number]
             ticket = self.open.pop(number)
-            ticket._trained.settle(verdict.step)
+            ticket._trained.settle(step)
             ticket._trained = trained
             if ticket._saved.value is None:
                 self._is_a_save_wanted |= bool(ticket._saved.waiters)
                 self._unsaved.waiters += ticket._saved.waiters
                 ticket._saved = self._unsaved
-        for number, error in verdict.failed:
+        for number, error in bad:
             sample = self._taken.pop(number)
             if error is None and self.capacity > 1:
                 self._waiting.appendleft((time.monotonic(), sample))

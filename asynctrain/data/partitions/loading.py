@@ -16,8 +16,7 @@ from ...errors import Aborted, StateError, blame
 from ...events.types import DataReady, PartLoaded
 from ...runtime.children.caller import Caller
 from ...runtime.executor import Executor
-from ...runtime.guard import is_being_cancelled
-from ...runtime.supervisor import Supervisor
+from ...runtime.supervisor import Supervisor, is_being_cancelled
 from ...signals import Election, ThreadBell
 from ..source import Role
 from .options import Options

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...batch import leaves_of, map_leaves, take_rows
 from ...errors import check_count
 from ..arrays import draw_seed, permutation
-from .sparse import Sparse, spans
+from .part import Sparse, spans
 
 
 class Rows:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...errors import StateError, blame, check_count
 from ...runtime.executor import run_once
-from ...runtime.heap import Freed
+from ...runtime.native import Freed
 from ...signals import Election, Latch
 from .part import Form, Part
 from .rows import Rows

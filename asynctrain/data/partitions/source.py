@@ -10,12 +10,11 @@ from ...runtime.supervisor import Supervisor
 from ...signals import Election
 from ..arrays import draw_seed
 from ..source import END, Bookmark, Pass, Position, Reading, Role, Source, dealt_anew
-from . import trained
 from .loading import LoaderPool, Preparation, Site
 from .options import Options
 from .rows import Rows
 from .shared import Forms
-from .windows import cut_windows
+from .windows import cut_windows, merge_trained
 
 
 class PartitionSource(Source):
@@ -48,7 +47,7 @@ class PartitionSource(Source):
         states = [place.state for place in places if place.state]
         if not all("trained" in state for state in states):
             return "its checkpoint does not say which rows are done"
-        done = trained.merge([state["trained"] for state in states])
+        done = merge_trained([state["trained"] for state in states])
         return replace(dealt_anew(places, rank, size), state={"before": done, "trained": done})
 
     def emptiness(self) -> ValueError:
@@ -146,7 +145,7 @@ class _WindowPass(Pass):
         if self.opening is not None:
             random.restore([self.opening])
         self.opening = random.cpu_state()
-        with random.aside():
+        with random.routed():
             return draw_seed(shuffle=True)
 
     def _load(self, windows: list[list[int]], first: int) -> Iterator[Rows | None]:

@@ -33,7 +33,7 @@ class Caller:
         self._starting = self._starting or self._thread.submit(ChildProcess, __name__)
         child = await self._starting.wait()
         if self._connection is None:
-            self._connection = Connection(child.sock, None, lambda: None, repr, _refusal)
+            self._connection = Connection(child.sock, self, lambda: None, repr, _refusal)
         setup = None if self._has_the_function else (self._function, torch.get_default_dtype())
         await self._ask("start", setup)
         self._has_the_function = True
@@ -84,7 +84,7 @@ class _Callee:
         self._connection = Connection(sock, self, die, repr, _refusal)
         await asyncio.Event().wait()
 
-    async def on_job(self, name: str, packed: bytes) -> Any:
+    async def job(self, name: str, packed: bytes) -> Any:
         self._jobs.put((name, packed, outcome := Election[Any]()))
         return await outcome.wait()
 

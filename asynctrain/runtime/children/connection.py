@@ -8,12 +8,13 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from ...errors import StateError
 from ...signals import Election
 from ..executor import Executor
-from .packing import pack, pack_error, unpack, unpack_error
+from .packing import pack, unpack
 
 _SIZES = struct.Struct("<QQ")
 
@@ -22,8 +23,21 @@ class ConnectionEnded(StateError):
     """The other process is gone, or the connection was closed."""
 
 
+class Proxy(NamedTuple):
+    """An object in the other process, which has offered it under the name `target`."""
+
+    connection: "Connection"
+    target: str
+
+    def tell(self, news: str, *args: object) -> None:
+        self.connection.tell(f"{self.target}/{news}", *args)
+
+    async def ask(self, method: str, *args: object) -> Any:
+        return await self.connection.ask(f"{self.target}/{method}", *args)
+
+
 class Connection:
-    """`tell(name)` calls the other side's `on_<name>`, and `ask(name)` awaits it.
+    """`tell(news)` calls `on_<news>` of the other side's `owner`, and `ask(method)` awaits that.
 
     Packing, sending and receiving are done on threads. `lost` is called when the connection
     ends, and `fail` when a `tell` goes wrong. `refusal` makes the error for what cannot be copied.
@@ -32,13 +46,14 @@ class Connection:
     def __init__(
         self,
         sock: socket.socket,
-        handlers: object,
+        owner: object,
         lost: Callable[[], object],
         fail: Callable[[BaseException], object],
         refusal: Callable[[str, Exception], TypeError],
     ) -> None:
         self._sock = sock
-        self._handlers = handlers
+        self.offered: WeakValueDictionary[str, Any] = WeakValueDictionary({"": owner})
+        """What the other side can call, by name. Whoever offers an object must keep it alive."""
         self._lost = lost
         self._fail = fail
         self._refusal = refusal
@@ -80,7 +95,8 @@ class Connection:
             self._sock.shutdown(socket.SHUT_RDWR)
         await self._receiver.close()
         self._sock.close()
-        self._handlers, self._lost = None, lambda: None  # They refer back to this.
+        self.offered.clear()
+        self._lost = lambda: None  # It refers back to this.
 
     def _send(self, kind: str, number: int, name: str, value: object) -> None:
         if not self._sender.closed:
@@ -88,7 +104,7 @@ class Connection:
 
     def _write(self, kind: str, number: int, name: str, value: Any) -> None:
         try:
-            body = pack(pack_error(value) if kind == "error" else value)
+            body = pack(value)
         except Exception as cause:
             error = self._refuse(kind, name, cause)
             if kind == "answer":
@@ -123,7 +139,6 @@ class Connection:
             else:
                 self._soon(self._dispatch, "error" if number else "fail", number, name, error)
         else:
-            value = unpack_error(*value) if kind == "error" else value
             self._soon(self._dispatch, kind, number, name, value)
 
     def _dispatch(self, kind: str, number: int, name: str, value: Any) -> None:
@@ -141,17 +156,21 @@ class Connection:
     async def _hear(self, kind: str, number: int, name: str, args: Any) -> None:
         if kind == "cancel" and number in self._serving:
             self._cancel(self._serving[number])
-        elif kind == "tell" and self._handlers is not None:
+        elif kind == "tell" and self.offered:
             try:
-                getattr(self._handlers, f"on_{name}")(*args)
+                self._find(name, "on_")(*args)
             except Exception as error:
                 self._fail(error)
 
     async def _answer(self, number: int, name: str, args: Any) -> None:
         try:
-            self._send("answer", number, name, await getattr(self._handlers, f"on_{name}")(*args))
+            self._send("answer", number, name, await self._find(name)(*args))
         except Exception as error:
             self._send("error", number, name, error)
+
+    def _find(self, name: str, prefix: str = "") -> Any:
+        target, _, method = name.rpartition("/")
+        return getattr(self.offered[target], prefix + method)
 
     def _end_calls(self) -> None:
         self._ended = True
@@ -169,8 +188,7 @@ class Connection:
             self._loop.call_soon_threadsafe(function, *args)
 
     def _refuse(self, kind: str, name: str, cause: Exception) -> TypeError:
-        error = self._refusal(
-            f"the {'result' if kind == 'answer' else 'arguments'} of {name}", cause
-        )
+        what = "result" if kind == "answer" else "arguments"
+        error = self._refusal(f"the {what} of {name.rpartition('/')[2]}", cause)
         error.__cause__ = cause
         return error

@@ -17,7 +17,7 @@ from torch.nn.parameter import UninitializedBuffer
 from torch.nn.utils.parametrize import is_parametrized
 
 from ...errors import WorkerError
-from ..torch_compat import add_gradient_hooks, base_of, gradient_hooks
+from ...torch_compat import add_gradient_hooks, base_of, gradient_hooks
 
 _theirs: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 
@@ -36,11 +36,14 @@ def unpack(packed: bytes) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, error: object) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._error = error
         self._memories: dict[torch.UntypedStorage, _Memory] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if issubclass(type(value), BaseException) and value is not self._error:
+            return _unpack_error, _pack_error(value)
         # Sent back whole, a class would overwrite the methods of its original with copies, whose
         # globals are not the user's.
         if isinstance(value, type) and value in _theirs:
@@ -122,21 +125,22 @@ def _finish_tensor(tensor: Tensor, rest: tuple[dict[str, Any], list[Any]]) -> No
     add_gradient_hooks(tensor, rest[1])
 
 
-def pack(value: object) -> bytes:
+def pack(value: object, is_a_bare_error: bool = False) -> bytes:
+    """An error in it never fails to cross, and arrives with its traceback as its cause."""
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    _Pickler(file, value if is_a_bare_error else None).dump(value)
     return file.getvalue()
 
 
-def pack_error(error: BaseException) -> tuple[str, bytes | None]:
+def _pack_error(error: BaseException) -> tuple[str, bytes | None]:
     text = "".join(traceback.format_exception(error)).rstrip()
     try:
-        return text, pack(error)
+        return text, pack(error, is_a_bare_error=True)
     except Exception:
         return text, None
 
 
-def unpack_error(text: str, packed: bytes | None) -> BaseException:
+def _unpack_error(text: str, packed: bytes | None) -> BaseException:
     """The very error where it can cross, with the other process's traceback as its cause."""
     try:
         error = unpack(packed or b"")

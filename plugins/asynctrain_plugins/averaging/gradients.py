@@ -9,9 +9,7 @@ from torch import Tensor, nn
 from asynctrain import Context, GradientsReady, PostUpdate, TrainerStarted, hook
 
 from ..tensors import ModelTensors, as_real, can_average, weight_behind
-from .base import Averaging
-from .buckets import BucketReducer
-from .reducer import Reducer, broadcast_counters, split_buffers
+from .reducer import Averaging, BucketReducer, Reducer, broadcast_counters, split_buffers
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 

@@ -11,8 +11,7 @@ from asynctrain import Context, NonFiniteError, PostUpdate, Revised, TrainerEnde
 
 from ..checks import check_count
 from ..tensors import ModelTensors, all_finite, can_average, weight_behind
-from .base import Averaging
-from .reducer import Reducer, broadcast_counters, gather_first, split_buffers
+from .reducer import Averaging, Reducer, broadcast_counters, gather_first, split_buffers
 
 _Entry = tuple[str | None, str, str]
 """An optimizer's name, a parameter's name, and a key in the state that it keeps for that."""

@@ -8,8 +8,7 @@ from torch import nn
 
 from asynctrain import Context, GradientsReady, ShardPlan, hook, locate
 
-from .base import Averaging
-from .reducer import broadcast_counters, split_buffers
+from .reducer import Averaging, broadcast_counters, split_buffers
 
 Blocks = type[nn.Module] | Sequence[type[nn.Module]] | Callable[[nn.Module], object]
 

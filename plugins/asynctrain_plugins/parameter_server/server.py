@@ -10,8 +10,7 @@ from ..checks import check_count, check_local, check_seconds
 from ..compression import Compression, check_compression
 from ..remote.handshake import find_token
 from ..remote.service import ServeOptions, Service
-from .server_state import ServerSession, ServerState, Stats
-from .store import OuterOptimizer
+from .server_state import OuterOptimizer, ServerSession, ServerState, Stats
 
 MAX_BYTES = 2**32
 

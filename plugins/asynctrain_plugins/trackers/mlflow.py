@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from .sending import Point, Rejected, SendingTracker, Session
+from .base import Point, Rejected, SendingTracker, Session
 
 _KEY_TAG = "asynctrain.key"
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

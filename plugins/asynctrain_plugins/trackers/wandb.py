@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..checks import check_local
-from .sending import Point, SendingTracker, Session
+from .base import Point, SendingTracker, Session
 
 
 class WandB(SendingTracker):
