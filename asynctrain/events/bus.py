@@ -30,7 +30,7 @@ class Bus:
         self.delivery = Delivery(supervisor, self.hooks, self.progress)
         self._members: list[Registered] = []
         self._observers: dict[str, Observers] = {}
-        self._faults: list[list[str]] = []
+        self.observer_faults: list[str] = []
         self._early: list[object] | None = []
         self._published = self.delivery.published
         supervisor.watch(self.progress.ring)
@@ -105,9 +105,6 @@ class Bus:
             await scope.place.thread.run(self.hooks.dispatch, event, scope)
         return is_hooked
 
-    def observer_faults(self) -> list[str]:
-        return [fault for faults in self._faults for fault in faults]
-
     async def settle(self) -> None:
         """Wait until the plugins that have state have seen every event so far."""
         await self.catch_up()
@@ -139,9 +136,7 @@ class Bus:
             if watchers := [handler for handler in handlers if not handler.interest.waits]:
                 thread = Executor(f"asynctrain-{self.supervisor.name}-observer")
                 ctx = Context(owner, Place(self, thread))
-                observers = Observers(self.supervisor, owner.name, watchers, ctx, self.progress)
-                self._observers[owner.key] = observers
-                self._faults.append(observers.faults)
+                self._observers[owner.key] = Observers(owner.name, watchers, ctx)
         self.delivery.listen(*(observers.queue for observers in self._observers.values()))
         self.supervisor.defer(self._drain)
 

@@ -5,8 +5,7 @@ from collections import Counter, deque
 
 import anyio
 
-from ..runtime.supervisor import Supervisor, is_being_cancelled
-from ..signals import Bell
+from ..runtime.supervisor import is_being_cancelled
 from .context import Context
 from .delivery import EventQueue
 from .plugin_set import Handler
@@ -15,21 +14,15 @@ _SLICE = 0.002  # Seconds for which observers that never await may hold the loop
 
 
 class Observers:
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        name: str,
-        handlers: list[Handler],
-        ctx: Context,
-        progress: Bell,
-    ) -> None:
+    def __init__(self, name: str, handlers: list[Handler], ctx: Context) -> None:
+        bus, supervisor = ctx._place.bus, ctx._supervisor
         kinds = tuple(kind for handler in handlers for kind in handler.interest.kinds)
         self.queue = EventQueue(supervisor, name, kinds, handlers)
-        self.faults: list[str] = []
+        self.faults = bus.observer_faults
         self._supervisor = supervisor
         self._ctx = ctx
         self._thread = ctx._place.thread
-        self._progress = progress
+        self._progress = bus.progress
         self._current: Handler | None = None
         self._calls = 0
         self._serving = False

@@ -8,8 +8,7 @@ from weakref import WeakValueDictionary
 
 from ..data.inbox.inbox import InboxSource
 from ..data.inbox.ledger import Ledger, Sample
-from ..data.kinds import AsyncStream
-from ..data.passes import close_async_iterator
+from ..data.kinds import AsyncStream, close_async_iterator
 from ..data.source import Source
 from ..errors import blame
 from ..models.copying import Snapshot

@@ -18,7 +18,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import FrameType
@@ -452,19 +452,12 @@ class Draws:
     """
 
     def __init__(self, random: RandomStream | None, probes: bool = False) -> None:
-        self._random, self._probes = random, probes
-        self._entered: AbstractContextManager[None] | None = None
+        self._random, self._probes, self._entered = random, probes, ExitStack()
+        self.leave = self._entered.close
 
     def enter(self) -> None:
         if (random := self._random) is not None:
-            block = random.probing() if self._probes else random
-            block.__enter__()
-            self._entered = block
-
-    def leave(self) -> None:
-        block, self._entered = self._entered, None
-        if block is not None:
-            block.__exit__(None, None, None)
+            self._entered.enter_context(random.probing() if self._probes else random)
 
 
 class SideBySide:

@@ -80,7 +80,7 @@ async def check_plugin(
             result = await run.wait()
         for hook_name, was_called in run._bus.hooks.were_called().items():
             calls[hook_name] = calls.get(hook_name, False) or was_called
-        if faults := run._bus.observer_faults():
+        if faults := run._bus.observer_faults:
             raise AssertionError(f"in the {name} run, {'; '.join(faults)}")
         return result, [plugin for plugin in plugins if isinstance(plugin, Plugin)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.loss_state import LossState
+from ..checkpoints.encoding import check_savable
 from ..checkpoints.weights import load_weights, mismatches, weights_of
 from ..distributed.team import Team
 from ..errors import blame
@@ -20,8 +20,8 @@ from ..models.base import Base, keep_out_of_the_base
 from ..models.copying import CannotCopy, copy_model, move_criteria, with_criteria_on
 from ..models.drawn import DrawnTensors
 from ..models.forms import Forms, take_the_forms
-from ..models.losses import bypass_warning, metric_objects
-from ..models.members import check_has_values, claim_model
+from ..models.losses import bypass_warning, metric_objects, stateful_parts
+from ..models.members import check_has_values, claim_model, fingerprint_of
 from ..models.memory import has_the_same_bits, is_dense, keep
 from ..runtime.native import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
@@ -305,3 +305,54 @@ def mean_of(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]
 
 def _is_inexact(value: object) -> bool:
     return isinstance(value, Tensor) and is_dense(value) and value.is_floating_point()
+
+
+class LossState:
+    """A state that cannot be saved or loaded costs a warning, and the run goes on without it."""
+
+    def __init__(
+        self, loss: Callable[..., Any], model: nn.Module, warn: Callable[[str], object]
+    ) -> None:
+        self.kept: dict[str, Any] | None = None
+        """The state from before the loss was lent to validation, for as long as it is."""
+        self._warn = warn
+        self._parts = stateful_parts([loss], model)
+        given = set(map(id, stateful_parts([loss], model, variables=False).values()))
+        # A module that the loss merely refers to may be a large teacher, which never changes.
+        self._unless_unchanged = {
+            name: _fingerprint(part)
+            for name, part in self._parts.items()
+            if isinstance(part, nn.Module) and id(part) not in given
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.kept is not None:
+            return self.kept
+        states = {}
+        for name, part in self._parts.items():
+            if name in self._unless_unchanged and self._unless_unchanged[name] == _fingerprint(
+                part
+            ):
+                continue
+            try:
+                check_savable(state := part.state_dict(), f"{name}.state_dict()")
+            except Exception as error:
+                self._warn(f"the loss will not resume exactly, as its state is not saved: {error}")
+            else:
+                states[name] = state
+        return states
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        for name, state in states.items():
+            self._unless_unchanged.pop(name, None)
+            try:
+                if name in self._parts:
+                    self._parts[name].load_state_dict(state)
+                elif state and name != "Layouts":
+                    raise LookupError("the recipe's loss has no such part")
+            except Exception as error:
+                self._warn(f"the loss does not take up the saved state of {name}: {error}")
+
+
+def _fingerprint(module: nn.Module) -> str:
+    return fingerprint_of([*module.parameters(), *module.buffers()])

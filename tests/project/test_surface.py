@@ -25,7 +25,7 @@ def test_private_names_of_torch_are_used_only_in_torch_compat():
             name = getattr(node, "attr", None) or getattr(node, "module", None)
             name = node.name if isinstance(node, ast.alias) else name
             if isinstance(node, ast.Call) and re.fullmatch("...attr", ast.unparse(node.func)):
-                name = getattr(node.args[1], "value", None)
+                name = getattr(node.args[1], "value", None) if node.args[1:] else None
             if isinstance(name, str):
                 yield from (part for part in name.split(".") if re.fullmatch(r"_[^\W_]\w*", part))
 
