@@ -9,7 +9,7 @@ run: $(READY)
 	$(BIN)/python examples/digits.py
 
 test: $(READY) chromium redis
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-slow: $(READY) fashion-mnist redis
 	$(BIN)/pip install -q -e ".[slow]"

@@ -1,6 +1,7 @@
 """Real processes that start at once, since they are forked from one that has imported torch."""
 
 import asyncio
+import gc
 import importlib
 import multiprocessing
 import os
@@ -89,6 +90,7 @@ class Children(ExitStack):
     def warm_up():
         heavy = ["asynctrain_plugins", "asynctrain.testing", "torch._dynamo", "pytest"]
         heavy += ["torch.distributed.fsdp", "torch.distributed.tensor", "torchmetrics"]
+        heavy += ["asynctrain.isolation.child", "blockbuster", "structlog.testing"]
         _CONTEXT.set_forkserver_preload(heavy)
         host_a_store()  # The first opens a pipe that libuv keeps for good.
         (first := _CONTEXT.Process()).start()
@@ -125,6 +127,7 @@ def forked_script(script, *arguments, cwd=None, strict=False, seconds=110):
 
 
 def _run_a_script(command, cwd, strict, outputs, environment):
+    gc.freeze()
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), descriptor)
     os.chdir(cwd)
@@ -148,6 +151,7 @@ class ForkedProcess(ChildProcess):
 
 
 def _become(module, sock, environment):
+    gc.freeze()
     os.setsid()
     os.environ.update(environment)
     importlib.import_module(module).main(sock.detach(), os.getppid())
@@ -184,6 +188,7 @@ def _live(line, job, environment):
             with blockbuster_ctx(["asynctrain", "asynctrain_plugins"]):
                 return await function(_Parent(line, logs), *args)
 
+    gc.freeze()  # A full collection would copy every page of the fork server.
     own = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""} | environment
     os.environ.update({name: str(value) for name, value in own.items()})
     try:

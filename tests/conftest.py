@@ -1,4 +1,5 @@
 import asyncio
+import gc
 from collections import Counter
 
 import pytest
@@ -34,6 +35,11 @@ def pytest_collection_modifyitems(items):
             if counts[test := item.nodeid.partition("[")[0]] % sampled.args[0]:
                 item.add_marker(pytest.mark.slow)
             counts[test] += 1
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk torch, transformers and all the tests.
 
 
 def pytest_runtest_setup(item):

@@ -141,7 +141,7 @@ class Dispatcher:
                     self.wake()
                     break
             before_idling()
-            self._bells[replica].wait(self._prefetch.patience)
+            self._bells[replica].wait()
         return None
 
     def finish(self, replica: int) -> bool:

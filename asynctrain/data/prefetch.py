@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any, NamedTuple, cast
 
 import anyio
@@ -18,8 +18,6 @@ from ..signals import Bell, Latch, ThreadBell
 from .source import END, Bookmark, Position, Reading, Source
 
 _GROUP = 0.0001  # Seconds. Batches that take longer to cut would push each other out of the cache.
-_SMALL = 0.001  # Seconds for reading a batch and training on it, below which the two take turns.
-_TURN = 0.02  # How many seconds a replica waits for the reader's turn to end.
 
 
 class Order(NamedTuple):
@@ -43,8 +41,6 @@ class Prefetch:
     """
 
     is_on_demand = True
-    patience = -1.0
-    """If positive, after how many seconds a waiting replica is to look for batches again."""
 
     def __init__(self, supervisor: Supervisor, order: Order) -> None:
         self.ready: deque[Staged] = deque()
@@ -70,17 +66,16 @@ class Prefetch:
     def allow(self, needed: int, ahead: int) -> None:
         """Have `needed` batches read in all, and at most `ahead` more."""
         if self.count < needed and not self.exhausted:
-            until = perf_counter() + _GROUP
-            self._read(needed + ahead, until, lambda: self.count >= needed)
+            self._read(needed, ahead)
 
     async def close(self) -> None:
         """Stop reading. What was read stays in `ready`."""
         self._closed.count_down()
         self.reader.cancel()
 
-    def _read(self, goal: int, until: float, is_enough: Callable[[], bool]) -> None:
-        """Read up to batch `goal`. Once the clock is past `until`, stop if that `is_enough`."""
-        devices = self._order.devices
+    def _read(self, needed: int, ahead: int = 0) -> None:
+        """Read until there have been `needed` batches, and `ahead` more if that is quick."""
+        devices, until = self._order.devices, perf_counter() + _GROUP
         try:
             with self.reader.reading() as batches:
                 for batch in batches:
@@ -89,7 +84,7 @@ class Prefetch:
                         self._note_the_position()
                     self.ready.append(staged)
                     self.count += 1
-                    if self.count >= goal or (perf_counter() > until and is_enough()):
+                    if self.count >= needed + (ahead if perf_counter() < until else 0):
                         return
             self.exhausted = True
         except Exception as error:
@@ -121,6 +116,12 @@ class _ReadingAhead(Prefetch):
         self._track = supervisor.clock[f"{order.source.role} source"]
         self._thread = Executor(f"asynctrain-{supervisor.name}-data")
 
+    def allow(self, needed: int, ahead: int) -> None:
+        # Refill in groups: waking the reader for every batch would cost a third of a small step.
+        if needed + ahead > self._allowed and self._allowed - needed <= ahead // 2:
+            self._allowed = needed + ahead
+            self._bell.ring()
+
     async def close(self) -> None:
         await super().close()
         self._bell.ring()
@@ -137,32 +138,12 @@ class _ReadingAhead(Prefetch):
 
 
 class _OnAThread(_ReadingAhead):
-    """A quick source and a small step take turns, a group of batches at a time.
-
-    Side by side, they would spend most of their time handing the GIL back and forth.
-    """
-
     _bell: ThreadBell
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._bell, (device, *others) = ThreadBell(), self._order.devices
-        self._chances = 0 if others or device.is_async else 3
-        """How many more turns in a row the source may spend mostly waiting."""
-        self._takes_turns, self._turn_ends, self._refilled = False, 0.0, (0.0, 0)
+        self._bell = ThreadBell()
         self._thread.submit(self._serve)
-
-    def allow(self, needed: int, ahead: int) -> None:
-        if self._allowed - needed <= (-1 if self._takes_turns else ahead // 2) and (
-            needed + ahead > self._allowed
-        ):
-            (then, before), now = self._refilled, perf_counter()
-            is_small = now - then < _SMALL * (needed - before)
-            self._turn_ends = now + _TURN if self._takes_turns and is_small else 0.0
-            self._takes_turns, self._refilled = is_small and self._chances > 0, (now, needed)
-            self._allowed = needed + ahead
-            self._bell.ring()
-        self.patience = _TURN if perf_counter() < self._turn_ends else -1
 
     async def _end(self, grace: float) -> bool:
         return True
@@ -172,7 +153,9 @@ class _OnAThread(_ReadingAhead):
             try:
                 while not (self._closed.is_open or self.exhausted):
                     if self.count < self._allowed:
-                        self._read_a_group()
+                        with self._track.doing("reading"):
+                            self._read(self.count + 1)
+                        self._wake()
                     else:
                         self._bell.wait()
             finally:
@@ -181,17 +164,6 @@ class _OnAThread(_ReadingAhead):
             pass
         except BaseException as error:
             self._supervisor.fail(self._blame(error))
-
-    def _read_a_group(self) -> None:
-        """Outside a turn, that is one batch."""
-        goal, until = self._allowed, self._turn_ends
-        began, computed = perf_counter(), thread_time()
-        with self._track.doing("reading"):
-            self._read(goal, until, lambda: True)
-        if began < until:
-            has_waited = perf_counter() - began > 2 * (thread_time() - computed)
-            self._chances = self._chances - 1 if has_waited else 3
-        self._wake()
 
 
 class _InATask(_ReadingAhead):
@@ -202,12 +174,6 @@ class _InATask(_ReadingAhead):
         self._bell = Bell()
         self._waiting: asyncio.Task[Any] | None = None
         self._ended = self._supervisor.start_service(self._serve)
-
-    def allow(self, needed: int, ahead: int) -> None:
-        # Refill in groups: waking the reader for every batch would cost a third of a small step.
-        if needed + ahead > self._allowed and self._allowed - needed <= ahead // 2:
-            self._allowed = needed + ahead
-            self._bell.ring()
 
     async def _end(self, grace: float) -> bool:
         if self._waiting is not None and not self.exhausted:

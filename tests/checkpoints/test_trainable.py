@@ -201,6 +201,7 @@ def in_a_new_module(trained):
 
 @pytest.mark.parametrize("then", [lambda model: model, copy.deepcopy, in_a_new_module])
 @pytest.mark.parametrize("is_a_factory", [False, True])
+@pytest.mark.sampled(3)
 async def test_what_an_earlier_run_trained_is_saved_once_it_is_frozen(
     orchestrate, isolation, then, is_a_factory, tmp_path
 ):

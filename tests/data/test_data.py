@@ -268,6 +268,27 @@ async def test_a_blocking_source_is_abandoned_with_a_warning_and_holds_up_no_oth
     threads[0].join()
 
 
+async def test_a_quick_loader_that_then_blocks_holds_up_neither_its_batches_nor_the_end(logs):
+    threads = set()
+    with Gate() as gate:
+
+        class Stuck(Dataset):
+            def __len__(self):
+                return 200
+
+            def __getitem__(self, index):
+                threads.add(threading.current_thread())
+                if index == 101:
+                    gate.hold()
+                return torch.ones(())
+
+        async with Orchestrator(scalar_recipe(), grace=0.1).open_run(DataLoader(Stuck())) as run:
+            await run.wait_for_step(101)
+            await gate.reached()
+        assert run.step == 101 and "training source did not return" in messages(logs)[0]
+    threads.pop().join()
+
+
 @pytest.mark.parametrize("idle", [True, False])
 async def test_an_async_source_gets_to_clean_up_and_may_hold_a_task_group(idle):
     cleaned = Latch()

@@ -319,6 +319,7 @@ def test_tokens_buffers_and_sparse_gradients(children, sync):
 
 
 @either_sync
+@pytest.mark.sampled(2)
 def test_a_stopped_job_resumes_exactly_with_no_shared_disk(children, sync, tmp_path):
     async def rank(me, folder, stop):
         x, y = tiny_data(1, batch_size=68)[0]

@@ -108,6 +108,7 @@ async def test_validation(specimen, background, logs):
     assert_warned_of_no_copy(logs, background and "copies" in specimen.lacks)
 
 
+@pytest.mark.sampled(2)
 async def test_evaluate(specimen, logs):
     model = by_hand(specimen, 3)
     scores = await orchestrator(specimen).evaluate(HELD_OUT, model=model)
@@ -154,6 +155,7 @@ async def test_snapshot(specimen):
     assert_alike(result.model, by_hand(specimen))
 
 
+@pytest.mark.sampled(2)
 async def test_a_trainers_copy(specimen):
     async with Trainer(specimen.recipe(), seed=0, plugins=hooks_of(specimen)) as trainer:
         for batch in DATA[:3]:
@@ -219,6 +221,7 @@ async def test_two_replicas(specimen, sync):
         torch.testing.assert_close(output(models[replica]), output(expected), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.sampled(2)
 async def test_weight_average(specimen):
     averages, trained = {}, set()
 
@@ -239,7 +242,7 @@ async def test_weight_average(specimen):
     assert result.metrics == {"loss": score(specimen, expected)}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 async def test_resume_and_the_best_weights(specimen, tmp_path):
     def fit(*more):
         saver = Checkpointer(tmp_path, every=1, best="loss")

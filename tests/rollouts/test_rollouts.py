@@ -78,6 +78,7 @@ def test_in_any_order_of_events_the_schedule_keeps_the_bound_and_ends(size, boun
 @pytest.mark.parametrize(
     ("isolation", "seed"), [*(("thread", seed) for seed in range(24)), ("process", 1)]
 )
+@pytest.mark.sampled(2)
 async def test_the_bound_holds_and_nothing_finished_is_dropped(isolation, seed):
     draw, numbers, finished, busy = random.Random(seed), itertools.count(), {}, set()
     workers, bound, accumulate = draw.choice([1, 3, 8]), draw.choice([0, 1, 3]), draw.randint(1, 3)

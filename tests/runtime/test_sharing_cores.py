@@ -80,6 +80,7 @@ def test_only_the_replica_keeps_openmp_workers_and_the_host_gets_its_own_back():
 
 
 @pytest.mark.parametrize("before", ["import asynctrain", "pass"])
+@pytest.mark.sampled(2)
 def test_a_process_that_was_forked_after_a_parallel_call_can_train(before):
     done = python(
         source=f"""

@@ -168,6 +168,7 @@ def arrays(batch_size):
         (lambda: loader(2, is_dealt=False), lambda: loader(4), 12, "same kind of sampler"),
     ],
 )
+@pytest.mark.sampled(3)
 def test_another_batch_size_or_sampler_loses_no_row(
     children, tmp_path, first, then, repeated, said
 ):

@@ -66,6 +66,7 @@ async def compare(children, given, size=2, accumulate=1, plugins=list, tolerance
 
 
 @pytest.mark.parametrize(("size", "accumulate"), [(2, 1), (3, 2)])
+@pytest.mark.sampled(2)
 async def test_uneven_shares_equal_one_large_batch(children, size, accumulate):
     await compare(children, recipe(clip_norm=0.1), size, accumulate)
 
@@ -150,6 +151,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.sampled(3)
 async def test_models_that_do_more(children, name):
     await compare(children, RECIPES[name], accumulate=2)
 
@@ -174,6 +176,7 @@ async def test_a_batch_whose_labels_are_all_masked_counts_for_nothing(children):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.sampled(2)
 async def test_autocast(children, dtype):
     given = recipe(
         model=lambda: Net().float(),
@@ -450,6 +453,7 @@ def test_a_failure_on_one_rank_is_named_on_the_others(children, where):
 
 @pytest.mark.parametrize("how", ["failed", "was killed"])
 @pytest.mark.parametrize("where", ["a hook", "an async hook", "the loss"])
+@pytest.mark.sampled(4)
 def test_a_rank_that_waits_in_torchs_own_group_is_told_what_became_of_its_peer(
     children, where, how
 ):
