@@ -20,7 +20,6 @@ from stores import Proxy
 from asynctrain import Orchestrator, PostUpdate, PreUpdate, StateError, Validation, hook
 from asynctrain.testing import Fail, Gate
 from asynctrain_plugins import Checkpointer, MLflow, Prometheus, WandB
-from asynctrain_plugins.trackers import sending
 from asynctrain_plugins.trackers.mlflow import legal_name
 
 OFFLINE = {

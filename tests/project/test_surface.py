@@ -35,7 +35,7 @@ def test_private_names_of_torch_are_used_only_in_torch_compat():
     ours = set(re.findall(r"(?:self\.|def |class |^ *)(_\w+)", text, re.MULTILINE))
     pythons = {"_asdict", "_atomic_types", "_deepcopy_dispatch", "_fields", "_getframe", "_replace"}
     others = {"_DYNAMIC_CLASS_TRACKER_BY_ID", "_update_count"}  # cloudpickle's and torchmetrics'.
-    gloos = {"_Options", "_devices", "_threads"}  # A plugin cannot import torch_compat.
+    gloos = {"_Options", "_devices", "_threads", "_timeout"}  # A plugin cannot import torch_compat.
     used = {name for path in sources for name in private_names(path)}
     unknown = used - ours - pythons - others - gloos
     assert not [name for name in unknown if not name.startswith("_foreach_")]
