@@ -20,6 +20,7 @@ from stores import Proxy
 from asynctrain import Orchestrator, PostUpdate, PreUpdate, StateError, Validation, hook
 from asynctrain.testing import Fail, Gate
 from asynctrain_plugins import Checkpointer, MLflow, Prometheus, WandB
+from asynctrain_plugins.trackers import base
 from asynctrain_plugins.trackers.mlflow import legal_name
 
 OFFLINE = {
@@ -135,7 +136,7 @@ def test_mlflow_catches_up_when_its_server_is_back(children, mlflow_port, tmp_pa
 
 def test_a_tracker_that_never_answers_holds_up_neither_training_nor_a_save(children, tmp_path):
     async def work(parent):
-        sending.CAPACITY = 5
+        base.CAPACITY = 5
         with socket.create_server(("127.0.0.1", 0)) as silent:
             tracker = MLflow(f"http://127.0.0.1:{silent.getsockname()[1]}", timeout=0.1)
             result = await fit(tracker, Checkpointer(tmp_path, every=10), steps=50)

@@ -187,6 +187,7 @@ def test_a_loader_trains_each_row_once_through_several_numbers_of_processes(
         data = TensorDataset(X[:42], Y[:42])
         sampler = DistributedSampler(data, size, rank) if size > 1 else None
         options = {"num_workers": workers, "persistent_workers": bool(workers)}
+        options["multiprocessing_context"] = "fork" if workers else None  # Or a server is left.
         return DataLoader(data, 1 + size, sampler=sampler, shuffle=size == 1, **options)
 
     seen = []
