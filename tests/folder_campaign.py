@@ -141,7 +141,9 @@ async def serve(parent):
             case ("begin", folder, reports):
                 service = Service(folder, reports)
             case ("trap", countdown, kills):
-                trap.countdown, trap.kills, trap.released = countdown, kills, threading.Event()
+                if trap.released.is_set():  # If not, a save may have just begun to wait for it.
+                    trap.released = threading.Event()
+                trap.countdown, trap.kills = countdown, kills
             case ("release",):
                 trap.countdown = 0
                 trap.released.set()
