@@ -26,6 +26,10 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
         return None
 
 
+def can_copy_on_write() -> bool:
+    return hasattr(torch, "_lazy_clone")
+
+
 def is_unwritten_copy(tensor: Tensor) -> bool:
     """Whether it has been on either side of a `copy_on_write`, and not been written to since."""
     try:

@@ -17,6 +17,7 @@ from ..runtime.claims import live_models
 from ..torch_compat import (
     address_of,
     base_of,
+    can_copy_on_write,
     copy_on_write,
     count_tensors_on,
     is_unwritten_copy,
@@ -177,7 +178,7 @@ def _adopt(foreign: list[Block]) -> None:
     That costs one copy, where each snapshot would otherwise cost one. The small tensors go along,
     since any one of them would keep the whole file mapped.
     """
-    if any(block.is_large for block in foreign):
+    if can_copy_on_write() and any(block.is_large for block in foreign):
         with _mutex:
             for block in foreign:
                 block.move_to_own_memory()
