@@ -42,6 +42,7 @@ from asynctrain import (
     hook,
 )
 from asynctrain.data.partitions.rows import Rows
+from asynctrain.data.partitions.shared import StateInRun
 from asynctrain.runtime.children import caller
 from asynctrain.testing import Gate, Recorder, failing, no_leaks, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, EarlyStopping, WeightAverage
@@ -244,6 +245,32 @@ async def test_no_tensor_work_is_done_on_the_loop():
 
 def datasets_alive():
     return sum(type(thing) is Rows for thing in gc.get_objects())
+
+
+async def test_a_window_that_is_given_up_is_freed_at_once(monkeypatch):
+    class Windows(StateInRun):
+        async def build(self, *indices):
+            await super().build(*indices)
+            if len(self.dataset) == 2:
+                is_filled.count_down()
+                try:
+                    await forever()
+                except asyncio.CancelledError as error:
+                    self.error = error  # As when a waiter raises what a signal holds.
+                    raise
+
+    is_filled = Latch()
+    monkeypatch.setattr("asynctrain.data.partitions.loading.StateInRun", Windows)
+    source = Partitions(numbered([1, 2]), load=tuple, batch_size=1, window=1)
+    gc.collect()
+    gc.disable()
+    try:
+        before = datasets_alive()
+        async with orchestrator().open_run(source):
+            await is_filled.wait()
+        assert datasets_alive() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("window", [None, 1])

@@ -201,6 +201,7 @@ class Preparation:
                 self._finish()
         except BaseException as error:
             self.fail(blame(error, f"the preparation of the {pool.role} source"))
+            self.shared.drop_the_rows()
 
     def _finish(self) -> None:
         self.is_ready, seconds = True, time.monotonic() - self._began

@@ -156,6 +156,11 @@ class StateInRun(SharedState):
         self._forms, self._is_window = forms, is_window
         self._owners: dict[Hashable, int] = {}
 
+    def drop_the_rows(self) -> None:
+        """After a failure, whose traceback would keep them until the next collection."""
+        self.dataset = self.validation_dataset = None
+        self._parts = {}
+
     def _check(self, index: int, part: Part) -> None:
         super()._check(index, part)
         for key in part.keys if self._is_window else ():
