@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -161,16 +161,18 @@ _libraries: list[torch.library.Library] = []
 
 
 class DrawRouter:
-    """Hands the random operators of threads that are `routing` to `handle`. Make only one.
+    """Hands the random operators of threads that have switched it on to `handle`. Make only one.
 
+    torch's functions such as `manual_seed` and `get_rng_state` then work on `generator()`.
     It raises AttributeError or RuntimeError if this version of torch cannot do that.
     """
 
-    def __init__(self, handle: Callable[[Draw], Any]) -> None:
+    def __init__(self, handle: Callable[[Draw], Any], generator: Callable[[], Any]) -> None:
         self._handle = handle
-        self._key: Any = torch._C._parse_dispatch_key(_KEY)
+        self._key = cast(Any, torch._C._parse_dispatch_key(_KEY))
         self._default = cast(Any, torch.default_generator)._cdata
-        self._guard = torch._C._IncludeDispatchKeyGuard
+        self._is_on = partial(torch._C._dispatch_tls_is_dispatch_key_included, self._key)
+        self._set = partial(torch._C._dispatch_tls_set_dispatch_key_included, self._key)
         self._tracing = torch._C.DispatchKey.Python, torch._C.DispatchKey.Functionalize
         others, ours = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         _libraries.extend([others, ours])  # A library that is freed takes its kernels along.
@@ -178,10 +180,13 @@ class DrawRouter:
         never_compile(DrawRouter._kernel)
         for operator, names in _random_operators():
             ours.impl(operator, partial(self._kernel, operator, names), _KEY, with_keyset=True)
+        _redirect_the_functions(generator)
 
-    def routing(self) -> AbstractContextManager[None]:
-        """Route the calling thread's draws for the length of a `with` block."""
-        return self._guard(self._key)
+    def switch(self, on: bool) -> bool:
+        """For the calling thread. Returns whether it was on."""
+        if (was_on := self._is_on()) != on:
+            self._set(on)
+        return was_on
 
     def _kernel(self, operator: Any, names: list[str], keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
@@ -202,6 +207,19 @@ class DrawRouter:
         if device.type not in ("cpu", "meta") and drops:
             return self._handle(Draw(device, partial(run, **kwargs), takes_generator=False))
         return run(**kwargs)  # If it draws, it does so by calling another of these operators.
+
+
+def _redirect_the_functions(generator: Callable[[], Any]) -> None:
+    """They find the CPU's generator in a global variable. Its attribute stays the real one."""
+    real = torch.random.default_generator  # type: ignore[attr-defined]
+
+    class Redirected:
+        def __getattr__(self, name: str) -> Any:
+            return getattr(generator(), name)
+
+    attributes = {"default_generator": property(lambda module: real)}
+    torch.random.__class__ = type("module", (type(torch.random),), attributes)
+    vars(torch.random)["default_generator"] = Redirected()
 
 
 def _random_operators() -> Iterator[tuple[Any, list[str]]]:

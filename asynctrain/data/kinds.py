@@ -114,7 +114,7 @@ class IteratorPass(Pass):
             random = self._random = self._reading.make_stream()
             if start.random is not None:
                 random.restore([start.random])
-            self.opening = random.cpu_state()
+            self.opening = random.generator().get_state()
         with nullcontext() if random is None else random.routed():
             self._iterator = iter(self._source.iterable(start))
         if random is not None and start.random_after is not None:

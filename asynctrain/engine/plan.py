@@ -169,29 +169,31 @@ class DataSeed:
     ) -> None:
         self._rank, self._is_a_job, self._seed = coordinator.rank, coordinator.needs_consensus, seed
         self._is_divided = isinstance(plan.source.batches, Arrays)
-        self._shared: int | None = None
+        self.shared: int | None = None
+        """In a job, its seed or else one that rank 0 has drawn."""
         if not self._is_a_job:
             return
         own = [digest_source(source) for source in plan.given if isinstance(source, Arrays)]
-        if any(each != own for each in coordinator.control.all_gather(own)) and not self._rank:
-            supervisor.log().warning(
+        if any(each != own for each in coordinator.control.all_gather(own)):
+            raise ValueError(
                 "the processes' Arrays differ, and each reads only a share of its own. Give all of "
                 "them the whole data, or pass a process's own share as a list or a DataLoader"
             )
         with RandomStream(None, supervisor.name, "the job's seed").routed():
-            self._shared = coordinator.control.broadcast(draw_seed(True) if seed is None else seed)
+            self.shared = coordinator.control.broadcast(draw_seed(True) if seed is None else seed)
 
     @property
     def value(self) -> int | None:
         if not self._is_a_job:
             return self._seed
-        return self._shared if self._is_divided else derive_seed(self._seed, "rank", self._rank)
+        seed = self.shared if self._seed is None else self._seed
+        return self.shared if self._is_divided else derive_seed(seed, "rank", self._rank)
 
     def state_dict(self) -> int | None:
-        return self._shared
+        return self.shared
 
     def load_state_dict(self, shared: int | None) -> None:
-        self._shared = self._shared if shared is None else shared  # One process has none.
+        self.shared = self.shared if shared is None else shared  # One process has none.
 
 
 def _outline(source: object) -> str | None:

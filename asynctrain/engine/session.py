@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar, cast
 
@@ -84,9 +85,8 @@ class Session(Lifecycle):
         self.folders = Folders(supervisor, plan.resume_from, writes=not rank.number)
         self.progress = DataProgress(plan.source, setup.seed, plan.accumulate, supervisor)
         reserve = None if is_fed else self.folders.reserve
-        self.bus = Bus(
-            supervisor, Services(setup.replicas, rank, self.rates, self.team.steps.copy, reserve)
-        )
+        services = Services(setup.replicas, rank, self.rates, self.team.steps.copy, reserve)
+        self.bus = Bus(supervisor, services._replace(seed=setup.seed))
         self.interrupt = partial(_ring_too, self.progress.halt, supervisor.changed.ring)
         """Brings the replicas to rest, and has the run see to what is asked of it."""
         self.requests = Requests(self.interrupt)
@@ -147,6 +147,9 @@ class Session(Lifecycle):
         await replicas.build(self.rates, plan.pace, intake or None)
         self.progress.length, _ = await measure(source, coordinator, replicas.thread)
         self._seed = await replicas.thread.run(DataSeed, coordinator, supervisor, plan, setup.seed)
+        if setup.seed is None and self._seed.shared is not None:
+            setup = replace(setup, seed=self._seed.shared)
+            await replicas.thread.run(replicas.seed, self._seed.shared)
         scorer = None
         if plan.validations:
             sets = (plan.validations, plan.sources[1:], plan.prefetch)

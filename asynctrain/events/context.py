@@ -3,6 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
@@ -19,6 +20,7 @@ from ..models.base import Weights, check_weights
 from ..models.copying import Snapshot
 from ..runtime.clock import Track
 from ..runtime.executor import Executor
+from ..runtime.randomness import EventStream, derive_seed
 from ..storage import Location, PathName
 from .types import CheckpointDue, GradientsReady, PreUpdate, Recorded
 
@@ -64,6 +66,7 @@ class Services(NamedTuple):
     lock_folder: Callable[[PathName, bool], Awaitable["CheckpointFolder"]] | None = None
     forward: Callable[[object], object] = bool
     """Takes a published event to the hooks that are in another process."""
+    seed: int | None = None
 
 
 class Place(NamedTuple):
@@ -85,6 +88,8 @@ class Context:
         self._supervisor, self._services = place.bus.supervisor, place.bus.services
         self._event: object = None
         self._handler: Handler | None = None
+        self._random: EventStream | None = None
+        """What its hooks draw from, in a seeded run."""
 
     # Everywhere.
 
@@ -189,7 +194,12 @@ class Context:
 
     async def run_sync(self, function: Callable[..., T], /, *args: Any) -> T:
         """Call `function` off the loop: on the replica's thread, where there is one."""
-        return await self._place.thread.run(function, *args)
+
+        def call() -> T:
+            with nullcontext() if self._random is None else self._random.routed():
+                return function(*args)
+
+        return await self._place.thread.run(call)
 
     # In hooks on asynctrain's events.
 
@@ -448,7 +458,14 @@ class Scope(dict["Registered", Context]):
         self.place, self.track = place, track
 
     def __missing__(self, owner: "Registered") -> Context:
-        return self.setdefault(owner, Context(owner, self.place))
+        ctx, (bus, _, model, *_, replica) = Context(owner, self.place), self.place
+        services, supervisor = bus.services, bus.supervisor
+        labels = ("hook", owner.key, services.rank.number, replica and replica.index)
+        if (seed := derive_seed(services.seed, *labels)) is not None:
+            device = torch.device("cpu") if model is None else next(model.parameters()).device
+            where = (supervisor.name, owner.name, supervisor.out_of_patience, device)
+            ctx._random = EventStream(seed, *where)
+        return self.setdefault(owner, ctx)
 
 
 def place_of(event: object) -> dict[str, Any]:

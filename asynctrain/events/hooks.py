@@ -1,7 +1,7 @@
 """Calling hooks: plain ones on the thread that is there already, async ones on the loop."""
 
 import asyncio
-from collections.abc import Generator
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -72,7 +72,12 @@ class Hooks:
             ctx._event, ctx._handler = event, handler
             before = scope.track.switch(handler.activity)
             try:
-                handler.call_plain(event, ctx)
+                if ctx._random is None:
+                    handler.call_plain(event, ctx)
+                else:
+                    ctx._random.event = event
+                    with ctx._random.routed():
+                        handler.call_plain(event, ctx)
             except Exception as error:
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
             finally:
@@ -121,17 +126,25 @@ class Hooks:
             try:
                 with self.holding_up():
                     if handler.interest.timeout is None:
-                        await handler.function(event, ctx)
+                        await _start(handler, event, ctx)
                     else:
                         await _await_in_time(handler, event, ctx)
             except Exception as error:
                 raise blame(error, f"{handler.name} on {locate(event)}")  # noqa: B904
 
 
+def _start(handler: Handler, event: object, ctx: Context) -> Awaitable[object]:
+    start: Callable[[], Awaitable[object]] = partial(handler.function, event, ctx)
+    if ctx._random is None:
+        return start()
+    ctx._random.event = event
+    return ctx._random.on_the_loop(start)
+
+
 async def _await_in_time(handler: Handler, event: object, ctx: Context) -> None:
     try:
         async with asyncio.timeout(handler.interest.timeout) as limit:
-            await handler.function(event, ctx)
+            await _start(handler, event, ctx)
     except TimeoutError as error:
         if limit.expired():
             error.args = (f"{handler.name} did not return within {handler.interest.timeout} s",)

@@ -1,8 +1,7 @@
 """`Rollouts` as users see them, and running their `play` on the loop of whoever gave it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, proxy
 
@@ -129,7 +128,7 @@ class LocalPlayers:
         if self._is_stopped:
             return None
         policy = Policy(version, self._predictor_of(version), worker)
-        task = asyncio.create_task(_DrawingFrom(random, partial(self._call, policy)).run())
+        task = asyncio.create_task(self._call(policy, random))
         is_over = self._plays[task] = anyio.Event()
         task.add_done_callback(lambda task: self._plays.pop(task).set())
         await is_over.wait()
@@ -156,11 +155,14 @@ class LocalPlayers:
             task.cancel()
             is_over.set()
 
-    async def _call(self, policy: Policy) -> Any:
-        try:
+    async def _call(self, policy: Policy, random: RandomStream) -> Any:
+        def start() -> Awaitable[Any]:
             if not hasattr(playing := self._play(policy), "__await__"):
                 raise TypeError("play must be async: write `async def play(policy)`")
-            return await playing
+            return playing
+
+        try:
+            return await random.on_the_loop(start)
         except BaseException as error:
             if not (self._is_stopped and isinstance(error, asyncio.CancelledError)):
                 where = f"the play of rollout worker {policy.worker} (step {policy.step}'s weights)"
@@ -172,31 +174,3 @@ class LocalPlayers:
             limits = (_UNLIMITED, 0.0, 0, _UNLIMITED)  # The number of workers limits it.
             self._predictors[version] = Predictor(proxy(version), bool, *limits, None, None)
         return self._predictors[version]
-
-
-class _DrawingFrom:
-    """Gives a coroutine's draws a stream, whenever it is the one that the loop is running.
-
-    Otherwise it would draw from the very generator that a training pass is using, or rewinding.
-    """
-
-    def __init__(self, random: RandomStream, start: Callable[[], Coroutine[Any, Any, Any]]) -> None:
-        self._random, self._start = random, start
-
-    async def run(self) -> Any:
-        return await self
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        coroutine = self._start()
-        resume: Callable[[Any], Any] = coroutine.send
-        value: Any = None
-        while True:
-            with self._random.for_operators():
-                try:
-                    awaited = resume(value)
-                except StopIteration as end:
-                    return end.value
-            try:
-                resume, value = coroutine.send, (yield awaited)
-            except BaseException as error:
-                resume, value = coroutine.throw, error

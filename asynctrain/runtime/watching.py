@@ -52,7 +52,7 @@ def _relay(event: str) -> Callable[..., None]:
         if (watch := getattr(_thread, "watch", None)) is not None:
             if isinstance(value, MethodDescriptorType):
                 value = value.__get__(first_argument)
-            if event == "return" or isinstance(value, BuiltinFunctionType):
+            if isinstance(value, BuiltinFunctionType):
                 watch(sys._getframe(1), event, value)
 
     never_compile(relay)
@@ -69,9 +69,8 @@ def _monitor(monitoring: Any) -> None:
     monitoring.register_callback(tool, events.CALL, _relay("c_call"))
     monitoring.register_callback(tool, events.C_RETURN, _relay("c_return"))
     monitoring.register_callback(tool, events.C_RAISE, _relay("c_exception"))
-    monitoring.register_callback(tool, events.PY_RETURN, _relay("return"))
-    owners = (torch.random, torch.cuda.random, torch.xpu.random, torch.mps, torch.autocast)
+    owners = (torch.cuda.random, torch.xpu.random, torch.mps, torch.autocast)
     codes = [f.__code__ for each in owners for f in vars(each).values() if type(f) is FunctionType]
     for code in codes:
-        monitoring.set_local_events(tool, code, events.CALL | events.PY_RETURN)
+        monitoring.set_local_events(tool, code, events.CALL)
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]

@@ -25,7 +25,7 @@ from ..models.members import BufferBackup, Members, fingerprint_of
 from ..runtime.clock import COMPUTING, SYNC
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.executor import await_on_loop
-from ..runtime.randomness import Draws, RandomStream, SideBySide
+from ..runtime.randomness import Draws, RandomStream
 from ..torch_compat import Backward
 from .compiling import Compiled
 from .optimizers import Gradients, Optimization, saved_by_name
@@ -153,9 +153,6 @@ class Replica:
         self._switches, self._totals, self._run_backward = Switches(model), Totals(), Backward()
         self._autocast = autocast(recipe, self.device.where) if recipe.autocast else None
         self._compiled = Compiled(model, recipe.compile, self.device) if recipe.compile else None
-        self._drawing: AbstractContextManager[object] = self.random
-        if self.random.may_skip_the_lock:
-            self._drawing = SideBySide(self.random, self.supervisor.warn_once)
         self._probed: set[object] = set()
         self._known_loss: object = None
 
@@ -509,9 +506,7 @@ class Replica:
         is_read, backward = not self.device.is_async, backward or self._run_backward
         compiled, warn = self._compiled, self.supervisor.warn_once
         is_usual = loss is self._known_loss and compiled is None
-        with (
-            self._drawing if is_usual else self._take_the_generator(loss, batches, is_the_only_one)
-        ):
+        with self.random if is_usual else self._take_the_generator(loss, batches, is_the_only_one):
             model = self.model if compiled is None else compiled.for_an_update()
             for number, batch in enumerate(batches, 1):
                 backup = self._buffers if is_the_only_one and not parts else self._batch_buffers
@@ -549,11 +544,11 @@ class Replica:
     def _take_the_generator(
         self, loss: LossFunction, batches: tuple[Any, ...], is_the_only_one: bool
     ) -> AbstractContextManager[object]:
-        """A loss that is new is watched, to find out whether it rewinds the generator."""
+        """A loss that is new is watched, to find out whether it needs the generators' lock."""
         if self._compiled is not None and self._compiled.must_be_alone(_code_of(loss), batches):
             return self.random.alone()
         if not batches or not self._is_new(loss):
-            return self._drawing
+            return self.random
         self._known_loss = loss if is_the_only_one else None
         return self.random.probing()
 

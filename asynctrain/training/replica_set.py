@@ -121,6 +121,11 @@ class ReplicaSet:
         self._is_lent, self._stand_in, self.loss_state.kept = False, None, None
         self._supervisor.changed.ring()
 
+    def seed(self, seed: int) -> None:
+        """For a job without a seed, whose processes may all have called `manual_seed` alike."""
+        for replica in self.all:
+            replica.random.seed(derive_seed(seed, "replica", replica.number) or 0)
+
     async def emit(self, kind: type[ReplicaEvent]) -> None:
         async def emit(replica: Replica) -> None:
             await replica.thread.run(replica.emit, kind(replica=replica.number, step=replica.step))
@@ -199,13 +204,12 @@ class ReplicaSet:
         where = (supervisor.name, f"replica {number}", supervisor.out_of_patience)
         seed = derive_seed(setup.seed, "replica", number) if number else setup.seed
         random = replica.random = RandomStream(seed, *where, replica.device.where)
-        has_rivals = setup.seed is not None and len(self.all) > 1
-        is_plain = not (replica.device.is_async or setup.recipe.autocast or setup.recipe.compile)
-        random.is_resident, random.may_skip_the_lock = True, has_rivals and is_plain
-        if has_rivals and not (is_plain or replica.index):
+        random.is_resident = True
+        takes_turns = replica.device.is_async or setup.recipe.autocast
+        if setup.seed is not None and replica.index == 1 and takes_turns:
             supervisor.log().warning(
-                "with autocast, compile= or an accelerator, seeded replicas take turns at their "
-                "forward and backward passes; leave out seed= to run them in parallel"
+                "with autocast or an accelerator, seeded replicas take turns at their forward and "
+                "backward passes; leave out seed= to run them in parallel"
             )
         if number and not replica.index:
             return RandomStream(setup.seed, *where, replica.device.where)

@@ -135,8 +135,9 @@ class _Set(NamedTuple):
     most: float
     """How many of its batches are wanted."""
 
-    def seed(self, seed: int | None, purpose: str) -> int | None:
-        return derive_seed(seed, purpose, self.step, *filter(None, [self.name]))
+    def seed(self, setup: Setup, purpose: str) -> int | None:
+        labels = filter(None, [self.name, setup.rank.number])
+        return derive_seed(setup.seed, purpose, self.step, *labels)
 
 
 class _Stopped(BaseException):
@@ -266,7 +267,7 @@ class Scorer:
     async def _score_share(self, score: Callable[[Dispatcher], None], chosen: _Set) -> bool:
         """Return whether it came to the end of this process's share."""
         where = f"replica 0's weights of step {chosen.step}"
-        seed = chosen.seed(self._setup.seed, "validation data")
+        seed = chosen.seed(self._setup, "validation data")
         order = Order(chosen.source, [self.device], seed, None, lambda: f"scoring {where}")
         rounds = Rounds(self._prefetch, 1, chosen.most)
         dispatcher = self._dispatcher = Dispatcher(self._supervisor, order, rounds)
@@ -293,7 +294,7 @@ class Scorer:
         dispatcher: Dispatcher,
     ) -> None:
         (model, functions, is_copy), supervisor = subject, self._supervisor
-        seed, device = chosen.seed(self._setup.seed, "validation"), self.device.where
+        seed, device = chosen.seed(self._setup, "validation"), self.device.where
         random = RandomStream(
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
         )

@@ -127,39 +127,39 @@ async def test_a_seeded_students_loss_may_wait_for_a_teacher(is_training, teache
     assert_same(student.model, plain_loop(plain, DATA))
 
 
-def held_in_the_loss(gate):
+def held_in_the_loss(gate, **changes):
     plain = tiny_recipe()
-    return tiny_recipe(loss=lambda model, batch: (plain.loss(model, batch), gate.hold())[0])
+    return tiny_recipe(loss=lambda *args: (plain.loss(*args), gate.hold())[0], **changes)
 
 
 @pytest.mark.parametrize("seed", [None, 2])
-async def test_a_run_goes_round_anothers_stalled_pass_and_says_whose_it_is(seed, impatient, logs):
+@pytest.mark.parametrize("needs", [{}, {"model": recomputing}, {"autocast": torch.bfloat16}])
+async def test_a_stalled_pass_holds_up_no_other_run(needs, seed, impatient, logs):
     torch.manual_seed(2)
     with Gate() as gate:
         async with Orchestrator(held_in_the_loss(gate), seed=1).open_run(DATA) as stalled:
             await gate.reached()
-            result = await Orchestrator(tiny_recipe(), seed=seed).fit(DATA)
+            result = await Orchestrator(tiny_recipe(**needs), seed=seed).fit(DATA)
             gate.open()
             assert_same((await stalled.wait()).model, plain_loop(tiny_recipe(), DATA, 1))
-    assert_same(result.model, plain_loop(tiny_recipe(), DATA, 2))
-    (warning,) = messages(logs)
-    name = next(entry["run"] for entry in logs if entry["event"] == "run started")
-    assert f"replica 0 of run {name} holds" in warning and "It goes on" in warning
+    assert_same(result.model, plain_loop(tiny_recipe(**needs), DATA, 2))
+    assert not messages(logs)
 
 
-@pytest.mark.parametrize("needs", [{"model": recomputing}, {"autocast": torch.bfloat16}])
-async def test_a_pass_that_needs_the_generator_itself_waits_for_it(needs, impatient, logs):
-    recipe = tiny_recipe(**needs)
+async def test_seeded_passes_under_autocast_take_turns_and_say_for_whom(impatient, logs):
+    recipe = tiny_recipe(autocast=torch.bfloat16)
     with Gate() as gate:
-        async with Orchestrator(held_in_the_loss(gate), seed=1).open_run(DATA) as stalled:
+        held = held_in_the_loss(gate, autocast=torch.bfloat16)
+        async with Orchestrator(held, seed=1).open_run(DATA) as stalled:
             await gate.reached()
             async with Orchestrator(recipe, seed=2).open_run(DATA) as run:
-                while len(messages(logs)) < 2:
+                while not messages(logs):
                     await asyncio.sleep(0.01)
-                assert run.step == 0 and "cannot go on" in messages(logs)[1]
+                name = next(entry["run"] for entry in logs if entry["event"] == "run started")
+                assert run.step == 0 and f"replica 0 of run {name}" in messages(logs)[0]
                 gate.open()
                 first, second = await stalled.wait(), await run.wait()
-    assert_same(first.model, plain_loop(tiny_recipe(), DATA, 1))
+    assert_same(first.model, plain_loop(recipe, DATA, 1))
     assert_same(second.model, plain_loop(recipe, DATA, 2))
 
 

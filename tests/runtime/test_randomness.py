@@ -3,10 +3,10 @@
 import asyncio
 import cProfile
 import gc
-import math
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -30,12 +30,12 @@ from asynctrain import (
     GradientsReady,
     Orchestrator,
     PreUpdate,
+    StepEnded,
     Validation,
     hook,
 )
-from asynctrain.runtime import randomness
 from asynctrain.testing import Gate, Recorder, tiny_data, tiny_recipe
-from asynctrain_plugins import GradientAveraging
+from asynctrain_plugins import Checkpointer, GradientAveraging
 
 SOURCES = {
     "Arrays": Arrays(*tiny_data(1, batch_size=64)[0], batch_size=8, shuffle=True),
@@ -97,12 +97,6 @@ class LateRewinding(Rewinding):
         return super().forward(x) if self.calls > 3 else x
 
 
-class InAThread(nn.Module):
-    def forward(self, x):
-        with ThreadPoolExecutor(1) as pool:
-            return x * pool.submit(torch.rand, x.shape).result()
-
-
 class NoisyGradient(nn.Module):
     def forward(self, x):
         x.register_hook(lambda gradient: gradient + torch.randn_like(gradient))
@@ -118,64 +112,93 @@ class Autocasting(nn.Linear):
             return F.dropout(super().forward(super().forward(x))).float()
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.Dropout, nn.RReLU, Rewinding, LateRewinding, InAThread, NoisyGradient, Autocasting]
-)
-async def test_seeded_replicas_have_the_same_bits_side_by_side_as_in_turns(layer, monkeypatch):
-    recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 8), layer(), nn.Linear(8, 3)))
-    orchestrator, models = Orchestrator(recipe, replicas=2, seed=0, plugins=[GradientAveraging]), []
-    for long in (math.inf, 0):
-        monkeypatch.setattr(randomness, "_LONG", long)
-        models.append((await orchestrator.fit(tiny_data(16))).model)
-    assert_same(*models)
+LAYERS = [nn.Dropout, nn.RReLU, Rewinding, LateRewinding, NoisyGradient, Autocasting]
 
 
-async def test_a_model_that_begins_to_draw_in_a_thread_is_warned_of(monkeypatch, logs):
-    class Late(InAThread):
-        calls = 0
-
-        def forward(self, x):
-            self.calls += 1
-            return super().forward(x) if self.calls > 3 else x
-
-    monkeypatch.setattr(randomness, "_LONG", 0)
-    recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 3), Late()))
-    await Orchestrator(recipe, replicas=2, seed=0, plugins=[GradientAveraging]).fit(tiny_data(40))
-    (warning,) = messages(logs)
-    assert "seed= will not repeat this run" in warning
+def with_a(layer):
+    return tiny_recipe(model=lambda: nn.Sequential(nn.Linear(4, 8), layer(), nn.Linear(8, 3)))
 
 
-async def test_a_draw_of_the_hosts_is_not_blamed_on_seeded_replicas(monkeypatch, logs):
-    monkeypatch.setattr(randomness, "_LONG", 0)
-    gate, drawn = Gate(), []
+@pytest.mark.parametrize("layer", LAYERS)
+async def test_seeded_replicas_repeat_side_by_side(layer):
+    orchestrator = Orchestrator(with_a(layer), replicas=2, seed=0, plugins=[GradientAveraging])
+    assert_same(*[(await orchestrator.fit(tiny_data(16))).model for _ in range(2)])
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+async def test_a_seeded_pass_and_the_host_do_not_see_each_others_draws(layer):
+    """The host draws before, in and after each forward pass, from a thread of its own."""
+    recipe, hosts = with_a(layer), []
 
     def loss(model, batch):
-        if batch == 2:
-            gate.hold()
-        drawn.append(torch.rand(()).item())
-        return mean_loss(model, batch)
+        value = recipe.loss(model, batch)
+        hosts.append(host.submit(torch.rand, 2).result())
+        return value
 
-    orchestrator = Orchestrator(
-        scalar_recipe(loss=loss), replicas=2, seed=0, plugins=[GradientAveraging]
-    )
-    data = values(1, 1, 2, 1, 1, 1, 1, 1)
-    with gate:
-        async with orchestrator.open_run(data) as run:
+    torch.manual_seed(1)
+    expected = torch.stack([torch.rand(2) for _ in range(6)])
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as host:
+        result = await Orchestrator(replace(recipe, loss=loss), seed=0).fit(tiny_data(6))
+    assert torch.equal(torch.stack(hosts), expected)
+    assert_same(result.model, plain_loop(recipe, tiny_data(6)))
+
+
+async def test_the_host_may_seed_itself_in_the_middle_of_a_pass():
+    with Gate() as gate:
+        recipe = with_a(Rewinding)
+        held = replace(recipe, loss=lambda *args: (recipe.loss(*args), gate.hold())[0])
+        async with Orchestrator(held, seed=0).open_run(tiny_data(4)) as run:
             await gate.reached()
-            torch.rand(())
+            state = torch.manual_seed(1).get_state()
             gate.open()
-            await run.wait()
-    await orchestrator.fit(data)
-    assert sorted(drawn[:8]) == sorted(drawn[8:]) and not messages(logs)
+            result = await run.wait()
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.random.default_generator is torch.default_generator
+    assert_same(result.model, plain_loop(recipe, tiny_data(4)))
 
 
-async def test_seeded_replicas_run_in_parallel_after_their_first_update(monkeypatch, logs):
-    monkeypatch.setattr(randomness, "_LONG", 0)
+def drawing_hook(how, kind, into):
+    def draw(event, ctx):
+        into.append((event.step, torch.rand(()).item()))
+
+    async def on_the_loop(event, ctx):
+        await asyncio.sleep(0)
+        draw(event, ctx)
+
+    async def by_run_sync(event, ctx):
+        await ctx.run_sync(draw, event, ctx)
+
+    return hook(kind)({"plain": draw, "async": on_the_loop, "run_sync": by_run_sync}[how])
+
+
+@pytest.mark.parametrize("kind", [GradientsReady, StepEnded])
+@pytest.mark.parametrize("how", ["plain", "async", "run_sync"])
+async def test_a_hooks_draws_repeat_and_resume_and_move_nothing_else(how, kind, tmp_path):
+    async def fit(into, *plugins, **options):
+        plugins = [drawing_hook(how, kind, into), *plugins]
+        return await Orchestrator(recipe, seed=0, plugins=plugins).fit(tiny_data(6), **options)
+
+    recipe, before, whole, broken = with_a(nn.Dropout), torch.get_rng_state(), [], []
+    assert_same((await fit(whole)).model, plain_loop(recipe, tiny_data(6)))
+    await fit(broken, Checkpointer(tmp_path), max_steps=3)
+    await fit(broken, resume_from=tmp_path)
+    assert whole == broken and len({number for _, number in whole}) == 6
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+async def test_each_replicas_hooks_draw_their_own_numbers():
+    drawn = []
+    plugins = [GradientAveraging(), *(drawing_hook("plain", PreUpdate, drawn) for _ in range(2))]
+    await Orchestrator(tiny_recipe(), replicas=2, seed=0, plugins=plugins).fit(tiny_data(4))
+    assert len({number for _, number in drawn}) == 8
+
+
+async def test_seeded_replicas_run_in_parallel_unless_they_use_autocast(logs):
     both = threading.Barrier(2, timeout=20)
 
     def loss(model, batch):
-        if model.w:
-            both.wait()
+        both.wait()
         return mean_loss(model, batch + 0 * torch.rand(()))
 
     options = {"replicas": 2, "seed": 0, "plugins": [GradientAveraging]}
@@ -264,8 +287,7 @@ async def test_a_collection_while_a_source_reads_the_generators_state_does_no_ha
     assert same == [True] * 4
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="a profiler is for one thread there")
-async def test_no_profiler_is_set_where_it_would_slow_every_thread():
+async def test_a_seeded_run_on_a_cpu_reads_its_data_without_a_profiler():
     def batches():
         for batch in tiny_data(2):
             profilers.append(sys.getprofile())

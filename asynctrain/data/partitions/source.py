@@ -144,7 +144,7 @@ class _WindowPass(Pass):
         random = self._reading.make_stream()
         if self.opening is not None:
             random.restore([self.opening])
-        self.opening = random.cpu_state()
+        self.opening = random.generator().get_state()
         with random.routed():
             return draw_seed(shuffle=True)
 
