@@ -38,7 +38,7 @@ from .events.types import (
     TrainerStarted,
     ValidationEnded,
 )
-from .loss import Loss, accuracy
+from .loss import Loss
 from .models.copying import Snapshot
 from .models.members import Members
 from .optim import DeltaGroup, DeltaOptimizer, Stage
@@ -46,6 +46,7 @@ from .orchestrator import Orchestrator
 from .rollouts.players import Policy, Rollouts
 from .run import Run
 from .runtime.logs import get_logger
+from .scores import accuracy
 from .serving.predictor import Predictor
 from .serving.server import Prediction
 from .signals import Election, Latch

@@ -67,6 +67,10 @@ def map_tensors(
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            if type(leaf) is not np.ndarray:
+                refuse_a_mask(leaf)
+            if not leaf.dtype.isnative:
+                leaf = leaf.astype(leaf.dtype.newbyteorder())
             if only_read and not leaf.flags.writeable:
                 leaf = np.asarray(_Unlocked(leaf))
             shareable = leaf.flags.writeable and min(leaf.strides, default=0) >= 0
@@ -74,6 +78,15 @@ def map_tensors(
         return change(leaf) if change is not None and isinstance(leaf, Tensor) else leaf
 
     return map_leaves(batch, convert)
+
+
+def refuse_a_mask(value: object) -> None:
+    """A tensor of a masked array would have the values that lie under its mask."""
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and np.ma.is_masked(value):
+        raise TypeError(
+            f"a masked array of {describe(value)} cannot become a tensor without losing its mask. "
+            "Use .filled(value), and pass the mask as an array of its own, as in Batch(...)"
+        )
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:

@@ -1,8 +1,8 @@
 """The loss of ordinary supervised learning: features through the model, then a criterion."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias
+from functools import lru_cache, partial
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +13,24 @@ from .batch import Batch, count_rows, describe, map_tensors, on_host
 from .callables import accepts, signature
 from .loss import Loss
 from .metrics import BatchMetrics, Observation, is_metric_object
+from .scores import Accuracy, Layouts, accuracy
 from .torch_compat import uncompiled
 
 Criterion: TypeAlias = Callable[[Any, Any], Tensor]
 Metric: TypeAlias = Callable[[Any, Any], Tensor | float]
 
 _WHOLE, _SEVERAL = (Tensor, PackedSequence), (tuple, list)
+_OF_CLASSES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+_OF_LOGITS = (F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss, nn.SoftMarginLoss)
+_BINARY = ((0.0, _OF_LOGITS), (0.5, (F.binary_cross_entropy, nn.BCELoss)))
+"""The criteria of one score for each label, with the score from which that predicts a 1."""
 
 
 def supervised(
-    criterion: Criterion | Sequence[Criterion], *, metrics: Mapping[str, Metric] | None = None
+    criterion: Criterion | Sequence[Criterion],
+    *,
+    metrics: Mapping[str, Metric] | None = None,
+    class_dim: int | None = None,
 ) -> Callable[[Any, Any], Loss]:
     """Make a loss from `criterion(output, labels)`, or from one criterion per output.
 
@@ -33,9 +41,12 @@ def supervised(
     Args:
         criterion: A function or module that gives a mean, such as `F.cross_entropy`.
         metrics: Functions `(output, labels)` or torchmetrics objects, by name.
+        class_dim: For masked labels, 1 if the scores are [N, classes, T], and -1 if they are
+            [N, T, classes]. It is needed only where the shapes do not tell.
 
     Returns:
-        A function for `Recipe(loss=)`. Its weight is the number of labels that count.
+        A function for `Recipe(loss=)`. Its weight is the number of labels that count or, with class
+        weights, the sum of theirs.
 
     Raises:
         TypeError: If a criterion or a metric cannot be called.
@@ -47,12 +58,12 @@ def supervised(
             "supervised takes a function or module (output, labels) -> mean, as in "
             f"supervised(F.cross_entropy) or supervised(nn.MSELoss()); got {criterion!r}"
         )
-    if any(getattr(one, "reduction", "mean") in ("sum", "none") for one in criteria):
+    if any(_option(one, "reduction") in ("sum", "none") for one in criteria):
         raise ValueError('supervised weighs each batch itself: give the criterion reduction="mean"')
     metrics = {} if metrics is None else metrics
     if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
         raise TypeError(f'metrics must look like {{"accuracy": accuracy}}; got {metrics!r}')
-    return Supervised(criteria, dict(metrics))
+    return Supervised(criteria, dict(metrics), class_dim)
 
 
 def call_model(model: Any, inputs: Any, **extra: Any) -> Any:
@@ -75,34 +86,19 @@ def call_on_features(model: Any, batch: Any, has_labels: bool) -> Any:
     return call_model(model, batch)
 
 
-class Layouts:
-    """The outputs seen to be [N, classes, ...], for the batch in which both layouts would fit."""
-
-    def __init__(self) -> None:
-        self._classes_second: set[int] = set()
-
-    def __call__(self, index: int, output: Tensor, mask: Tensor) -> Tensor:
-        """That output, with its classes last."""
-        if output.shape[: mask.ndim] != mask.shape:
-            self._classes_second.add(index)
-        return output.movedim(1, -1) if index in self._classes_second else output
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"classes_second": sorted(self._classes_second)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._classes_second = set(state["classes_second"])
-
-
 class Supervised:
     """The loss that `supervised` makes."""
 
-    def __init__(self, criteria: tuple[Criterion, ...], metrics: dict[str, Metric]) -> None:
+    def __init__(
+        self, criteria: tuple[Criterion, ...], metrics: dict[str, Metric], class_dim: int | None
+    ) -> None:
         self._criteria = criteria
         self._ignored = [_ignored_label(criterion) for criterion in criteria]
-        self._metrics = metrics
+        self._weighs_classes = len(criteria) == 1 and _is_one_of(criteria[0], _OF_CLASSES)
+        self._usual_dim = 1 if all(_is_one_of(each, _OF_CLASSES) for each in criteria) else None
+        self._metrics = {name: self._fitted(each, class_dim) for name, each in metrics.items()}
         self.metric_objects = {k: f for k, f in metrics.items() if is_metric_object(f)}
-        self._layouts = Layouts()
+        self._layouts = Layouts(class_dim, "supervised(criterion, class_dim=-1)")
 
     def __call__(self, model: nn.Module, batch: Any) -> Loss:
         if isinstance(batch, _SEVERAL) and len(batch) == 2:
@@ -121,13 +117,26 @@ class Supervised:
                 output, labels, _ = self._keep(0, output, labels, None)
         else:
             value, weight, output, labels = self._score_each(output, labels, mask)
+        count, of_classes = None, self._weighs_classes and _option(self._criteria[0], "weight")
+        if isinstance(of_classes, Tensor) and _are_indices(labels):
+            count, weight = weight, _total_weight(of_classes, labels, self._ignored[0])
         if not (weight and self._metrics):
             return Loss(value, weight)
         with torch.no_grad():
-            return Loss(value, weight, self._measure(output, labels))
+            return Loss(value, weight, self._measure(output, labels, count))
 
-    def _measure(self, output: Any, labels: Any) -> Mapping[str, Tensor | float]:
-        if not self.metric_objects:
+    def _fitted(self, metric: Metric, class_dim: int | None) -> Metric:
+        """`accuracy` is told what the criteria say about the outputs."""
+        if getattr(metric, "func", metric) is not accuracy:
+            return metric
+        cuts = [
+            next((t for t, kinds in _BINARY if _is_one_of(c, kinds)), None) for c in self._criteria
+        ]
+        class_dim = _option(metric, "class_dim") or class_dim
+        return Accuracy(class_dim, _option(metric, "threshold"), cuts, self._usual_dim)
+
+    def _measure(self, output: Any, labels: Any, count: int | None) -> Mapping[str, Tensor | float]:
+        if not (self.metric_objects or count):
             return {name: metric(output, labels) for name, metric in self._metrics.items()}
         inputs = map_tensors((output, labels), Tensor.detach)
         return BatchMetrics(
@@ -136,7 +145,8 @@ class Supervised:
                 if name in self.metric_objects
                 else metric(*inputs)
                 for name, metric in self._metrics.items()
-            }
+            },
+            count,
         )
 
     def _score_each(self, output: Any, labels: Any, mask: Any) -> tuple[Tensor, int, Any, Any]:
@@ -164,6 +174,7 @@ class Supervised:
     ) -> tuple[Tensor, Tensor, int]:
         """Select, not multiply: padding may hold NaN, or labels that the criterion rejects."""
         ignored = self._ignored[index % len(self._ignored)]
+        usual = self._usual_dim if mask is None else None  # As when the criterion gets all of it.
         if mask is not None:
             _check_covers(mask, labels, "labels")
             mask = on_host(mask) != 0
@@ -172,8 +183,9 @@ class Supervised:
             mask = counted if mask is None else counted & _widened(mask, counted)
         if mask is None:
             return output, labels, _units(labels)
-        if output.ndim == labels.ndim + 1 > 2:
-            output = self._layouts(index, output, mask)
+        if output.ndim == labels.ndim + 1 and mask.ndim > 1:
+            output = output.movedim(self._layouts.class_dim(index, output, labels, usual), -1)
+            mask = _widened(mask, labels).expand(labels.shape)
         _check_covers(mask, output, "labels", against="an output")
         where = tuple(i.to(labels.device, non_blocking=True) for i in mask.nonzero(as_tuple=True))
         labels = labels[where]
@@ -205,9 +217,31 @@ def _widened(mask: Tensor, tensor: Tensor) -> Tensor:
 
 def _ignored_label(criterion: Any) -> int | None:
     """The label that the criterion leaves out of its mean, as cross-entropy does padding."""
-    if getattr(criterion, "func", criterion) in (F.cross_entropy, F.nll_loss):
-        return int(getattr(criterion, "keywords", {}).get("ignore_index", -100))
-    return getattr(criterion, "ignore_index", None)
+    usual = -100 if _is_one_of(criterion, _OF_CLASSES) else None
+    return cast(int | None, _option(criterion, "ignore_index", usual))
+
+
+def _option(function: Any, name: str, default: Any = None) -> Any:
+    """A module's attribute, or a keyword of a `partial`."""
+    if isinstance(function, partial):
+        return function.keywords.get(name, default)
+    return getattr(function, name, default)
+
+
+def _is_one_of(criterion: Any, kinds: tuple[Any, ...]) -> bool:
+    """A subclass that has a `forward` of its own may compute anything."""
+    function = getattr(type(criterion), "forward", None) or getattr(criterion, "func", criterion)
+    return any(function is getattr(kind, "forward", kind) for kind in kinds)
+
+
+def _are_indices(labels: Any) -> bool:
+    return isinstance(labels, Tensor) and not labels.is_floating_point()
+
+
+def _total_weight(of_classes: Tensor, labels: Tensor, ignored: int | None) -> Any:
+    """What a criterion with class weights divides its sum by."""
+    labels = on_host(labels).flatten().long()
+    return of_classes.detach().cpu().double()[labels[labels != ignored]].sum().item()
 
 
 @lru_cache(maxsize=64)

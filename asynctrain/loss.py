@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from .batch import agreed_rows, count_rows, describe
-from .metrics import Observation, entries_of
+from .metrics import BatchMetrics, Observation, entries_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,15 +41,14 @@ class Scored(NamedTuple):
     """The numbers to report, under "loss" and the metrics' names."""
     observations: dict[str, Observation]
     """What is to be given to the metrics that are not means."""
+    labels: float | None = None
+    """What the metrics are means over, if that is not the loss's `weight`."""
 
 
-def unpack(
-    returned: object, batch: Any, warn: Callable[[str, str], object], *, read: bool
-) -> tuple[Tensor, Scored]:
+def unpack(returned: object, batch: Any, *, read: bool) -> tuple[Tensor, Scored]:
     """Check what a loss function returned, and give its value and the batch's scores.
 
     The scalars are floats if `read`, and otherwise tensors cut from the graph, to be read later.
-    `warn` is called with a message and its topic.
     """
     value: object
     if isinstance(returned, Loss):
@@ -67,7 +65,7 @@ def unpack(
     if value.numel() != 1:
         raise ValueError(f"the loss must be one number; got {describe(value)}. Take its .mean()")
     if not isinstance(returned, Loss):
-        weight = _rows(batch, warn)
+        weight = _rows(batch)
     weight = float(weight.item() if isinstance(weight, Tensor) else weight)
     if not 0 <= weight < math.inf:
         raise ValueError(f"Loss.weight counts samples or tokens, so it cannot be {weight}")
@@ -84,24 +82,18 @@ def unpack(
             scalars[name] = float(metric)
         else:
             raise TypeError(f"metric {name!r} must be one number, a mean; got {describe(metric)}")
-    return value, Scored(weight, scalars, observations)
+    count = metrics.count if type(metrics) is BatchMetrics else None
+    return value, Scored(weight, scalars, observations, count)
 
 
-def _rows(batch: Any, warn: Callable[[str, str], object]) -> int:
+def _rows(batch: Any) -> int:
     if (rows := agreed_rows(batch)) is not None:
         return rows
-    if (rows := count_rows(batch)) is None:
-        raise TypeError(
-            f"a batch of the form {describe(batch)} has no tensor whose rows could weigh "
-            "the loss; return Loss(value, weight=number_of_samples)"
-        )
-    warn(
-        f"the fields of the batch {describe(batch)} disagree on how many samples it has, so its "
-        f"loss is weighed by the {rows} rows of its first tensor. To give the right number, have "
-        "the loss return Loss(value, weight=number_of_samples)",
-        "rows",
+    fault = "has no tensor" if count_rows(batch) is None else "has fields that disagree on the rows"
+    raise TypeError(
+        f"the loss is weighed by its batch's number of samples, and {describe(batch)} {fault}. "
+        "Have the loss return Loss(value, weight=number_of_samples)"
     )
-    return rows
 
 
 def as_scalars(given: Mapping[str, object]) -> Scalars:
@@ -134,44 +126,12 @@ class Means:
             means.entries[name] = (total + more, count + weight)
         return means
 
-    def add(self, values: Mapping[str, float], weight: float) -> None:
+    def add(self, values: Mapping[str, float], weight: float, count: float | None = None) -> None:
+        """With a `count`, that weighs all the values but the losses."""
         for name, value in values.items():
-            total, count = self.entries.get(name, (0.0, 0.0))
-            self.entries[name] = (total + value * weight, count + weight)
+            own = weight if count is None or name.rpartition("/")[2] == "loss" else count
+            total, before = self.entries.get(name, (0.0, 0.0))
+            self.entries[name] = (total + value * own, before + own)
 
     def result(self) -> dict[str, float]:
         return {name: total / count for name, (total, count) in self.entries.items()}
-
-
-def accuracy(output: Tensor | tuple[Tensor, ...], labels: Tensor | tuple[Tensor, ...]) -> Tensor:
-    """The fraction of labels that `output` predicts.
-
-    Takes class scores (in the second dimension, or else the last) against class indices or
-    one-hot rows, or one logit per label against 0 and 1. Against rows with several ones, the top
-    score must be on one of them. Given several outputs, it pools those with integer labels.
-
-    Raises:
-        ValueError: If the shapes of `output` and `labels` fit none of these cases.
-    """
-    if isinstance(output, Tensor) and isinstance(labels, Tensor):
-        return _hits(output, labels).float().mean()
-    pairs = zip(output, labels, strict=True)
-    hits = [_hits(one, wanted).flatten() for one, wanted in pairs if not wanted.is_floating_point()]
-    if not hits:
-        raise ValueError("accuracy needs an output whose labels are integers, and there is none")
-    return torch.cat(hits).float().mean()
-
-
-def _hits(output: Tensor, labels: Tensor) -> Tensor:
-    if output.shape == labels.shape and output.ndim == 2 and output.shape[1] > 1:
-        return labels.gather(1, output.argmax(1, keepdim=True)).squeeze(1) == labels.amax(1)
-    if output.numel() == labels.numel():
-        return (output.reshape(labels.shape) > 0) == (labels > 0.5)
-    if output.shape[:1] + output.shape[2:] == labels.shape:
-        return output.argmax(1) == labels
-    if output.shape[:-1] == labels.shape:
-        return output.argmax(-1) == labels
-    raise ValueError(
-        f"accuracy cannot match an output of {describe(output)} to labels of {describe(labels)}; "
-        "it takes scores of [N, classes] and labels of [N]"
-    )

@@ -29,10 +29,13 @@ class Observation(NamedTuple):
 
 
 class BatchMetrics(Mapping[str, float | Tensor]):
-    """The `metrics` of a `Loss`, where a metric object scores its batch alone only if asked to."""
+    """The `metrics` of a `Loss`, where a metric object scores its batch alone only if asked to.
 
-    def __init__(self, entries: dict[str, float | Tensor | Observation]) -> None:
-        self.entries = entries
+    They are means over `count` labels, where the loss is weighed by the labels' classes.
+    """
+
+    def __init__(self, entries: dict[str, float | Tensor | Observation], count: int | None) -> None:
+        self.entries, self.count = entries, count
 
     def __getitem__(self, name: str) -> float | Tensor:
         entry = self.entries[name]

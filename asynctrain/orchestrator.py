@@ -20,7 +20,6 @@ from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.children.process import check_for_children
 from .runtime.devices import DeviceName
-from .runtime.logs import get_logger
 from .runtime.supervisor import GRACE
 from .storage import PathName
 from .training.recipe import Recipe, Setup
@@ -160,7 +159,7 @@ class Orchestrator:
             StateError: If the model is in a live run.
         """
         sets = as_sets(source) or {None: Validation(cast(Batches, source))}  # None is refused.
-        self._check_the_model(model, "evaluate is scoring", "score")
+        self._check_the_model(model, "evaluate", "score")
         return await evaluate(self._setup, sets, model)
 
     def predict(self, source: Batches, *, model: nn.Module | None = None) -> AsyncIterator[Any]:
@@ -181,17 +180,17 @@ class Orchestrator:
             StateError: If the model is in a live run.
         """
         check_batches(source, "prediction")
-        self._check_the_model(model, "predict is using", "use")
+        self._check_the_model(model, "predict", "use")
         return predict(self._setup, source, model)
 
-    def _check_the_model(self, model: object, doing: str, verb: str) -> None:
+    def _check_the_model(self, model: object, call: str, verb: str) -> None:
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a module, such as result.model; got {type(model)}")
         recipe = self._setup.recipe
         if model is None and not isinstance(recipe.model, nn.Module) and id(recipe) in _trained:
-            get_logger().warning(
-                f"{doing} a new model from the recipe's function, not the one that was trained. "
-                f"To {verb} that, pass model=result.model"
+            raise ValueError(
+                f"{call} would {verb} a new model from the recipe's function, and not the one that "
+                f"was trained. Pass model=result.model or, for a new one, model=recipe.model()"
             )
 
     @asynccontextmanager

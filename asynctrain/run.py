@@ -142,8 +142,7 @@ class Run(Served):
 
         Raises:
             StateError: If training is over, or the run has `distributed=True`.
-            Exception: Whatever the function raised. A note on it says whether the run goes on,
-                which it does if nothing had been changed.
+            Exception: Whatever the function raised. The edit is undone, and the run goes on.
         """
         if not is_plain(function, 1):
             raise TypeError(f"edit takes a plain function `def edit(ctx)`; got {function!r}")

@@ -7,6 +7,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -69,20 +70,35 @@ def count_writes(tensor: Tensor) -> int:
 
 # Modules and their parameters.
 
-TorchCriterion = nn.modules.loss._Loss
+TorchCriterion, BatchNorm = nn.modules.loss._Loss, nn.modules.batchnorm._NormBase
+
+
+_GRADIENT_HOOKS = {
+    "register_hook": "_backward_hooks",
+    "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks",
+}
 
 
 def gradient_hooks(tensor: Tensor) -> list[tuple[str, Callable[..., Any]]]:
     """The hooks on a tensor, each with the name of the method that registers such a hook."""
-    kinds = {
-        "register_hook": "_backward_hooks",
-        "register_post_accumulate_grad_hook": "_post_accumulate_grad_hooks",
-    }
     return [
         (method, hook)
-        for method, attribute in kinds.items()
+        for method, attribute in _GRADIENT_HOOKS.items()
         for hook in (getattr(tensor, attribute, None) or {}).values()
     ]
+
+
+def remember_gradient_hooks(tensor: Tensor) -> Callable[[], None]:
+    """Return what gives the tensor just the hooks that it has now."""
+    before = {name: dict(getattr(tensor, name, None) or {}) for name in _GRADIENT_HOOKS.values()}
+
+    def restore() -> None:
+        for name, hooks in before.items():
+            if (now := getattr(tensor, name, None)) is not None:
+                now.clear()
+                now.update(hooks)
+
+    return restore
 
 
 def add_gradient_hooks(tensor: Tensor, hooks: list[tuple[str, Callable[..., Any]]]) -> None:
@@ -348,6 +364,13 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
 
 
 # Process groups, and collectives on a back end that is in none.
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """What `init_process_group` was given, if there is a group and torch will say."""
+    with suppress(AttributeError, IndexError, RuntimeError):
+        return cast(timedelta, group._get_backend(group._device_types[0]).options._timeout)
+    return None
 
 
 def start_all_gather(backend: Any, flat: Tensor, own: Tensor) -> Any:

@@ -11,14 +11,17 @@ from torch import nn
 from .callables import accepts, is_async
 from .data.source import Source
 from .distributed.rendezvous import Rank
+from .engine.editing import edit
 from .engine.plan import Plan
 from .engine.session import Session
 from .errors import Over, StateError, blame
+from .events.context import Context
 from .events.plugin_set import PluginEntry
-from .events.types import PostUpdate, TrainerEnded, TrainerStarted
+from .events.types import PostUpdate
 from .models.base import Weights, check_weights
 from .models.copying import CannotCopy, copy_model
 from .models.members import check_fits
+from .models.showing import showing
 from .runtime.claims import refuse_if_claimed
 from .runtime.devices import DeviceName
 from .runtime.executor import run_once
@@ -154,10 +157,17 @@ class Trainer(Served):
             await self._session.supervisor.changed.until(lambda: self._session.supervisor.ended)
             refuse_if_claimed(self._session.replicas.first.model)
             return await run_once(self._copy, self._session.replicas.first.model)
-        return await self._between_updates("get_model", self._copy)
+
+        def copy() -> Awaitable[nn.Module]:
+            replicas = self._session.replicas
+            return replicas.thread.run(self._copy, replicas.first.model)
+
+        return await self._between_updates("get_model", copy)
 
     async def update_model(self, weights: nn.Module | Mapping[str, Any]) -> None:
         """Load a module's weights, or a state dict, between updates. The optimizer is kept.
+
+        It counts as an edit, so plugins get `Revised`.
 
         Raises:
             ValueError: If they are for another model. No weight has changed then.
@@ -166,7 +176,15 @@ class Trainer(Served):
             raise TypeError(
                 f"update_model takes a module or its state_dict(); got {type(weights).__name__}"
             )
-        await self._between_updates("update_model", partial(self._load, weights))
+
+        def load(ctx: Context) -> None:
+            state = weights.state_dict() if isinstance(weights, nn.Module) else weights
+            if faults := check_fits(ctx.model.state_dict(), state):
+                raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
+            ctx.model.load_state_dict(state)
+
+        call = "update_model"
+        await self._between_updates(call, lambda: edit(self._session, load, f"trainer.{call}"))
 
     async def save(self, folder: PathName, *, weights: Weights = "all") -> Location:
         """Put a checkpoint in `folder` after the feeds made so far, and return its path.
@@ -206,7 +224,8 @@ class Trainer(Served):
     def _copy(self, model: nn.Module) -> nn.Module:
         self._session.replicas.first.check_whole()
         try:
-            return copy_model(model).model
+            with showing(model, self._session.replicas.first.shown()):
+                return copy_model(model).model
         except CannotCopy as error:
             raise CannotCopy(
                 f"get_model makes a copy of the model, and {error}. Keep that out of the model, or "
@@ -217,11 +236,11 @@ class Trainer(Served):
         session = self._session
         await session.build()
         try:
-            await session.emit_on_replicas(TrainerStarted)
+            await session.start_the_replicas()
             self._running.count_down()
             await session.rest(lambda: self._closing and not session.requests.waiting, ending=True)
             session.supervisor.stop("shut down")
-            await session.emit_on_replicas(TrainerEnded)
+            await session.end_the_replicas()
             await session.writer.drain()
             await session.bus.catch_up()
         except Exception as error:
@@ -237,14 +256,6 @@ class Trainer(Served):
     def _refuse_in_a_hook(self, call: str) -> None:
         if self._has_started:
             self._session.bus.hooks.refuse_inside(f"trainer.{call}()")
-
-    def _load(self, weights: nn.Module | Mapping[str, Any], model: nn.Module) -> None:
-        state = weights.state_dict() if isinstance(weights, nn.Module) else weights
-        if faults := check_fits(model.state_dict(), state):
-            raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
-        model.load_state_dict(state)
-        self._session.replicas.revision += 1
-        self._session.serving.clear()
 
     async def _update(self, batches: tuple[Any, ...]) -> PostUpdate:
         replica, has_handler = self._session.replicas.first, self._handler is not None
@@ -287,16 +298,11 @@ class Trainer(Served):
         finally:
             self._handling = False
 
-    async def _between_updates(self, call: str, work: Callable[[nn.Module], T]) -> T:
-        def on_thread() -> Awaitable[T]:
-            return self._session.replicas.thread.run(work, self._session.replicas.first.model)
-
-        if (
-            self._handling and self._session.bus.hooks.inside
-        ):  # The handler may roll the weights back.
-            return await on_thread()
+    async def _between_updates(self, call: str, work: Callable[[], Awaitable[T]]) -> T:
+        if self._handling and self._session.bus.hooks.inside:  # It may roll the weights back.
+            return await work()
         with self._asking(call) as session:
-            return await session.ask(on_thread)
+            return await session.ask(work)
 
     @contextmanager
     def _asking(self, call: str) -> Iterator[Session]:

@@ -62,7 +62,7 @@ async def main(text: Path | None, folder: Path, model: str, steps: int, shard: b
     share = list(DataLoader(held_out, 4, collate_fn=pad))[rank::processes]
     validation = Validation(share, every=10)
     recipe = Recipe(
-        model=lambda: AutoModelForCausalLM.from_pretrained(model),
+        model=lambda: AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), 5e-5),
         scheduler=lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps),
         loss=token_loss,

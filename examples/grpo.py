@@ -19,7 +19,7 @@ from asynctrain_plugins import Checkpointer, Progress, StopOnSignal
 
 try:
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 except ImportError as error:
     raise SystemExit(f'{error}. In the clone, run: pip install ".[transformers]"') from None
 
@@ -45,7 +45,10 @@ async def judge(texts: list[str], delay: float) -> list[float]:
 
 def adapted(name: str) -> nn.Module:
     """Without dropout, so that a ratio of chances shows only how the weights have moved."""
-    base = AutoModelForCausalLM.from_pretrained(name, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    no_dropout = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **no_dropout)
+    # A model's own settings, such as a repetition penalty, would sample from other chances.
+    base.generation_config = GenerationConfig(eos_token_id=base.config.eos_token_id)
     lora = LoraConfig(r=8, lora_alpha=32, target_modules=["c_attn"], fan_in_fan_out=True)
     return get_peft_model(base, lora)
 

@@ -26,7 +26,7 @@ from asynctrain import Inbox, Orchestrator, Recipe, Run, StateError, Ticket, sup
 from asynctrain_plugins import Checkpointer, StopOnSignal
 
 try:
-    from redis.asyncio import Redis
+    from redis.asyncio import BlockingConnectionPool, Redis
     from redis.exceptions import RedisError, ResponseError
 except ImportError as error:
     raise SystemExit(f'{error}. In the clone, run: pip install ".[examples]"') from None
@@ -114,7 +114,8 @@ async def send(redis: Redis) -> None:
 
 
 async def main(action: str, url: str, folder: Path, until_empty: bool) -> None:
-    async with Redis.from_url(url) as redis:
+    # After a checkpoint, each batch that has waited for it wants a connection.
+    async with Redis.from_pool(BlockingConnectionPool.from_url(url, timeout=None)) as redis:
         await redis.ping()
         await (send(redis) if action == "send" else learn(redis, folder, until_empty))
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batch import map_tensors
 from ..errors import CheckpointError
 from ..models.memory import is_wrapper
 from ..models.sharded import is_sharded, is_split_by_rows, local, whole
@@ -72,8 +73,8 @@ class StateCopier:
             return kind(parts)
         if kind is bytes:  # torch.load refuses empty ones.
             return {_TAG: "bytes", "hex": value.hex()}
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-            return {_TAG: "ndarray", "tensor": torch.from_numpy(value.copy())}
+        if kind in (np.ndarray, np.memmap) and value.dtype.kind in "biufc":
+            return {_TAG: "ndarray", "tensor": map_tensors(np.array(value))}
         if kind is Url:
             return {_TAG: "url", "url": str(value)}
         if isinstance(value, PurePath):

@@ -183,9 +183,6 @@ def read_newest(
     if found is not None and not channel.rank:
         for fault in faults:
             warn(f"resuming from {found[0].path.name}, since {fault}")
-    is_lightnings = path.name in ("last", "best") or path.name.endswith((".ckpt", ".pt"))
-    if is_lightnings and not (found or channel.rank or path.name in entries(path.parent)):
-        warn(f"starting afresh, since there is no {path}; resume_from= takes a folder's path")
     return found
 
 

@@ -22,9 +22,18 @@ from ..runtime.claims import refuse_if_claimed
 from ..runtime.logs import get_logger
 from ..storage import PathName, locate
 from ..torch_compat import module_versions, plain_name, set_module_versions
-from .files import is_a_weight, read, read_any
+from .files import Contents, is_a_weight, read, read_any
 from .migrations import migrate
 from .shards import Share
+
+TRAINING = "training"
+"""The file with those of replica 0's weights that train, where others are shown in "model"."""
+
+
+def as_trained(contents: Contents) -> Contents:
+    files = contents.weights.copy()
+    files["model"] = files["model"] | files.pop(TRAINING, {})
+    return contents._replace(weights=files)
 
 
 def load_checkpoint(path: PathName, model: nn.Module) -> None:

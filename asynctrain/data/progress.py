@@ -5,7 +5,6 @@ from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
-from ..checkpoints.encoding import check_savable
 from ..distributed.coordinator import Coordinator
 from ..errors import CheckpointError
 from ..runtime.executor import Executor
@@ -65,15 +64,15 @@ class DataProgress:
             place = self.dispatcher.bookmark()
         else:
             place = self._start or self._mark()
-        samplers = {
-            name: value for name, value in place.samplers.items() if self._fits(name, value)
-        }
         own: dict[str, Any] = {
             "epoch": self.epoch,
             "in_epoch": self.in_epoch,
             "length": self.length,
         }
-        saved = {"samplers": samplers, "state": self.source.to_save(place.state)}
+        for name, value in place.samplers.items():
+            if isinstance(value, Exception):
+                raise CheckpointError(f"{self.source.name}'s {name} raised {value!r}")
+        saved = {"state": self.source.to_save(place.state)}
         saved["trained"] = self.source.rows_trained(place)
         own |= {"rows": self._rows, "accumulate": self._accumulate, "cut": self._cut}
         return own | vars(place) | saved
@@ -176,15 +175,6 @@ class DataProgress:
         seed = derive_seed(self._seed, "data's state", self.epoch)
         with RandomStream(seed, supervisor.name, source.name, supervisor.out_of_patience).routed():
             return source.mark()
-
-    def _fits(self, name: str, value: object) -> bool:
-        try:
-            check_savable(value, f"its {name}")
-        except CheckpointError as error:
-            warning = f"{self.source.name} may not resume exactly: {error}"
-            self._supervisor.warn_once(warning, topic="samplers")
-            return False
-        return True
 
 
 def _place_in(state: dict[str, Any]) -> Bookmark:

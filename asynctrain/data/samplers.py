@@ -95,7 +95,7 @@ def save_parts(source: object) -> dict[str, Any]:
         if _has_state(part, source):
             try:
                 saved[f"{path}.state_dict()"] = copy.deepcopy(part.state_dict())
-            except Exception as error:  # If there is ever a save, it warns of what it cannot hold.
+            except Exception as error:  # That is for a save to report, if there ever is one.
                 saved[f"{path}.state_dict()"] = error.with_traceback(None)
     return saved
 

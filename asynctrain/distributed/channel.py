@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from ..batch import describe, map_leaves
 from ..errors import Aborted, WorkerError
 from ..runtime.supervisor import Supervisor
-from ..torch_compat import start_all_gather, start_reduce_scatter
+from ..torch_compat import start_all_gather, start_reduce_scatter, timeout_of
 from .rendezvous import Rank
 
 T = TypeVar("T")
@@ -76,13 +77,23 @@ class JobChannel(Channel):
     def is_open(self) -> bool:
         return self._gloo is not None
 
+    def _patient(self, options: Any) -> Any:
+        """The group's own timeout is short, since nothing can interrupt it while it connects."""
+        options.timeout = self._timeout
+        return options
+
+    @cached_property
+    def _timeout(self) -> timedelta:
+        """That of the default group, to which the program may have given one of its own."""
+        return timeout_of(dist.group.WORLD) or dist.default_pg_timeout
+
     def use_nccl(self) -> None:
         store = dist.PrefixStore(f"{self._name}-nccl", self._store)
         self._nccl = vars(dist)["ProcessGroupNCCL"](
             store,
             self.rank,
             self.size,
-            dist.default_pg_timeout,  # It heeds no call's own timeout.
+            self._timeout,  # It heeds no call's own timeout.
         )
 
     def any_of(self, *flags: object) -> list[bool]:
@@ -96,7 +107,7 @@ class JobChannel(Channel):
             self.finish()
             return
         buckets = flat.split(_BUCKET_BYTES // flat.element_size())
-        options = _patient(dist.AllreduceOptions())
+        options = self._patient(dist.AllreduceOptions())
         if not (flat.is_cpu or flat.is_cuda):  # gloo knows no other device.
             self.all_reduce(copy := flat.cpu())
             flat.copy_(copy)
@@ -122,7 +133,7 @@ class JobChannel(Channel):
             self.broadcast_tensor(copy := tensor.cpu(), root)
             tensor.copy_(copy)
         elif tensor.numel():
-            options = _patient(dist.BroadcastOptions())
+            options = self._patient(dist.BroadcastOptions())
             options.rootRank = root
             self._under_way.append(self._gloo.broadcast([_bytes_of(tensor)], options))
             self._wait()
@@ -147,7 +158,7 @@ class JobChannel(Channel):
             to, source = (self.rank + shift) % self.size, (self.rank - shift) % self.size
             sizes = [[own.nbytes * (n == peer) for n in range(self.size)] for peer in (source, to)]
             tensors = _bytes_of(arrived), _bytes_of(parts[to].cpu())
-            options = _patient(dist.AllToAllOptions())
+            options = self._patient(dist.AllToAllOptions())
             self._under_way.append(self._gloo.alltoall_base(*tensors, *sizes, options))
             self._wait()
             own.add_(arrived.to(own.device))
@@ -160,10 +171,10 @@ class JobChannel(Channel):
         own = torch.nn.functional.pad(own, (0, max(sizes) - len(own)))
         rooms = [torch.empty_like(own) for _ in sizes if not (only_at_first and self.rank)]
         if only_at_first:
-            options = _patient(dist.GatherOptions())
+            options = self._patient(dist.GatherOptions())
             self._under_way.append(self._gloo.gather([rooms] if rooms else [], [own], options))
         else:
-            options = _patient(dist.distributed_c10d.AllgatherOptions())
+            options = self._patient(dist.distributed_c10d.AllgatherOptions())
             self._under_way.append(self._gloo.allgather([rooms], [own], options))
         self._wait()
         return [_decode(room[:size], value) for room, size in zip(rooms, sizes, strict=False)]
@@ -252,12 +263,6 @@ def break_off(group: Any) -> None:
 def _bytes_of(tensor: Tensor) -> Tensor:
     """gloo knows only some dtypes."""
     return tensor.view(-1).view(torch.uint8)
-
-
-def _patient(options: Any) -> Any:
-    """The group's own timeout is short, since nothing can interrupt it while it connects."""
-    options.timeout = dist.default_pg_timeout
-    return options
 
 
 def _encode(value: object) -> Tensor:

@@ -41,6 +41,8 @@ class Team:
         self._meeting: dict[int, Any] = {}
         self.events_passed = [0] * replicas
         """How many hooked events each replica has left behind. All of them have the same ones."""
+        self.changing: dict[int, set[Tensor]] = {}
+        """The tensors that each replica's training writes to."""
         supervisor.watch(self._wake_all)
 
     def agree(self, replica: int, call: str, value: T) -> list[T]:

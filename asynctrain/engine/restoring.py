@@ -1,38 +1,32 @@
-"""Giving a run other weights: by `resume_from`, by `run.restore` and by `run.edit`.
+"""Giving a run other weights: by `resume_from` and by `run.restore`.
 
 All of this is for use while every replica is parked. Whatever fails half-way fails the run.
 """
 
 import copy
-import secrets
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..batch import leaves_of, tensors_in
 from ..checkpoints.files import Contents, read_any, together
 from ..checkpoints.manifest import Checkpoint
 from ..checkpoints.migrations import migrate
 from ..checkpoints.ranks import Saved, of_every_rank, read_own
-from ..checkpoints.weights import fitted, load_weights, mismatches
+from ..checkpoints.weights import as_trained, fitted, load_weights, mismatches
 from ..errors import CheckpointError, StateError, blame
-from ..events.context import Context
 from ..events.plugin import Plugin
-from ..events.plugin_set import Registered
 from ..events.types import Revised
-from ..models.forms import read_switches
-from ..models.members import fingerprint_of, match_names
-from ..models.memory import hash_tensor, is_dense
+from ..models.members import match_names
 from ..models.sharded import is_sharded, sharded_like
 from ..runtime.executor import Executor
-from ..runtime.randomness import RandomStream, derive_seed
-from ..storage import Location, give_up_when
+from ..storage import Location, entries, give_up_when
 from ..training import optimizers
 from ..training.replica import Replica
 from ..training.replica_set import ReplicaSet, file_name, mean_of
+from .editing import announce
 
 if TYPE_CHECKING:
     from .session import Session
@@ -54,6 +48,9 @@ def resume(session: "Session") -> Location | None:
 
     with ExitStack() as undo:
         saved = read()
+        is_its_own = any(path == each.path for each in folders.reserved)
+        if path and saved is None and not (is_its_own or coordinator.rank):
+            _check_is_a_folders_name(path)
         take = partial(folders.take_the_reserved, saved.checkpoint if saved else None)
         if together(coordinator.control, take)[0]:
             del saved  # So that the two are never in memory together.
@@ -72,11 +69,21 @@ def resume(session: "Session") -> Location | None:
     return saved.checkpoint.path
 
 
+def _check_is_a_folders_name(path: Location) -> None:
+    """Other libraries take these for the name of a checkpoint, which is then meant to exist."""
+    is_a_checkpoints = path.name in ("last", "best") or path.name.endswith((".ckpt", ".pt"))
+    if is_a_checkpoints and path.name not in entries(path.parent):
+        raise CheckpointError(
+            f"there is no {path}. resume_from= takes the path of a checkpoint, or of a folder of "
+            "them. To start afresh with a folder of this name, create it"
+        )
+
+
 def _fit_for_a_resume(saved: Saved, replicas: ReplicaSet, undo: ExitStack) -> Saved:
     """With this model's own names, and with what was left out. Raises if it is not for this run."""
     model, ranks = replicas.model, list[Contents]()
     for contents in saved.ranks:
-        contents = migrate(contents, model, replicas.first.first_optimizer)
+        contents = as_trained(migrate(contents, model, replicas.first.first_optimizer))
         state: Any = contents.state
         if not ranks:
             replicas.take_the_forms(contents.weights, undo)
@@ -182,7 +189,7 @@ async def restore(session: "Session", checkpoint: Checkpoint, contents: Contents
     except Exception as error:
         session.supervisor.fail(blame(error, f"run.restore, while it loaded {checkpoint.path}"))
         raise
-    await _announce(session, restored=True, changed=frozenset())
+    await announce(session, restored=True, changed=frozenset())
 
 
 def _fit_for_a_restore(
@@ -191,6 +198,7 @@ def _fit_for_a_restore(
     """Each replica's weights and state, and a call that gives the sync plugin its own."""
     replicas, first = session.replicas, session.replicas.first
     ranks = [migrate(each, first.model, first.first_optimizer) for each in of_every_rank(contents)]
+    ranks = list(map(as_trained, ranks))
     state, files = ranks[0].state, ranks[0].weights
     states: list[Any] = [None] if state is None else state["replicas"]
     with ExitStack() as undo:
@@ -228,90 +236,3 @@ def _roll_back(replica: Replica, weights: dict[str, Any], state: dict[str, Any] 
     for name, optimization in replica.optimizers.items():
         optimization.roll_back(state and copy.deepcopy(optimizers.saved_by_name(state)[name]))
     load_weights(replica.model, weights)
-
-
-async def edit(session: "Session", function: Callable[[Context], object]) -> None:
-    """Every replica draws the same random numbers, so that new layers start out equal."""
-    replicas, supervisor, changed = session.replicas, session.supervisor, set[str]()
-    seed = derive_seed(session.setup.seed, "edit", *session.position()) or secrets.randbits(56)
-    for replica in replicas.all:
-        before = await replica.thread.run(_describe_all, replica)
-        try:
-            changed |= await replica.thread.run(_edit_one, replica, function, seed)
-        except Exception as cause:
-            error = blame(cause, f"run.edit (replica {replica.number}, step {replica.step})")
-            notes = vars(error).setdefault("__notes__", [])
-            if not replica.index and await replica.thread.run(_describe_all, replica) == before:
-                notes.append("asynctrain: the edit had changed nothing, so the run goes on")
-            else:
-                notes.append("asynctrain: the edit had been made in part, so the run cannot go on")
-                supervisor.fail(error)
-            raise error  # noqa: B904
-    if changed and (sync := session.plugins.sync) and not sync.has_a_hook_on(Revised):
-        supervisor.warn_once(
-            f"{sync.name} has no hook on Revised, so it takes the edit for training's progress, "
-            "and may scale or undo it"
-        )
-    await _announce(session, restored=False, changed=frozenset(changed))
-
-
-def _edit_one(replica: Replica, function: Callable[[Context], object], seed: int) -> set[str]:
-    supervisor, model, device = replica.supervisor, replica.model, replica.device.where
-    known, before = set(model.parameters()), _describe_tensors(model)
-    ctx = Context(Registered("run.edit", Plugin(), [], key="run.edit"), replica.scope.place)
-    with RandomStream(
-        seed, supervisor.name, "an edit", supervisor.out_of_patience, device
-    ).routed():
-        returned = function(ctx)
-    if hasattr(returned, "__await__"):
-        getattr(returned, "close", bool)()
-        raise TypeError("the function given to run.edit must not be async: it runs on a thread")
-    groups = [group for each in replica.bare_optimizers.values() for group in each.param_groups]
-    held = known.union(*(group["params"] for group in groups))
-    if names := [n for n, p in model.named_parameters() if p.requires_grad and p not in held]:
-        supervisor.warn_once(
-            f"run.edit has added {names[0]}, which no optimizer holds, so it will not be "
-            "trained. Call ctx.optimizer.add_param_group in the edit"
-        )
-    return {name for name, _ in before ^ _describe_tensors(model)}
-
-
-def _describe_all(replica: Replica) -> object:
-    """Differs if anything that an edit is likely to change has been changed."""
-    model, states = replica.model, [each.state_dict() for each in replica.bare_optimizers.values()]
-    tensors = [*model.parameters(), *model.buffers(), *tensors_in(states)]
-    settings = [
-        (name, value)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, int | float | str | None)
-    ]
-    return (
-        [id(member) for member in (*model.modules(), *model.parameters(), *model.buffers())],
-        fingerprint_of(tensors),
-        read_switches(model),
-        repr([settings, [leaf for leaf in leaves_of(states) if not isinstance(leaf, Tensor)]]),
-    )
-
-
-def _describe_tensors(model: nn.Module) -> set[tuple[str, str]]:
-    """Each parameter's and buffer's name, with something that differs if its values do."""
-    return {
-        (name, hash_tensor(tensor) if is_dense(tensor) else fingerprint_of([tensor]))
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-    }
-
-
-async def _announce(session: "Session", **fields: Any) -> None:
-    replicas = session.replicas
-    replicas.revision += 1
-    session.serving.clear()
-    try:
-        for each in replicas.all:
-            event = Revised(
-                replica=each.number, step=each.step, revision=replicas.revision, **fields
-            )
-            await each.thread.run(each.emit, event)
-    except Exception as error:
-        session.supervisor.fail(error)
-        raise

@@ -30,13 +30,10 @@ from ..events.types import (
     CheckpointDue,
     EpochEnded,
     EpochStarted,
-    ReplicaEvent,
     RunEnded,
     RunEnding,
     RunStarted,
     StepEnded,
-    TrainerEnded,
-    TrainerStarted,
 )
 from ..models.base import Weights
 from ..runtime.clock import DATA, SAVING, SYNC
@@ -52,7 +49,7 @@ from ..training.retry import Intake
 from ..training.schedule import Rates
 from ..validation.scorer import Scorer
 from ..validation.validator import Validator
-from . import restoring
+from . import editing, restoring
 from .lifecycle import Lifecycle, Phase, Result, read_timings
 from .plan import DataSeed, Plan
 from .saving import PluginStates, Saver, Stateful
@@ -131,9 +128,9 @@ class Session(Lifecycle):
         source.tell("ready", bool(bus.hooks.on(CheckpointDue)))
         await plan.agree(coordinator, plugins, len(setup.devices))
         if source.is_one_shot and any(steps_by_epoch(setup.recipe, name) for name in self.rates):
-            supervisor.warn_once(
-                'this source has only one epoch, so with scheduler_interval="epoch" the rate will '
-                "not change while it trains"
+            raise ValueError(
+                'this source has only one epoch, so scheduler_interval="epoch" would never step '
+                "while it trains. Leave that out, or pass a source that can be read again"
             )
         source.check(self)
         if plugins.shard_plan is not None and coordinator.needs_consensus:
@@ -235,9 +232,13 @@ class Session(Lifecycle):
         if not (isinstance(event, CheckpointDue) and self.coordinator.needs_consensus):
             await self.saver.catch_up()
 
-    async def emit_on_replicas(self, kind: type[ReplicaEvent]) -> None:
+    async def start_the_replicas(self) -> None:
         self.serving.outdate()
-        await self.replicas.emit(kind)
+        await self.replicas.start()
+
+    async def end_the_replicas(self) -> None:
+        self.serving.outdate()
+        await self.replicas.end()
 
     async def ask_for_a_checkpoint(self, reason: Literal["ticket", "restore", "clock"]) -> None:
         await self.emit(CheckpointDue(step=self.replicas.step, reason=reason))
@@ -293,7 +294,7 @@ class Session(Lifecycle):
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         restoring.check_a_revision(self, "edit")
-        edit = partial(restoring.edit, self, function)
+        edit = partial(editing.edit, self, function, "run.edit")
         await self.ask(edit, self.validator.is_done_with_the_model)
 
     async def restore(self, path: Location) -> None:
@@ -341,7 +342,7 @@ class Session(Lifecycle):
 
     async def _start(self, resumed_from: Location | None) -> None:
         plan, replicas, progress = self.plan, self.replicas, self.progress
-        await self.emit_on_replicas(TrainerStarted)
+        await self.start_the_replicas()
         wait = partial(self.rest, waiting_for=DATA)
         await load_partitions(
             plan.sources, self.supervisor, self.coordinator, wait, self.bus.announce
@@ -522,7 +523,7 @@ class Session(Lifecycle):
         await validator.let_it_stop()
         reason: Literal["finished", "stopped"] = "finished" if is_trained else "stopped"
         await self.emit(RunEnding(step=replicas.step, epoch=epoch, reason=reason))
-        await self.emit_on_replicas(TrainerEnded)
+        await self.end_the_replicas()
         if is_trained:
             self.is_finished = await validator.score_the_final_weights(epoch, self.rest)
         with replicas.track.doing(SAVING):
@@ -586,7 +587,7 @@ class Timers:
     async def _call(self, timed: tuple[Registered, Handler]) -> None:
         session = self._session
         event = StepEnded(step=session.replicas.step, epoch=session.progress.epoch)
-        await session.replicas.thread.run(session.bus.hooks.dispatch, event, session.scope, timed)
+        await session.replicas.thread.run(session.bus.hooks.dispatch, event, session.scope, [timed])
         session.serving.outdate()
 
     async def _validate(self, name: str | None) -> None:

@@ -52,15 +52,15 @@ class Hooks:
         return any(handler.is_due_at(step) for _, handler in self.on(kind))
 
     def dispatch(
-        self, event: object, scope: Scope, only: tuple[Registered, Handler] | None = None
+        self, event: object, scope: Scope, only: list[tuple[Registered, Handler]] | None = None
     ) -> None:
-        """Call the hooks that are due, in order, from a job on the scope's thread.
+        """Call the hooks that are due, of all or `only` these, from a job on the scope's thread.
 
         Async ones that are neighbours share one hop to the loop.
         """
         waiting: list[_Call] = []
-        for owner, handler in [only] if only else self.on(type(event)):
-            if not (only or handler.is_due(event)):
+        for owner, handler in self.on(type(event)) if only is None else only:
+            if handler.interval is None and not handler.is_due(event):
                 continue
             ctx, handler.was_called = scope[owner], True
             if handler.is_async:

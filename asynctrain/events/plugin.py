@@ -1,14 +1,14 @@
 """How plugins are written: the `Plugin` base class, and the `hook` and `observer` decorators."""
 
 import functools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from os import PathLike
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..callables import is_async
 from ..errors import check_count, check_positive
@@ -79,6 +79,20 @@ class Plugin:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called on a worker thread: on a resume, after `lifespan` is entered and before events."""
+
+    def shown_weights(self, ctx: Context) -> Mapping[str, Tensor]:
+        """Weights to show in place of those that train, such as an average of them.
+
+        Validation, snapshots, predictions, checkpoints and the result then have these. It is called
+        between two updates, and must change nothing.
+
+        Args:
+            ctx: As for a hook on a replica's event.
+
+        Returns:
+            Values for any of the model's parameters and buffers, by their names.
+        """
+        return {}
 
     def restore(self, state: dict[str, Any], replica_states: list[dict[str, Any]]) -> None:
         """For a sync plugin whose replicas differ between two exchanges. Called before `Revised`.

@@ -109,6 +109,10 @@ class Registered:
     def sync(self) -> str | None:
         return self.entry.sync if isinstance(self.entry, Plugin) else None
 
+    @property
+    def shows_weights(self) -> bool:
+        return getattr(type(self.entry), "shown_weights", None) not in (None, Plugin.shown_weights)
+
     def has_a_hook_on(self, kind: type) -> bool:
         hooks = [each for each in self.handlers if each.interest.waits and each.is_ever_due]
         return any(issubclass(kind, each.interest.kinds) for each in hooks)

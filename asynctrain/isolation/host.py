@@ -366,4 +366,5 @@ class IsolatedRun(Lifecycle):
 
 
 def _is_waited_for(owner: Registered) -> bool:
-    return bool(owner.sync) or any(handler.interest.waits for handler in owner.handlers)
+    has_hooks = any(handler.interest.waits for handler in owner.handlers)
+    return has_hooks or bool(owner.sync) or owner.shows_weights

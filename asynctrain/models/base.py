@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..torch_compat import copy_on_write
-from .members import fingerprint_of
+from .members import fingerprint_of, named_tensors
 from .memory import (
     LARGE,
     find_blocks,
@@ -19,7 +19,7 @@ from .memory import (
     is_same_memory,
     keep,
 )
-from .sharded import is_sharded, whole
+from .sharded import is_sharded, local, whole
 
 Weights: TypeAlias = Literal["all", "trainable"]
 """Whether a checkpoint holds the base."""
@@ -48,7 +48,7 @@ class Base:
 
     def __init__(self, model: nn.Module) -> None:
         frozen = _note_as_built(model)
-        members, new_heads = _members(model), _originals_of_new_heads(model)
+        members, new_heads = named_tensors(model), _originals_of_new_heads(model)
         if frozen:
             with suppress(Exception):  # That is for a save to report, if there ever is one.
                 members |= model.state_dict(keep_vars=True)  # A wrapper may have other names there.
@@ -62,7 +62,7 @@ class Base:
     def prepare(self, model: nn.Module) -> None:
         """Call before `state_dict()`. Memory that is mapped from a file cannot be watched."""
         if self._hashes and not self._known:
-            find_blocks(set(_members(model).values()))
+            find_blocks(set(named_tensors(model).values()))
 
     def unchanged(self, weights: Mapping[str, Any]) -> dict[str, str]:
         """The hashes of those entries of a state dict that belong to the base, by name."""
@@ -72,12 +72,19 @@ class Base:
             if self._is_unchanged(name, weights.get(name))
         }
 
-    def fingerprint(self, model: nn.Module) -> str:
-        """Differs if the weights have been written to since it was last taken."""
+    def fingerprint(self, model: nn.Module, shown: Mapping[str, Tensor] | None) -> str:
+        """Differs if the weights have been written to since it was last taken.
+
+        If the run may show other weights, it is of those, and goes by their values alone.
+        """
         self.prepare(model)
-        members = _members(model)
+        members = named_tensors(model)
         unchanged = self.unchanged({n: t for n, t in members.items() if not is_sharded(t)})
-        return fingerprint_of(tensor for name, tensor in members.items() if name not in unchanged)
+        own = [tensor for name, tensor in members.items() if name not in unchanged]
+        if shown is None:
+            return fingerprint_of(own)
+        values = {members[name]: value for name, value in shown.items()}
+        return fingerprint_of(local(values.get(each, each)).data for each in own)
 
     def _is_unchanged(self, name: str, tensor: Any) -> bool:
         if is_sharded(tensor):
@@ -175,7 +182,7 @@ def _originals_of_new_heads(model: nn.Module) -> set[Tensor]:
     """peft keeps a frozen original of each, which is random in every build."""
     kind: Any = getattr(sys.modules.get("peft.utils.other"), "ModulesToSaveWrapper", ())
     wrappers: list[Any] = [module for module in model.modules() if isinstance(module, kind)]
-    return {tensor for each in wrappers for tensor in _members(each.original_module).values()}
+    return {tensor for each in wrappers for tensor in named_tensors(each.original_module).values()}
 
 
 def _is_frozen(tensor: Tensor) -> bool:
@@ -186,8 +193,3 @@ def _by_module(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
     for module in model.modules():
         for named in (module.named_parameters, module.named_buffers):
             yield from ((module, *each) for each in named(recurse=False, remove_duplicate=False))
-
-
-def _members(model: nn.Module) -> dict[str, Tensor]:
-    parameters = model.named_parameters(remove_duplicate=False)
-    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])

@@ -17,10 +17,11 @@ from torch.nn.parameter import is_lazy
 
 from ..batch import leaves_of
 from ..runtime.generators import get_state, is_generator, set_state
-from ..torch_compat import count_writes, is_unwritten_copy
+from ..torch_compat import count_writes, is_unwritten_copy, remember_gradient_hooks
 from .graph import LINKS, Graph, contents, is_opaque
 from .losses import own_state
 from .memory import find_blocks, is_dense, keep
+from .modes import set_modes
 
 _REGISTRIES = list(vars(nn.Module()))  # Where a module keeps its parameters, hooks and the like.
 
@@ -37,20 +38,16 @@ def borrowed(model: nn.Module, loss: Callable[..., Any] | None = None) -> Iterat
     with ExitStack() as undo:
         for part in [] if loss is None else own_state(loss, model):
             undo.callback(_reload, part, keep(part.state_dict()))
-        _back_up([model], undo)
+        back_up(nodes := _belongings([model]), undo)
+        for node in nodes:
+            if issubclass(type(node), Tensor) and node.is_leaf:
+                node.grad = None
         undo.callback(set_modes, modes)
         yield
 
 
-def set_modes(modes: dict[nn.Module, bool]) -> None:
-    """Give modules their modes by calling `train`, which may do work. Parents must come first."""
-    for module, training in modes.items():
-        if module.training != training:
-            module.train(training)
-
-
-def _back_up(roots: list[Any], undo: ExitStack) -> None:
-    nodes = _belongings(roots)
+def back_up(nodes: list[Any], undo: ExitStack) -> None:
+    """Have closing `undo` put each of these objects back as it is now."""
     tensors = [node for node in nodes if issubclass(type(node), Tensor)]
     for block in find_blocks(tensors):
         undo.callback(block.put_back, block.copy(lazily=True))
@@ -130,8 +127,9 @@ def _remember_tensor(tensor: Tensor) -> Callable[[], None] | None:
     if not tensor.is_leaf:
         return None
     kind, data, gradient, flag = type(tensor), tensor.data, tensor.grad, tensor.requires_grad
+    gradients_data = None if gradient is None else gradient.data  # `Module.to` replaces both.
     values = None if is_lazy(tensor) or is_dense(tensor) else data.clone()
-    writes, tensor.grad = None if values is None else count_writes(tensor), None
+    writes, restore_the_hooks = count_writes(tensor), remember_gradient_hooks(tensor)
 
     def restore() -> None:
         if values is not None:
@@ -139,8 +137,11 @@ def _remember_tensor(tensor: Tensor) -> Callable[[], None] | None:
                 tensor.detach().copy_(values)
         else:
             tensor.grad, tensor.data = None, data
+        if gradient is not None and gradients_data is not None:
+            gradient.data = gradients_data
         _set_class(tensor, kind)
         tensor.requires_grad, tensor.grad = flag, gradient
+        restore_the_hooks()
 
     return restore
 

@@ -30,7 +30,7 @@ from .graph import (
     is_users,
     variables_of,
 )
-from .losses import held_by, is_a_setting, own_state, places_of_hooks, stateful_parts
+from .losses import bypass, held_by, is_a_setting, own_state, places_of_hooks, stateful_parts
 from .memory import Block, find_blocks
 from .sharded import is_sharded_model
 
@@ -185,7 +185,8 @@ class _Overlay(dict[str, Any]):
 
 Purpose: TypeAlias = Literal["replica", "snapshot", "stand-in"]
 
-_checked: weakref.WeakKeyDictionary[nn.Module, object] = weakref.WeakKeyDictionary()
+_helpers: weakref.WeakKeyDictionary[nn.Module, tuple[set[type], list[types.FunctionType]]]
+_helpers = weakref.WeakKeyDictionary()
 _moved: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -250,12 +251,10 @@ def copy_model(
     except Exception as error:
         raise CannotCopy(f"copying it raised {type(error).__name__}: {error}") from error
     _check_the_copy(model, copied, copier.graph)
-    # With the classes of a large library, this check takes four times as long as the copy.
-    parts = (loss, *model.modules(), *copier.graph.of_type(types.FunctionType))
-    if _checked.get(model) != (form := (purpose == "replica", *map(id, parts))):
-        exchanges_with = None if purpose == "replica" else loss
-        _check_the_classes(model, copier.graph, copier.globals.private, exchanges_with)
-        _checked[model] = form
+    if followed is not None and (why := bypass(followed, model)):
+        raise CannotCopy(why)
+    exchanges_with = None if purpose == "replica" else loss
+    _check_the_classes(model, copier.graph, copier.globals.private, exchanges_with)
     for module in copied.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants one block, which a copy is not.
@@ -437,31 +436,39 @@ def _check_the_classes(
 
     With a `loss`, that also rules out a method that exchanges something with it or with a hook.
     """
-    methods = [
-        method
-        for kind in {base for module in model.modules() for base in type(module).__mro__}
-        for name, method in vars(kind).items()
-        if isinstance(method, types.FunctionType) and name != "__init__" and is_users(method)
-    ]
-    if not methods:
+    if not (functions := _functions_of_the_classes(model)):
         return
-    helpers = Graph(methods, lambda node: isinstance(node, types.FunctionType | types.CellType))
-    functions = list(filter(is_users, helpers.of_type(types.FunctionType)))
+    variables = {function: variables_of(function) for function in functions}
     names, read = _names_in(model), set[Global]()
     if loss is not None:
         held = held_by([loss], model)
         read = global_variables(held.of_type(types.FunctionType), "LOAD")
         places = places_of_hooks(graph, model, with_settings=False) | held.nodes.keys()
-        for key, node in helpers.nodes.items():
-            if key in places and isinstance(node, dict) and not is_a_setting(node):
-                names[key] = "a dict that a hook or the loss uses too"
-    for function in functions:
-        found = [(name, names.get(id(value))) for name, value in variables_of(function).items()]
-        shared = global_variables([function], "STORE") & read
-        shared |= global_variables([function], "LOAD") & private
+        for node in (value for each in variables.values() for value in each.values()):
+            if id(node) in places and isinstance(node, dict) and not is_a_setting(node):
+                names[id(node)] = "a dict that a hook or the loss uses too"
+    for function, own in variables.items():
+        found = [(name, names[id(value)]) for name, value in own.items() if id(value) in names]
+        shared = global_variables([function], "STORE") & read if read else set()
+        shared |= global_variables([function], "LOAD") & private if private else set()
         found += [(name, "what a hook or the loss uses too") for _, name in shared]
-        for name, what in (each for each in found if each[1]):
+        for name, what in found:
             raise CannotCopy(
                 f"{function.__qualname__} refers to {what} through the variable {name!r}, so in a "
                 "copy it would use the original's"
             )
+
+
+def _functions_of_the_classes(model: nn.Module) -> list[types.FunctionType]:
+    """Their methods, and what those call. For a large library, the search is slower than a copy."""
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    if _helpers.get(model, (None,))[0] != kinds:
+        methods = [
+            method
+            for kind in kinds
+            for name, method in vars(kind).items()
+            if isinstance(method, types.FunctionType) and name != "__init__" and is_users(method)
+        ]
+        graph = Graph(methods, lambda node: isinstance(node, types.FunctionType | types.CellType))
+        _helpers[model] = kinds, list(filter(is_users, graph.of_type(types.FunctionType)))
+    return _helpers[model][1]

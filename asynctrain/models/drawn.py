@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..batch import tensors_in
 from ..runtime.randomness import intercepting_draws
+from .members import named_tensors
 from .memory import is_dense
 
 _OVERWRITES = {"copy_", "fill_", "zero_", "constant_", "uniform_", "normal_", "kaiming_uniform_"}
@@ -53,8 +54,7 @@ class DrawnTensors(TorchFunctionMode):
 
     def names(self, model: nn.Module) -> list[str]:
         """Those of the model's parameters and buffers."""
-        parameters = model.named_parameters(remove_duplicate=False)
-        members = [*parameters, *model.named_buffers(remove_duplicate=False)]
+        members = named_tensors(model).items()
         return [name for name, each in members if self._may_be_anywhere or self._is_drawn(each)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import prune
 
 from ..torch_compat import persistent_buffers, plain_name
-from .borrowing import set_modes
+from .modes import set_modes
 from .sharded import is_sharded
 
 CHANGED = "__asynctrain_changed_forms__"

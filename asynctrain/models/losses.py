@@ -123,22 +123,22 @@ def is_a_setting(place: object) -> bool:
     return isinstance(place, Tensor) or all(isinstance(v, str | int | float) for v in values)
 
 
-def bypass_warning(loss: Callable[..., Any], model: nn.Module) -> str | None:
-    """What to tell a user whose loss would reach the live model when it is given a copy."""
+def bypass(loss: Callable[..., Any], model: nn.Module, but: nn.Module | None = None) -> str | None:
+    """How a loss reaches a part of `model` that trains, whichever model it is called with."""
     trained = {id(p) for p in model.parameters() if p.requires_grad}
     trained |= {id(m) for m in model.modules() if any(id(p) in trained for p in m.parameters())}
+    trained -= set() if but is None else set(map(id, (*but.modules(), *but.parameters())))
     graph = held_by([loss], model)
+    functions = list(filter(is_users, graph.of_type(types.FunctionType)))
     found = [
         f"the variable {name!r}"
-        for function in graph.of_type(types.FunctionType)
+        for function in functions
         for name, value in variables_of(function).items()
-        if id(value) in trained
+        for each in (value, *map((attributes(value) or {}).get, function.__code__.co_names))
+        if id(each) in trained
     ]
     found += ["`self`" for each in graph.of_type(types.MethodType) if id(each.__self__) in trained]
+    found += ["what it holds"] * bool(trained & graph.nodes.keys())
     if not found:
         return None
-    return (
-        f"the loss refers to the model that is being trained through {found[0]}, and will do so "
-        "too when it is given another replica or a snapshot. Have it reach the model only through "
-        "its first argument"
-    )
+    return f"the loss reaches the live model through {found[0]}, and not through its first argument"

@@ -51,6 +51,12 @@ class Members:
         self._seen = list(chain.from_iterable(self._views or ()))
 
 
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, under each of their names."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])
+
+
 def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
     """For each saved name, the model's own, which differs if only one of the two is compiled."""
     by_plain_name = {plain_name(name): name for name in own}
@@ -71,7 +77,7 @@ def check_has_values(model: nn.Module) -> None:
 
 
 def claim_model(claims: Claims, model: nn.Module, parts: bool = True) -> None:
-    """Take `model` for one run, and put a root that is in eval mode into train mode.
+    """Take `model` for one run.
 
     Its trainable `parts` are taken too, unless they are about to be replaced by their shards.
     """
@@ -80,8 +86,6 @@ def claim_model(claims: Claims, model: nn.Module, parts: bool = True) -> None:
         "this model, or a trainable part of it, is in a live run. End that run first, or give "
         "model= a function that makes a new one",
     )
-    if not model.training:
-        model.train()
 
 
 def fingerprint_of(tensors: Iterable[Tensor]) -> str:

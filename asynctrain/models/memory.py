@@ -20,7 +20,6 @@ from ..torch_compat import (
     can_copy_on_write,
     copy_on_write,
     count_tensors_on,
-    is_unwritten_copy,
 )
 
 LARGE = 2**18  # Bytes. Less than this is simply copied.
@@ -82,7 +81,7 @@ class Block:
     def put_back(self, copy: Tensor) -> None:
         """Undo whatever was written since `copy` was made."""
         now = self._bytes()
-        if not is_unwritten_copy(now) and not torch.equal(now, copy):
+        if not has_the_same_bits(now, copy):
             now.copy_(copy)
 
     @property

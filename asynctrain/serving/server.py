@@ -13,6 +13,7 @@ from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
 from ..models.copying import CannotCopy, Snapshot, copy_model
 from ..models.mirror import Mirror
+from ..models.showing import showing
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import run_once
 from ..runtime.requests import Request, Requests
@@ -30,6 +31,8 @@ class Live(NamedTuple):
     model: nn.Module
     step: int
     revision: int
+    is_shown: bool = True
+    """False if these are the weights that train, and the run may show others."""
 
 
 Reader: TypeAlias = Callable[[Live], T]
@@ -51,14 +54,22 @@ class ModelRequests(Requests):
         return self._replicas.step
 
     async def read_at(self, step: int, reader: Reader[T]) -> T:
-        """Call `reader` at that step or a later one. Raises Over once training is over."""
+        """Call `reader` with the weights that train, at that step or a later one.
+
+        Raises Over once training is over.
+        """
         return cast(T, await self.ask(reader, lambda: self.step >= step))
 
     async def read(self, reader: Reader[T]) -> T:
-        """Like `read_at`, but it also works once training is over."""
+        """Call `reader` with the weights that are shown. It also works once training is over."""
         replicas, supervisor = self._replicas, self._replicas.first.supervisor
+
+        def read_the_shown(live: Live) -> T:
+            with showing(live.model, replicas.first.shown()):
+                return reader(live._replace(is_shown=True))
+
         try:
-            return await self.read_at(0, reader)
+            return await self.read_at(0, read_the_shown)
         except Over:
             if supervisor.aborted:  # The replicas may still be at work.
                 await supervisor.changed.until(lambda: supervisor.ended or supervisor.failure)
@@ -67,7 +78,7 @@ class ModelRequests(Requests):
         replicas.first.check_whole()
         if supervisor.ended:
             refuse_if_claimed(replicas.model)
-        return await run_once(reader, Live(replicas.model, replicas.step, replicas.revision))
+        return await run_once(read_the_shown, self._live())
 
     def serve(self) -> None:
         """Those that are waiting now, on replica 0's thread. Each error goes to its caller."""
@@ -75,12 +86,17 @@ class ModelRequests(Requests):
         with replicas.track.doing(None):
             for reader, _, answer in self._take(self._due()):
                 try:
-                    result = reader(Live(replicas.model, replicas.step, replicas.revision))
+                    result = reader(self._live())
                     replicas.first.device.synchronize()
                 except BaseException as error:
                     answer.fail(error if isinstance(error, Exception) else Over())
                 else:
                     answer.nominate(result)
+
+    def _live(self) -> Live:
+        replicas = self._replicas
+        is_shown = not replicas.first.may_show_others
+        return Live(replicas.model, replicas.step, replicas.revision, is_shown)
 
     def _due(self) -> list[Request]:
         return [request for request in self.waiting.copy() if request.is_ready()]
@@ -93,6 +109,7 @@ class Entry:
     """It is dropped as soon as users' code has seen the model, which is then never written to."""
     is_current: bool = True
     """False once a hook may have given its step other weights."""
+    is_shown: bool = True
 
 
 class Store:
@@ -139,7 +156,8 @@ class Store:
             model = copy_model(live.model, "snapshot", function).model
             self._forward.enter_eval_mode(model, live.step)
             mirror = Mirror.of(live.model, model) if is_private else None
-        entry = Entry(Snapshot(model=model, step=live.step, revision=live.revision), mirror)
+        snapshot = Snapshot(model=model, step=live.step, revision=live.revision)
+        entry = Entry(snapshot, mirror, is_shown=live.is_shown)
         before, self.latest = self.latest, entry
         self._spare = before if before and before.mirror else None
         return entry
@@ -244,7 +262,7 @@ class Server:
 
     @property
     def last_whole(self) -> Entry | None:
-        entries = filter(None, (store.latest for store in self._stores))
+        entries = [each for store in self._stores if (each := store.latest) and each.is_shown]
         return max(entries, key=lambda entry: entry.snapshot.step, default=None)
 
     def outdate(self) -> None:

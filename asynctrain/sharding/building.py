@@ -69,6 +69,7 @@ def _check_can_be_sharded(model: nn.Module, blocks: dict[str, nn.Module]) -> Non
         raise ValueError(f"{name} cannot be sharded, since {why}. {fix}")
 
     owners: dict[nn.Parameter, tuple[str, nn.Module | None]] = {}
+    dtypes: dict[nn.Module | None, tuple[str, torch.dtype]] = {}
     paths = dict(model.named_modules(remove_duplicate=False))
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if is_lazy(parameter):
@@ -82,6 +83,13 @@ def _check_can_be_sharded(model: nn.Module, blocks: dict[str, nn.Module]) -> Non
         if owner is not unit:
             fix = "Choose blocks= so that both are in one block, or neither is in any"
             refuse(name, f"it is tied to {first}", fix)
+        if parameter.requires_grad:
+            other, dtype = dtypes.setdefault(unit, (name, parameter.dtype))
+            if dtype != parameter.dtype:
+                block = next((path for path, each in blocks.items() if each is unit), None)
+                why = f"it trains {other} in {dtype}, and {name} in {parameter.dtype}"
+                fix = "Give them one dtype, with autocast= for speed, or put them in other blocks"
+                refuse(f"the block {block}" if block else "what is in no block", why, fix)
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             for option in ("sparse", "max_norm"):

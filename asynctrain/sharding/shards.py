@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from ..batch import tensors_in
+from ..batch import leaves_of, map_tensors, tensors_in
 from ..checkpoints.shards import Share
 from ..distributed.channel import Channel, JobChannel
 from ..errors import StateError
 from ..models.sharded import from_rows, is_sharded
 from ..runtime.native import Freed
-from ..torch_compat import add_gradient_hooks, gradient_hooks
+from ..torch_compat import add_gradient_hooks, base_of, gradient_hooks
 
 _NOTHING, _WEIGHTS, _WEIGHTS_AGAIN, _GRADIENTS = range(4)
 _KINDS, _UNITS = 4, 2**20
@@ -165,6 +165,9 @@ class Shards:
             module.register_forward_hook(self._leave, always_call=True)
             if name in blocks:
                 module.register_forward_pre_hook(partial(self._watch_the_gradients, name))
+                module.register_forward_hook(
+                    partial(_make_the_output_traceable, name), prepend=True
+                )
 
     def connect(self, channel: Channel) -> None:
         """For another job of the same processes, once the run that sharded the model has ended."""
@@ -292,6 +295,28 @@ class Shards:
             if is_the_users and (changed := hook(gradient)) is not None:
                 gradient = changed
         return gradient
+
+
+def _make_the_output_traceable(name: str, block: nn.Module, args: object, output: Any) -> Any:
+    """torch gathers a block for its backward pass when a gradient reaches one of its outputs.
+
+    It misses those in an object of the user's, and a view that is then changed in place.
+    """
+    if not torch.is_grad_enabled():
+        return output
+    is_hidden = not any(each.requires_grad for each in tensors_in(output))
+    for leaf in leaves_of(output) if is_hidden else ():
+        is_plain = isinstance(leaf, Tensor | int | float | str | None)
+        if not is_plain and any(each.requires_grad for each in block.parameters()):
+            raise TypeError(
+                f"the block {name} cannot be sharded, since it returns a {type(leaf).__name__}, in "
+                "which torch does not find tensors. Have it return a tensor, a tuple or a dict"
+            )
+    return map_tensors(output, _unless_a_view)
+
+
+def _unless_a_view(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.requires_grad and base_of(tensor) is not None else tensor
 
 
 def _can_learn(parameter: Tensor) -> bool:

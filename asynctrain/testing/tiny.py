@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..criteria import supervised
-from ..loss import accuracy
+from ..scores import accuracy
 from ..training.recipe import Recipe
 
 

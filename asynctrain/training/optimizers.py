@@ -32,6 +32,7 @@ class Gradients:
         self._optimizers = optimizers
         self._of_the_model: list[Tensor] = []
         self._of_the_optimizers: list[Tensor] = []
+        self.on_a_change: Callable[[], None] | None = None
 
     def refresh(self) -> None:
         """Call after users' code has run: it may have replaced a layer, or added a group."""
@@ -45,6 +46,8 @@ class Gradients:
         if not is_same or of_the_model is not self._of_the_model:
             self._of_the_model, self._of_the_optimizers = of_the_model, held
             self.parameters = list(dict.fromkeys([*of_the_model, *held]))
+            if self.on_a_change is not None:
+                self.on_a_change()
 
     def clear(self) -> None:
         """What `optimizer.zero_grad()` does, for the rest of the parameters too."""
@@ -219,6 +222,7 @@ class Optimization:
         return "the optimizer" + ("" if self.name is None else f" {self.name!r}")
 
     def state_dict(self) -> dict[str, Any]:
+        self.rate.note_new_groups(self._replica)
         return {
             "form": self._form(),
             "nonfinite_series": self.nonfinite_series,

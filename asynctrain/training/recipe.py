@@ -16,6 +16,7 @@ from ..distributed.rendezvous import Rank
 from ..errors import check_count, check_positive, check_seed
 from ..events.plugin_set import PluginEntry, check_plugins
 from ..loss import LossFunction
+from ..models.turns import Building
 from ..runtime.devices import DeviceName, check_devices
 
 Name: TypeAlias = str | None
@@ -204,8 +205,11 @@ def autocast(recipe: Recipe, device: torch.device, on: bool = True) -> AbstractC
     return torch.autocast(device.type, recipe.autocast, on) if recipe.autocast else nullcontext()
 
 
-def make_model(recipe: Recipe) -> nn.Module:
-    model = recipe.model if isinstance(recipe.model, nn.Module) else recipe.model()
+def make_model(recipe: Recipe, gives_up: Callable[[], bool] = bool) -> nn.Module:
+    if isinstance(recipe.model, nn.Module):
+        return recipe.model
+    with Building(gives_up):
+        model = recipe.model()
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"the function given as model= must return an nn.Module; got {_show(model)}"

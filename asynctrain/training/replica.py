@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +15,22 @@ from ..distributed.lookalikes import from_plain, to_plain
 from ..distributed.team import Retry, Team
 from ..errors import CheckpointError, NonFiniteError, StateError, blame
 from ..events.bus import Bus
-from ..events.context import Place, Scope
-from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate
+from ..events.context import Context, Place, Scope
+from ..events.plugin import Plugin
+from ..events.plugin_set import Registered
+from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate, TrainerEnded
 from ..loss import LossFunction, Means, Scalars, Scored, unpack
 from ..metrics import Totals
 from ..models.base import WriteWatch
 from ..models.forms import Switches
-from ..models.members import BufferBackup, Members, fingerprint_of
+from ..models.members import BufferBackup, Members, check_fits, fingerprint_of, named_tensors
+from ..models.modes import enter_train_mode
+from ..models.showing import Shown, eval_weights, has_modes, show
 from ..runtime.clock import COMPUTING, SYNC
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.executor import await_on_loop
 from ..runtime.randomness import Draws, RandomStream
-from ..torch_compat import Backward
+from ..torch_compat import Backward, BatchNorm
 from .compiling import Compiled
 from .optimizers import Gradients, Optimization, saved_by_name
 from .recipe import Name, Recipe, autocast, check_trains_the_model, make_optimizer
@@ -128,13 +132,25 @@ class Replica:
         self.device = open_device(device, self.team.coordinator.local_rank * sharers + self.index)
         self.thread.around, self.thread.keeps_openmp_threads = self.device.working, True
 
-    def build(self, rates: Rates, pace: Pace | None, has_an_inbox: bool) -> None:
+    def build(
+        self, rates: Rates, pace: Pace | None, has_an_inbox: bool, showers: list[Registered]
+    ) -> None:
         """Call this once it has its `model`, its `function` and its `random` stream."""
         recipe, model, members = self._recipe, self.model, Members(self.model)
         bare = self.bare_optimizers = {name: make_optimizer(recipe, name, model) for name in rates}
         check_trains_the_model(bare.values(), model)
+        held = {p for each in bare.values() for group in each.param_groups for p in group["params"]}
+        self._woken = enter_train_mode(model, {p for p in held if p.requires_grad})
+        """The parts that it has put in train mode, until they are seen to get gradients."""
+        self._with_modes: list[Any] = list(filter(has_modes, bare.values()))
+        for optimizer in self._with_modes:
+            optimizer.train()
+        self._showers, self.may_show_others = showers, bool(showers or self._with_modes)
         self.gradients = self._gradients_of(members, list(bare.values()))
         """Those of the model, and of whatever else any optimizer holds."""
+        if len(self.team.steps) > 1:
+            self.gradients.on_a_change = self._check_what_is_new
+            self.gradients.refresh()
         self.optimizers: dict[Name, Optimization] = {}
         for name, rate in rates.items():
             own = self.gradients if name is None else self._gradients_of(None, [bare[name]])
@@ -160,6 +176,7 @@ class Replica:
         """Let go of the device, and of all that refers back to this."""
         if hasattr(self, "scope"):
             self.gradients.drop()
+            self.gradients.on_a_change = None
             del self.scope
         self.retry = self.before_last_backward = None
         if hasattr(self, "random"):
@@ -335,6 +352,34 @@ class Replica:
         self._is_partly_applied = self.is_in_a_hook = self.is_stepping = False
         return True
 
+    def shown(self) -> Shown:
+        """The weights that everyone but training and its plays is to see in place of its own."""
+        model, shown = self.model, dict[str, Tensor]()
+        for optimizer in self._with_modes:
+            shown |= eval_weights(optimizer, model)
+        for owner in self._showers:
+            try:
+                ctx = Context(owner, Place(self.bus, self.thread, model, replica=self))
+                own, members = cast(Plugin, owner.entry).shown_weights(ctx), named_tensors(model)
+                if faults := check_fits({n: members[n] for n in own if n in members}, own):
+                    raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
+            except Exception as error:
+                raise blame(error, f"{owner.name}.shown_weights")  # noqa: B904
+            shown |= {name: each.detach().to(members[name]) for name, each in own.items()}
+        return shown
+
+    def end(self) -> None:
+        """After the last sync, the model takes the shown weights. The other hooks then see them."""
+        event = TrainerEnded(replica=self.number, step=self.step)
+        hooks = self.bus.hooks.on(TrainerEnded)
+        self.reports.settle()
+        self.bus.emit(event, None)
+        self.bus.hooks.dispatch(event, self.scope, [each for each in hooks if each[0].sync])
+        show(self.model, self.shown())
+        self._showers, self._with_modes = [], []
+        self.bus.hooks.dispatch(event, self.scope, [each for each in hooks if not each[0].sync])
+        self.team.events_passed[self.index] += bool(hooks)
+
     def emit(self, event: object, observed: bool = True) -> None:
         observed &= type(event) in self.bus.delivery.observed or not isinstance(event, FREQUENT)
         if observed:
@@ -424,6 +469,20 @@ class Replica:
 
     # The parts of `update`.
 
+    def _check_what_is_new(self) -> None:
+        """A hook or an edit may have given several replicas the very same layer."""
+        norms = [each for each in self.model.modules() if isinstance(each, BatchNorm)]
+        own = {p for p in self.gradients.parameters if p.requires_grad}
+        own.update(buffer for each in norms if each.training for buffer in each.buffers())
+        changing = self.team.changing
+        before, changing[self.index] = changing.get(self.index, own), own
+        if any(each & (own - before) for each in changing.copy().values() if each is not own):
+            raise StateError(
+                f"replica {self.number} has been given a layer or a parameter that another replica "
+                "has too, and both would change it at once. Make it inside the hook or the edit, "
+                "or give each replica a copy.deepcopy of it"
+            )
+
     def _clear_the_gradients(self) -> None:
         """A user's function keeps each optimizer's gradients until its next backward pass."""
         self.pending.clear()
@@ -504,7 +563,7 @@ class Replica:
         # the first gives equal ones the very bits of (loss / n).backward().
         guess = total = 0.0
         is_read, backward = not self.device.is_async, backward or self._run_backward
-        compiled, warn = self._compiled, self.supervisor.warn_once
+        compiled = self._compiled
         is_usual = loss is self._known_loss and compiled is None
         with self.random if is_usual else self._take_the_generator(loss, batches, is_the_only_one):
             model = self.model if compiled is None else compiled.for_an_update()
@@ -518,7 +577,7 @@ class Replica:
                     else:
                         with self._autocast:
                             returned = loss(model, batch)
-                    value, scored = unpack(returned, batch, warn, read=is_read)
+                    value, scored = unpack(returned, batch, read=is_read)
                     if not (weight := scored.weight):
                         backup.restore()
                         continue
@@ -631,6 +690,8 @@ class Replica:
         """Send GradientsReady, decide on a skip, and say whether all is finite, if it checks."""
         name, gradients, parts = optimization.name, optimization.gradients, pending.parts
         was_skipped, checks = self.is_skipped, self._recipe.skip_nonfinite
+        if self._woken and parts:
+            self._check_the_woken()
         if self.must_agree:
             self.agree(call, None)
         self.skips_together = False
@@ -662,6 +723,17 @@ class Replica:
         return Applied(
             name, parts, skipped or nonfinite, everyones
         ), not nonfinite if counts else None
+
+    def _check_the_woken(self) -> None:
+        """One that gets no gradient may be a teacher, which was in eval mode for a reason."""
+        woken, self._woken = self._woken, {}
+        for name, part in () if self.is_custom else woken.items():
+            if name and all(parameter.grad is None for parameter in part.parameters()):
+                raise ValueError(
+                    f"the model's {name} was in eval mode and has trainable parameters, but got no "
+                    f"gradient. To keep it in eval mode, call {name}.requires_grad_(False). To "
+                    f"train it, call {name}.train()"
+                )
 
     def _measure(self, optimization: Optimization) -> None:
         """Ahead of the finite check, so that on a GPU the two share one read."""

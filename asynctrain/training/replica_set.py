@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoints.encoding import check_savable
-from ..checkpoints.weights import load_weights, mismatches, weights_of
+from ..checkpoints.weights import TRAINING, load_weights, mismatches, weights_of
 from ..distributed.team import Team
-from ..errors import blame
+from ..errors import CheckpointError, blame
 from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
-from ..events.types import ReplicaEvent
+from ..events.types import TrainerStarted
 from ..models.base import Base, keep_out_of_the_base
 from ..models.copying import CannotCopy, copy_model, move_criteria, with_criteria_on
 from ..models.drawn import DrawnTensors
 from ..models.forms import Forms, take_the_forms
-from ..models.losses import bypass_warning, metric_objects, stateful_parts
+from ..models.losses import metric_objects, stateful_parts
 from ..models.members import check_has_values, claim_model, fingerprint_of
 from ..models.memory import has_the_same_bits, is_dense, keep
+from ..models.showing import Shown, shown_entries
+from ..models.turns import Building
 from ..runtime.native import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
 from ..sharding.building import shard
@@ -113,9 +114,9 @@ class ReplicaSet:
         """Replica 0's model is about to be scored. A stand-in serves snapshots and saves then."""
         self._is_lent = True
         if with_a_stand_in:
-            with suppress(CannotCopy):
-                self._stand_in = copy_model(self.first.model, "stand-in", self._loss).model
+            with suppress(Exception):  # Whoever asks for the model then waits for it.
                 self.loss_state.kept = keep(self.loss_state.state_dict())
+                self._stand_in = copy_model(self.first.model, "stand-in", self._loss).model
 
     def take_the_model_back(self) -> None:
         self._is_lent, self._stand_in, self.loss_state.kept = False, None, None
@@ -126,11 +127,13 @@ class ReplicaSet:
         for replica in self.all:
             replica.random.seed(derive_seed(seed, "replica", replica.number) or 0)
 
-    async def emit(self, kind: type[ReplicaEvent]) -> None:
-        async def emit(replica: Replica) -> None:
-            await replica.thread.run(replica.emit, kind(replica=replica.number, step=replica.step))
+    async def start(self) -> None:
+        events = [TrainerStarted(replica=each.number, step=each.step) for each in self.all]
+        pairs = zip(self.all, events, strict=True)
+        await self._supervisor.together(*(partial(r.thread.run, r.emit, e) for r, e in pairs))
 
-        await self._supervisor.together(*(partial(emit, each) for each in self.all))
+    async def end(self) -> None:
+        await self._supervisor.together(*(partial(each.thread.run, each.end) for each in self.all))
 
     def metric_objects(self) -> dict[str, Any]:
         """The loss's, by name, as patterns for scoring an epoch."""
@@ -165,14 +168,18 @@ class ReplicaSet:
         samples = first["samples"] + sum(state["samples"] for state in gone)
         return [first | {"samples": samples, "inherited": inherit(first, gone)}, *rest]
 
-    def fingerprint(self) -> str:
-        return self.base.fingerprint(self.model)
+    def fingerprint(self, shown: Shown) -> str:
+        return self.base.fingerprint(self.model, shown if self.first.may_show_others else None)
 
     def weights(self) -> dict[str, dict[str, Any]]:
+        """The file "model" has replica 0's shown weights, and TRAINING those that differ."""
         models = [self.model, *(replica.model for replica in self.all[1:])]
         files = {file_name(index): weights_of(model) for index, model in enumerate(models)}
         for weights, model in zip(files.values(), models, strict=True):
             weights.update(self.forms.changes(model))
+        if shown := shown_entries(self.model, self.first.shown()):
+            files[TRAINING] = {name: files["model"][name] for name in shown}
+            files["model"].update(shown)
         if names := self.forms.new_parameters(self.model):
             self._supervisor.warn_once(
                 f"{names[0]} has been added to the model during the run. To resume from its "
@@ -222,14 +229,14 @@ class ReplicaSet:
         with _users_code(first, stream):
             drawn = DrawnTensors(has_a_seed)
             with drawn.following():
-                model = make_model(recipe)
+                model = make_model(recipe, self._supervisor.out_of_patience)
             random_ones = drawn.names(model)
             if plugins.shard_plan is None:
                 self._adopt(first, model)
                 coordinator.broadcast_model(model, device)  # Before an optimizer can copy weights.
             else:
                 claim_model(self._supervisor.claims, model, parts=False)
-                with drawn.counting():
+                with drawn.counting(), Building(self._supervisor.out_of_patience):
                     shard(model, plugins.shard_plan, coordinator, device, has_a_seed)
                 first.model, random_ones = model, random_ones + drawn.names(model)
             keep_out_of_the_base(model, coordinator.control.broadcast(random_ones))
@@ -237,15 +244,13 @@ class ReplicaSet:
         first.function = self._loss
 
     def _copy_the_model(self, source: Replica, replica: Replica, stream: RandomStream) -> None:
-        if warning := bypass_warning(source.function, source.model):
-            self._supervisor.warn_once(warning)
         with _users_code(replica, stream):
             try:
                 model, replica.function = copy_model(source.model, "replica", source.function)
             except CannotCopy as error:
                 raise CannotCopy(
-                    f"each replica needs a copy of the model, and {error}. Keep that out of the "
-                    "model, or use one replica in each process, with distributed=True"
+                    f"each replica needs a copy of the model, and {error}. Change that, or "
+                    "use one replica in each process, with distributed=True"
                 ) from error
             self._adopt(replica, model)
             if source.device.where != (device := replica.device.where):
@@ -265,7 +270,8 @@ class ReplicaSet:
         intake: Intake | None,
     ) -> None:
         with _users_code(replica, stream):
-            replica.build(rates, pace, has_an_inbox=intake is not None)
+            showers = [owner for owner in self._plugins.members if owner.shows_weights]
+            replica.build(rates, pace, intake is not None, showers)
             replica.retry = SampleRetry(intake, replica) if intake else None
 
     def _note_as_built(self) -> None:
@@ -312,7 +318,7 @@ def _is_inexact(value: object) -> bool:
 
 
 class LossState:
-    """A state that cannot be saved or loaded costs a warning, and the run goes on without it."""
+    """The states of the loss and of the criteria and other modules that it holds."""
 
     def __init__(
         self, loss: Callable[..., Any], model: nn.Module, warn: Callable[[str], object]
@@ -334,28 +340,25 @@ class LossState:
             return self.kept
         states = {}
         for name, part in self._parts.items():
-            if name in self._unless_unchanged and self._unless_unchanged[name] == _fingerprint(
-                part
-            ):
-                continue
-            try:
-                check_savable(state := part.state_dict(), f"{name}.state_dict()")
-            except Exception as error:
-                self._warn(f"the loss will not resume exactly, as its state is not saved: {error}")
-            else:
-                states[name] = state
+            before = self._unless_unchanged.get(name)
+            if before is None or before != _fingerprint(part):
+                states[name] = part.state_dict()
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         for name, state in states.items():
             self._unless_unchanged.pop(name, None)
+            if name not in self._parts:
+                if state and name != "Layouts":
+                    self._warn(f"the saved state of {name} is not used: the loss has no such part")
+                continue
             try:
-                if name in self._parts:
-                    self._parts[name].load_state_dict(state)
-                elif state and name != "Layouts":
-                    raise LookupError("the recipe's loss has no such part")
+                self._parts[name].load_state_dict(state)
             except Exception as error:
-                self._warn(f"the loss does not take up the saved state of {name}: {error}")
+                raise CheckpointError(
+                    f"the loss's {name} cannot load its saved state: {error}. Use the loss that "
+                    "made the checkpoint, or start a new run from its weights with load_checkpoint"
+                ) from error
 
 
 def _fingerprint(module: nn.Module) -> str:

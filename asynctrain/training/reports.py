@@ -64,7 +64,7 @@ def means_of(parts: list[Scored]) -> Means:
     """For parts that have been read."""
     means = Means()
     for part in parts:
-        means.add(cast(dict[str, float], part.scalars), part.weight)
+        means.add(cast(dict[str, float], part.scalars), part.weight, part.labels)
     return means
 
 
@@ -116,7 +116,10 @@ class EpochScores:
             for name, observation in with_prefix(optimizer, part.observations).items():
                 self._observe(name, observation)
                 metrics = {key: value for key, value in metrics.items() if key != name}
-        self.means.add(metrics, weight)
+        count = None
+        if parts and parts[0].labels is not None:
+            count = sum(part.labels or part.weight for part in parts)
+        self.means.add(metrics, weight, count)
 
     def state_dict(self) -> dict[str, Any]:
         own: dict[str, Any] = {"means": self.means.entries, "totals": self.totals.state_dict()}

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch.utils.data import default_collate
 
-from ..batch import Staged, copy_batch
+from ..batch import Staged, copy_batch, leaves_of, refuse_a_mask
 from ..distributed.team import RETRY, Retry
 from ..errors import NonFiniteError, StateError, blame
 from ..models.losses import own_state
@@ -176,6 +176,9 @@ class SampleRetry:
         lists = [[value for _, value in samples] for samples in batches]
         if collate is not default_collate:  # It may change them, and may be given them again.
             lists = [list(map(copy_batch, samples)) for samples in lists]
+        else:
+            for leaf in leaves_of(lists):
+                refuse_a_mask(leaf)
         with self._replica.random if batches else nullcontext():
             collated = list(map(collate, lists))
         return self._replica.to_the_device(collated)

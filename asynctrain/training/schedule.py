@@ -19,6 +19,7 @@ NO_OPTIMIZER = "there is no optimizer yet; use a hook on RunStarted or TrainerSt
 
 # What stands in a scheduler's saved state for an object that it holds.
 _INNER, _REMADE = "__state_dict__", "__made_by_the_recipe__"
+_ADDED_UNDER = "asynctrain_added_under"  # In a group: the change that was in force before it.
 _BY_GROUP = ("base_lrs", "lr_lambdas", "max_lrs", "base_momentums", "max_momentums")
 
 
@@ -110,6 +111,7 @@ class Rate:
         self._in_force: list[Change | None] = [None] * replicas
         self._hidden: list[list[Any] | None] = [None] * replicas
         self._asked: dict[None, Change] = {}
+        self._groups = [0] * replicas
         self.applies = [0] * replicas
         """How often each replica has applied gradients with it, skipped times included."""
 
@@ -123,7 +125,9 @@ class Rate:
 
     def load_state_dict(self, state: list[float] | None) -> None:
         if state is not None:
-            self.ask(Change(state[0], state[1]))
+            for replica in range(len(self._next)):
+                self.note_new_groups(replica)
+            self._in_force = [Change(state[0], state[1], -1)] * len(self._next)
 
     def current(self, replica: int = 0) -> float:
         """The rate of the first group in the next update."""
@@ -173,6 +177,8 @@ class Rate:
 
     def advance(self, replica: int) -> float:
         """Call once in each update, before `step`. Returns the first group's rate in it."""
+        if self._groups[replica] != len(self._optimizers[replica].param_groups):
+            self.note_new_groups(replica)
         with self._mutex:
             update = self._next[replica]
             is_asked = self._asked and not self._needs_a_vote
@@ -183,6 +189,14 @@ class Rate:
             self._in_force[replica] = change
         return self._under(change, replica)
 
+    def note_new_groups(self, replica: int) -> None:
+        """A group keeps the rate that it was added with. Only later changes scale it."""
+        groups, change = self._optimizers[replica].param_groups, self._in_force[replica]
+        if change is not None:
+            for group in groups[self._groups[replica] :]:
+                group[_ADDED_UNDER] = [change.wanted, change.scheduled]
+        self._groups[replica] = len(groups)
+
     def step(self, replica: int, step_optimizer: Callable[[], object]) -> None:
         change = self._in_force[replica]
         if change is None:
@@ -192,7 +206,10 @@ class Rate:
         scheduled = self._hidden[replica] = [group["lr"] for group in groups]
         try:
             for group in groups:
-                group["lr"] = change.applied_to(group["lr"])
+                wanted, then = group.get(_ADDED_UNDER, (None, None))
+                if (wanted, then) != change[:2]:
+                    since = group["lr"] * (then / wanted) if wanted else group["lr"]
+                    group["lr"] = change.applied_to(since)
             step_optimizer()
         finally:
             for group, lr in zip(groups, scheduled, strict=True):
@@ -277,8 +294,12 @@ def _admit_new_groups(scheduler: LRScheduler) -> None:
             group["initial_lr"] = copy.copy(group["lr"])
             if "max_lr" in first:  # OneCycleLR has put rates of its own in the recipe's place.
                 scale = group["lr"] / (optimizer.defaults["lr"] or 1)
-                group |= {key: first[key] * scale for key in ("initial_lr", "max_lr", "min_lr")}
-            group |= {key: first[key] for key in first.keys() & {"base_momentum", "max_momentum"}}
+                scale = group["max_lr"] / first["max_lr"] if "max_lr" in group else scale
+                group["initial_lr"] = first["initial_lr"] * scale
+                for key in ("max_lr", "min_lr"):
+                    group.setdefault(key, first[key] * scale)
+            for key in first.keys() & {"base_momentum", "max_momentum"}:
+                group.setdefault(key, first[key])
     for name, values in vars(scheduler).items():
         if isinstance(values, list) and values:
             for inner in (each for each in values if isinstance(each, LRScheduler)):

@@ -113,9 +113,7 @@ class ShardedReplica(Replica):
     ) -> Tensor:
         """This process's term in the mean over every process's batch, whose weight is a total."""
         returned = loss(self.model, batch)
-        value, scored = unpack(
-            returned, batch, self.supervisor.warn_once, read=not self.device.is_async
-        )
+        value, scored = unpack(returned, batch, read=not self.device.is_async)
         weight = scored.weight if is_real else 0.0
         totals.append(total := sum(self.agree("the end of a loss", weight)))
         self._contributes = bool(weight)

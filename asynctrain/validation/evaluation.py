@@ -17,6 +17,7 @@ from ..distributed.coordinator import Coordinator, make_coordinator
 from ..distributed.rendezvous import Rank
 from ..errors import StateError, blame
 from ..models.borrowing import borrowed
+from ..models.losses import bypass
 from ..models.members import check_has_values
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.randomness import RandomStream, derive_seed
@@ -25,7 +26,7 @@ from ..serving.forward import Forward
 from ..sharding.shards import shards_of
 from ..signals import Election
 from ..training.recipe import Setup, make_model
-from .scorer import Scorer, SetName, Subject, Validation, source_of
+from .scorer import Scorer, SetName, Subject, Validation, scoring_function, source_of
 
 _PREFETCH = 16
 
@@ -55,13 +56,17 @@ class _Evaluation:
         setup, supervisor, where = self._setup, self.supervisor, self.scorer.device.where
         gives_up = supervisor.out_of_patience
         with RandomStream(setup.seed, supervisor.name, "evaluate", gives_up, where).routed():
-            model = make_model(setup.recipe) if given is None else given
+            model = make_model(setup.recipe, gives_up) if given is None else given
         refuse_if_claimed(model)
         if (shards := shards_of(model)) is None:
             check_has_values(model)
         else:
             shards.connect(self.coordinator.replicas)
-        subject = self.scorer.subject(model, on_a_copy=True)
+        if isinstance(own := setup.recipe.model, nn.Module) and own is not model:
+            for function in (scoring_function(v, setup.recipe) for v in self.scorer.sets.values()):
+                if why := bypass(function, own, but=model):
+                    raise ValueError(f"the model that was given would not be scored: {why}")
+        subject = self.scorer.subject(model, on_a_copy=True, shown={})
         if subject.is_copy:
             return subject._replace(model=subject.model.to(where))
         in_use = "this model is in use; wait for the other evaluate or run to end"

@@ -28,7 +28,8 @@ from ..metrics import Totals, score_together
 from ..models.base import Base
 from ..models.borrowing import borrowed
 from ..models.copying import CannotCopy, Snapshot, copy_model, move_criteria
-from ..models.losses import bypass_warning, metric_objects
+from ..models.losses import metric_objects
+from ..models.showing import Shown, showing, shown_entries
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
@@ -123,6 +124,12 @@ class Subject(NamedTuple):
     functions: dict[SetName, Callable[..., Any]]
     is_copy: bool
     """If not, whatever scoring does to the model is undone afterwards."""
+    shown: Shown
+    """What a model that is no copy has to be given while it is scored."""
+
+    def weights(self) -> dict[str, Any]:
+        (weights := weights_of(self.model)).update(shown_entries(self.model, self.shown))
+        return weights
 
 
 class _Set(NamedTuple):
@@ -178,30 +185,32 @@ class Scorer:
         for source in self._sources.values():
             await measure(source, self._coordinator, self.thread)
 
-    def subject(self, model: nn.Module, on_a_copy: bool) -> Subject:
-        """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not."""
+    def subject(self, model: nn.Module, on_a_copy: bool, shown: Shown) -> Subject:
+        """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not.
+
+        Weights that are `shown` in place of its own are scored on a copy too, for the hooks' sake.
+        """
         functions = self._functions
         move_criteria(functions.values(), model, self.device.where)
-        if on_a_copy and shards_of(model) is None:
+        if (on_a_copy or shown) and shards_of(model) is None:
             together = partial(_no_function, *functions.values())  # So that all follow one copy.
             try:
-                copy, followed = copy_model(
-                    model, "snapshot", training_function(self._setup.recipe), together
-                )
+                with showing(model, shown):
+                    loss = training_function(self._setup.recipe)
+                    copy, followed = copy_model(model, "snapshot", loss, together)
             except CannotCopy as error:
                 warn_of_no_copy(self._supervisor, error)
             else:
-                if warning := bypass_warning(together, model):
-                    self._supervisor.warn_once(warning)
                 own = zip(functions, cast("partial[None]", followed).args, strict=True)
-                return Subject(copy, dict(own), is_copy=True)
-        return Subject(model, functions, is_copy=False)
+                return Subject(copy, dict(own), is_copy=True, shown={})
+        return Subject(model, functions, is_copy=False, shown=shown)
 
     def snapshot(self, subject: Subject, step: int, revision: int) -> Snapshot:
         """What has just been scored, as a model that nothing will train."""
         model = subject.model
         if not subject.is_copy:
-            model = copy_model(model, "snapshot", training_function(self._setup.recipe)).model
+            with showing(model, subject.shown):
+                model = copy_model(model, "snapshot", training_function(self._setup.recipe)).model
             Forward(self._setup, self._supervisor, "snapshot").enter_eval_mode(model, step)
         return Snapshot(model=model, step=step, revision=revision)
 
@@ -217,9 +226,9 @@ class Scorer:
         """Those sets' losses and metrics, or None if the run was stopped meanwhile."""
         weights, scores = None, dict[str, float]()
         if shards_of(subject.model) is None:
-            own = partial(weights_of, subject.model)
             in_the_base = base.unchanged if base else lambda weights: ()
-            weights = await self.thread.run(self._coordinator.weights_of_rank_0, own, in_the_base)
+            find = self._coordinator.weights_of_rank_0
+            weights = await self.thread.run(find, subject.weights, in_the_base)
         for name in names:
             options = self.sets[name]
             most = options.check if is_a_check else math.inf
@@ -293,7 +302,7 @@ class Scorer:
         totals: Totals,
         dispatcher: Dispatcher,
     ) -> None:
-        (model, functions, is_copy), supervisor = subject, self._supervisor
+        (model, functions, is_copy, shown), supervisor = subject, self._supervisor
         seed, device = chosen.seed(self._setup, "validation"), self.device.where
         random = RandomStream(
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
@@ -304,6 +313,7 @@ class Scorer:
             False,
         )
         with (
+            showing(model, shown),
             nullcontext() if is_copy else borrowed(model, training_function(self._setup.recipe)),
             sparing_the_autocast_cache(),
             torch.no_grad(),
@@ -335,7 +345,7 @@ class Scorer:
     ) -> None:
         for batch in batches:
             try:
-                _, scored = unpack(loss(batch), batch, self._supervisor.warn_once, read=False)
+                _, scored = unpack(loss(batch), batch, read=False)
                 if scored.weight:
                     with autocast(self._setup.recipe, self.device.where, on=False):
                         totals.add(scored.observations)
@@ -344,7 +354,9 @@ class Scorer:
                 raise blame(error, where)  # noqa: B904
             if scored.weight:
                 numbers = self.device.read(list(scored.scalars.values()))
-                means.add(dict(zip(scored.scalars, numbers, strict=True)), scored.weight)
+                means.add(
+                    dict(zip(scored.scalars, numbers, strict=True)), scored.weight, scored.labels
+                )
 
     def _batches(self, dispatcher: Dispatcher, chosen: _Set) -> Generator[Any]:
         """Whoever takes a batch is under autocast until they take the next."""

@@ -18,6 +18,7 @@ from ..events.context import Place, SaveOptions, Scope
 from ..events.types import ValidationEnded
 from ..models.forms import take_the_forms
 from ..models.memory import keep
+from ..models.showing import Shown
 from ..runtime.clock import VALIDATION
 from ..storage import Location, PathName
 from ..training.replica_set import ReplicaSet
@@ -42,7 +43,7 @@ class Pending(NamedTuple):
     """A copy's weights as they were trained, which going into eval mode may have changed."""
 
     def weights(self) -> dict[str, Any]:
-        return weights_of(self.subject.model) if self.kept is None else self.kept
+        return self.subject.weights() if self.kept is None else self.kept
 
 
 class Validator:
@@ -106,7 +107,10 @@ class Validator:
         if self._scorer is not None and (names := [n for n, s in self._sets.items() if s.check]):
             replicas = self._replicas
             with replicas.track.doing(VALIDATION):
-                subject = await replicas.thread.run(self._scorer.subject, replicas.model, False)
+                shown = await replicas.thread.run(replicas.first.shown)
+                subject = await replicas.thread.run(
+                    self._scorer.subject, replicas.model, False, shown
+                )
                 await self._scorer.score(
                     subject, names, replicas.step, replicas.base, is_a_check=True
                 )
@@ -139,11 +143,12 @@ class Validator:
         )
 
         def take() -> Pending:
-            pending = self._make(replicas.step, epoch, names, on_a_copy)
+            shown = replicas.first.shown()
+            pending = self._make(replicas.step, epoch, names, on_a_copy, shown)
             if pending.subject.is_copy:
-                self._latest |= dict.fromkeys(names, (replicas.step, replicas.fingerprint()))
+                self._latest |= dict.fromkeys(names, (replicas.step, replicas.fingerprint(shown)))
             else:
-                replicas.lend_the_model(self._needs_a_stand_in)
+                replicas.lend_the_model(self._needs_a_stand_in and not shown)
             return pending
 
         with replicas.track.doing(VALIDATION):
@@ -154,7 +159,7 @@ class Validator:
             self._bus.supervisor.changed.ring()
             if self._is_inline:
                 await self._score_the_next()
-        if not (self._is_inline or pending.subject.is_copy):
+        if not (self._is_inline or (on_a_copy and pending.subject.is_copy)):
             await self._wait_for_the_scores(park)
 
     async def score_the_final_weights(self, epoch: int, park: Park) -> bool:
@@ -162,7 +167,7 @@ class Validator:
         if self._scorer is None:
             return True
         replicas = self._replicas
-        final = (replicas.step, await replicas.thread.run(replicas.fingerprint))
+        final = (replicas.step, await replicas.thread.run(replicas.fingerprint, {}))
         self._owed = await self._in_any_process(
             {n for n in self._sets if self._latest.get(n) != final}
         )
@@ -200,7 +205,7 @@ class Validator:
     def load_weights(self, files: dict[str, dict[str, Any]]) -> None:
         """Call it once the replicas have their weights."""
         for step, epoch, revision, names in self._unscored:
-            pending = self._make(step, epoch, [n for n in names if n in self._sets], on_a_copy=True)
+            pending = self._make(step, epoch, [n for n in names if n in self._sets], True, {})
             if pending.subject.is_copy and pending.names:
                 take_the_forms(
                     pending.subject.model, weights := files[f"unscored-{step}"], ExitStack()
@@ -215,7 +220,8 @@ class Validator:
             if event.step == step and (name is None or _of_the_set(name, event.metrics))
         }
         if scored := scored - self._owed:
-            self._latest = dict.fromkeys(scored, (step, self._replicas.fingerprint()))
+            fingerprint = self._replicas.fingerprint(self._replicas.first.shown())
+            self._latest = dict.fromkeys(scored, (step, fingerprint))
 
     async def _in_any_process(self, names: set[SetName]) -> set[SetName]:
         votes = await self._coordinator.any_of(*(name in names for name in self._sets))
@@ -229,9 +235,11 @@ class Validator:
             by_step[pending.step] = pending._replace(names=list(dict.fromkeys(names)))
         return [pending for step, pending in by_step.items() if step < self._replicas.step]
 
-    def _make(self, step: int, epoch: int, names: list[SetName], on_a_copy: bool) -> Pending:
+    def _make(
+        self, step: int, epoch: int, names: list[SetName], on_a_copy: bool, shown: Shown
+    ) -> Pending:
         assert self._scorer is not None
-        subject = self._scorer.subject(self._replicas.model, on_a_copy)
+        subject = self._scorer.subject(self._replicas.model, on_a_copy, shown)
         kept = keep(weights_of(subject.model)) if subject.is_copy else None
         return Pending(subject, step, epoch, self._replicas.revision, names, kept)
 
@@ -259,7 +267,7 @@ class Validator:
         )
         before = None
         if not subject.is_copy and len(names) < len(self._sets):
-            before = (step, await thread.run(self._replicas.fingerprint))
+            before = (step, await thread.run(self._replicas.fingerprint, subject.shown))
         with track.doing(VALIDATION):
             metrics = await self._scorer.score(subject, names, step, self._replicas.base)
         if not subject.is_copy:
@@ -267,7 +275,7 @@ class Validator:
         if metrics is None:
             return
         if not subject.is_copy:  # Putting it back has counted as writing to it.
-            latest = (step, await thread.run(self._replicas.fingerprint))
+            latest = (step, await thread.run(self._replicas.fingerprint, subject.shown))
             same = [name for name, seen in self._latest.items() if seen == before]
             self._latest |= dict.fromkeys([*same, *names], latest)
         event = ValidationEnded(step=step, epoch=epoch, metrics=metrics, revision=revision)
@@ -319,7 +327,9 @@ class Validator:
             )
 
         assert self._scorer is not None
-        await self._writer.save(path, self._scorer.thread, collect, fatal=True)
+        # The live model is given other weights only on the thread that serves its readers.
+        thread = self._replicas.thread if pending.subject.shown else self._scorer.thread
+        await self._writer.save(path, thread, collect, fatal=True)
 
 
 def _of_the_set(name: SetName, metrics: Mapping[str, float]) -> dict[str, float]:

@@ -100,7 +100,7 @@ class Checkpointer(Plugin):
     def read_the_best_score(self, event: RunStarted, ctx: Context) -> None:
         """It comes from the folder, since the best may be newer than the resumed checkpoint."""
         if (best := self._best_score) is not None:
-            best.check(event, ctx, self)
+            best.check(event, self)
             best.best = None
             for each in self._scored(best.metric):
                 if self._taken.is_related(each) and _is_intact(each):

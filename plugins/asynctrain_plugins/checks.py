@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from asynctrain import locate
+from asynctrain import Context, locate
 
 
 def check_count(name: str, value: int, example: int, least: int = 1) -> int:
@@ -46,3 +46,13 @@ def check_local(name: str, value: str | PathLike[str]) -> Path:
     if not isinstance(place := locate(value), Path):
         raise ValueError(f"{name} must be on a disk, and not on a store; got {place}")
     return place
+
+
+def refuse_schedule_free(ctx: Context, plugin: str, fix: str) -> None:
+    """For a plugin that replaces the weights, and leaves the optimizer's state as it is."""
+    for optimizer in ctx.optimizers.values():
+        if all(hasattr(optimizer, name) for name in ("train", "eval")):
+            raise ValueError(
+                f"{type(optimizer).__name__} keeps weights of its own, which {plugin} would leave "
+                f"behind. Use {fix}"
+            )

@@ -10,8 +10,6 @@ from asynctrain import Context, Plugin, RunStarted, hook
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
-# These words override the others, so that "reward_loss" and "top1_error" are minimised.
-_FAULTS = "loss|error"
 _HIGHER_IS_BETTER = (
     "acc|accuracy|ap|auc|auprc|auroc|bleu|chrf|corr|correlation|dice|em|exact match|f1|fbeta|hits|"
     "hit rate|jaccard|kappa|m?iou|map|mcc|meteor|mrr|ndcg|pass|pearson|precision|psnr|r2|recall|"
@@ -19,21 +17,37 @@ _HIGHER_IS_BETTER = (
     "win rate"
 )
 _LOWER_IS_BETTER = (
-    "bpb|bpc|brier|cer|cost|cross entropy|ece|eer|err|fid|kl|lpips|mae|mape|mse|msle|nll|"
-    "perplexity|ppl|regret|rmse|smape|wer"
+    "bpb|bpc|brier|cer|cost|cross entropy|ece|eer|err|[a-z]*errors?|fid|kl|[a-z]*loss(es)?|lpips|"
+    "mae|mape|mse|msle|nll|perplexity|ppl|regret|rmse|smape|wer"
+)
+_REVERSING = (
+    "change|decrease|delta|diff|drop|free|gain|gap|improvement|inv|inverse|minus|neg|negative|not|"
+    "reduction|std|var|variance"
 )
 
 
 def infer_mode(metric: str) -> Mode:
-    """Return "min" or "max" if the metric's name shows which is better, and otherwise None."""
-    words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", metric).lower()  # mAP stays one word.
+    """Return "min" or "max" if the metric's name shows which is better, and otherwise None.
+
+    The part after the last "/" decides, unless an earlier one says the opposite.
+    """
+    *earlier, last = map(_mode_of, metric.split("/"))
+    return last if set(earlier) <= {last, None} else None
+
+
+def _mode_of(name: str) -> Mode:
+    """In a name such as "reward_loss", the last word decides."""
+    words = re.sub(r"([a-z]{2}|\d)(?=[A-Z])", r"\1 ", name).lower()  # mAP stays one word.
     words = re.sub("[_-]", " ", words)
-    if re.search(_FAULTS, words):
-        return "min"
-    higher, lower = (
-        bool(re.search(f"(?<![a-z])({names})(?![a-z])", words))
-        for names in (_HIGHER_IS_BETTER, _LOWER_IS_BETTER)
-    )
+
+    def has(names: str, then: str = "(?![a-z])") -> bool:
+        return bool(re.search(f"(?<![a-z])({names}){then}", words))
+
+    if has(_REVERSING) or re.match(r"1? ", words):
+        return None
+    higher, lower = has(_HIGHER_IS_BETTER), has(_LOWER_IS_BETTER)
+    if higher and lower:
+        higher, lower = has(_HIGHER_IS_BETTER, "$"), has(_LOWER_IS_BETTER, "$")
     return None if higher == lower else "max" if higher else "min"
 
 
@@ -69,8 +83,8 @@ class BestScore:
             self.best = score
         return better
 
-    def check(self, event: RunStarted, ctx: Context, plugin: Plugin) -> None:
-        """Reject a run that has no validation, and warn if the mode had to be guessed."""
+    def check(self, event: RunStarted, plugin: Plugin) -> None:
+        """Reject a run that has no such metric, and a metric whose direction is not certain."""
         if not event.validates:
             raise ValueError(
                 f"{plugin.name} follows the validation metric {self.metric!r}, and this run has "
@@ -84,13 +98,12 @@ class BestScore:
             raise ValueError(f"{plugin.name} must name the set of its metric, as in {choices}")
         # The name of a set, as in "errors/accuracy", says nothing about the metric.
         name = self.metric if self._set is None else self.metric.partition("/")[2]
-        known = self._mode or infer_mode(name)
-        self.sign = 1 if known == "max" else -1
-        if known is None and not ctx.rank:
-            ctx.log.warning(
+        if (mode := self._mode or infer_mode(name)) is None:
+            raise ValueError(
                 f"{plugin.name} cannot tell from its name whether {self.metric!r} is better high "
-                'or low, and takes lower to be better. Say which, with mode="max" or mode="min"'
+                'or low. Say which, with mode="max" or mode="min"'
             )
+        self.sign = 1 if mode == "max" else -1
 
 
 class MetricMonitor(Plugin):
@@ -112,7 +125,7 @@ class MetricMonitor(Plugin):
 
     @hook(RunStarted)
     def check(self, event: RunStarted, ctx: Context) -> None:
-        self._best_score.check(event, ctx, self)
+        self._best_score.check(event, self)
 
     def note(self, metrics: Mapping[str, float]) -> None:
         """Record one validation: reset the count on a new best, and otherwise add one to it.

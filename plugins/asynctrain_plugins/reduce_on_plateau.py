@@ -28,7 +28,7 @@ class ReduceOnPlateau(MetricMonitor):
     Raises:
         ValueError: `mode` is invalid, `factor` is not strictly between 0 and 1, `min_delta` is
             negative, or `patience` is not an integer of at least 0.
-        TypeError: `metric` is not a string.
+        TypeError: `metric` is not a string, or `min_lr` is not a number.
     """
 
     def __init__(
@@ -45,16 +45,13 @@ class ReduceOnPlateau(MetricMonitor):
         super().__init__(metric, mode, min_delta)
         self.factor = check_fraction("factor", factor, 0.5)
         self.patience = check_count("patience", patience, 2, least=0)
+        if not isinstance(min_lr, SupportsFloat):  # YAML reads 1e-6 as a string.
+            raise TypeError(f"min_lr must be a number, such as min_lr=1e-6; got {min_lr!r}")
         self.min_lr = min_lr
         self.optimizer = optimizer
 
     @hook(RunStarted)
     def check_the_options(self, event: RunStarted, ctx: Context) -> None:
-        if not isinstance(self.min_lr, SupportsFloat):  # YAML reads 1e-6 as a string.
-            ctx.log.warning(
-                f"min_lr must be a number, such as min_lr=1e-6; got {self.min_lr!r}. The run will "
-                "fail at its first plateau"
-            )
         if self.optimizer is not None and self.optimizer not in ctx.learning_rates:
             names = [name for name in ctx.learning_rates if name is not None]
             fix = f"Choose from {names}" if names else "Leave out optimizer="

@@ -131,7 +131,7 @@ def scripted(*scores):
 async def test_the_best_has_the_weights_that_scored_it_and_outlives_a_resume(tmp_path):
     validation = scripted(math.nan, 0.9, 0.5, math.nan, 0.7, 0.6)
     for steps in (5, 6):
-        saver = Checkpointer(tmp_path, keep=1, best="score")
+        saver = Checkpointer(tmp_path, keep=1, best="score", mode="min")
         await fit(saver, steps=steps, validation=validation, resume_from=tmp_path)
         best, last = await asyncio.to_thread(list_checkpoints, tmp_path)
         assert (best.path.name, best.metrics, last.step) == ("best-00000003", {"score": 0.5}, steps)
@@ -143,7 +143,9 @@ async def test_the_best_has_the_weights_that_scored_it_and_outlives_a_resume(tmp
 async def test_pruning_goes_by_step_and_spares_what_is_not_ours(tmp_path, monkeypatch):
     validation = scripted(0.1, *[1] * 11)
     await fit(
-        Checkpointer(tmp_path, every=1, keep=4, best="score"), steps=11, validation=validation
+        Checkpointer(tmp_path, every=1, keep=4, best="score", mode="min"),
+        steps=11,
+        validation=validation,
     )
     (tmp_path / step(8) / "notes.txt").write_text("mine")
     (tmp_path / step(2)).mkdir()
@@ -152,7 +154,7 @@ async def test_pruning_goes_by_step_and_spares_what_is_not_ours(tmp_path, monkey
         os.utime(path, (0, 0))
 
     def again():
-        saver = Checkpointer(tmp_path, every=1, best="score")
+        saver = Checkpointer(tmp_path, every=1, best="score", mode="min")
         return fit(saver, steps=11, validation=validation, resume_from=tmp_path)
 
     await again()
@@ -361,9 +363,10 @@ async def test_a_listed_checkpoint_is_a_path_and_says_whose_scores_it_has(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["last", "epoch=3.ckpt"])
-async def test_what_lightning_would_resume_from_gets_a_warning(tmp_path, logs, name):
-    await Orchestrator(scalar_recipe()).fit(values(1), resume_from=tmp_path / name)
-    assert "starting afresh" in messages(logs)[0]
+async def test_what_lightning_would_resume_from_has_to_be_there(tmp_path, name):
+    with pytest.raises(CheckpointError, match=f"there is no .*{name}"):
+        await fit(resume_from=tmp_path / name)
+    assert (await fit(Checkpointer(tmp_path / name), resume_from=tmp_path / name)).steps
 
 
 async def test_a_best_checkpoint_is_not_overwritten_in_memory_by_the_next(tmp_path, monkeypatch):

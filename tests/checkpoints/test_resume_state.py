@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, assert_same, messages, stop_at, weights
+from helpers import ROOT, assert_same, messages, names_in, stop_at, weights
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import SGD, Adam
@@ -248,15 +248,14 @@ async def test_a_teacher_that_the_loss_only_reads_is_not_saved(tmp_path):
     assert saved.files["state.pt"]["bytes"] < 100_000
 
 
-async def test_a_loss_whose_state_cannot_be_saved_gets_one_warning(tmp_path, logs):
+async def test_a_loss_whose_state_cannot_be_saved_is_refused_before_the_first_update(tmp_path):
     class Locked(Annealed):
         def state_dict(self):
             return {"lock": threading.Lock()}
 
-    warned = at_step(1, lambda ctx: before.extend(messages(logs)))
-    before = []
-    assert (await fit(tiny_recipe(loss=Locked()), Checkpointer(tmp_path), warned)).steps == 15
-    assert before == messages(logs) and "Locked.state_dict()['lock']" in before[0]
+    with pytest.raises(CheckpointError, match=r"\['Locked'\]\['lock'\] is a lock"):
+        await fit(tiny_recipe(loss=Locked()), Checkpointer(tmp_path))
+    assert not names_in(tmp_path)
 
 
 @dataclasses.dataclass

@@ -125,7 +125,7 @@ async def test_any_source_can_be_scored_again_and_again(kind):
     orchestrator = Orchestrator(any_form(lambda model, batch: (batch + 0 * model.w).mean()))
     result = await orchestrator.fit(values(1), source, epochs=2)
     assert [event.metrics for event in result.history] == [{"loss": 2.0}] * 2
-    assert await orchestrator.evaluate(source) == {"loss": 2.0}
+    assert await orchestrator.evaluate(source, model=result.model) == {"loss": 2.0}
 
 
 @pytest.mark.parametrize("kind", SOURCES)

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -241,6 +242,31 @@ async def test_no_tensor_work_is_done_on_the_loop():
     with Watch():
         result = await Orchestrator(tiny_recipe(), seed=0).fit(train, held_out)
     assert calls == [] and result.samples == 32
+
+
+@pytest.mark.parametrize("window", [None, 1])
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+async def test_a_load_may_fill_one_buffer_for_each_worker_and_not_one_for_all(make, window):
+    def load(number):
+        buffer[:] = number
+        return buffer, None
+
+    async def load_at_once(number):
+        arrived.count_down()
+        await arrived.wait()
+        return load(number)
+
+    def loss(model, batch):
+        seen.append(batch[0].item())
+        return model.w * 0
+
+    buffer, seen, arrived = make(1), [], Latch(2)
+    orchestrator = Orchestrator(scalar_recipe(loss=loss))
+    await orchestrator.fit(Partitions(range(6), load=load, batch_size=1, workers=1, window=window))
+    assert seen == list(range(6))
+    with pytest.raises(ValueError, match="same memory for"):
+        await orchestrator.fit(Partitions(range(2), load=load_at_once, batch_size=1))
+    assert len(seen) == 6
 
 
 def datasets_alive():

@@ -18,6 +18,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from asynctrain import (
     Arrays,
+    CheckpointError,
     EpochEnded,
     EpochStarted,
     Orchestrator,
@@ -299,15 +300,14 @@ async def test_a_replay_that_gives_other_batches_is_noticed(tmp_path, logs):
     assert "its batch 2 is not the one that was trained on" in warning
 
 
-async def test_a_samplers_state_that_cannot_be_saved_costs_one_warning(tmp_path, logs):
+async def test_a_samplers_state_that_cannot_be_saved_is_refused(tmp_path):
     class Odd(CountingWithState):
         def state_dict(self):
             return {"passes": object()}
 
     loader = DataLoader(torch.arange(8), 2, sampler=Odd())
-    await rows_trained(loader, Checkpointer(tmp_path), epochs=2)
-    (warning,) = messages(logs)
-    assert "may not resume exactly" in warning and "['passes'] is a object" in warning
+    with pytest.raises(CheckpointError, match=r"\['passes'\] is a object"):
+        await rows_trained(loader, Checkpointer(tmp_path), epochs=2)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ from asynctrain import (
     Partitions,
     PostUpdate,
     PreUpdate,
+    Rollouts,
     RunStarted,
     StateError,
     Validation,
@@ -135,9 +136,9 @@ def test_validation_is_the_mean_over_all_rows_at_any_batch_size(children):
         for size in (1, 4, 5):
             source = Arrays(losses, losses, batch_size=size)
             scores.append((await job(recipe).fit(values(1), source)).metrics["loss"])
-            scores.append((await job(recipe).evaluate(source))["loss"])
+            scores.append((await job(recipe).evaluate(source, model=recipe.model()))["loss"])
         rows = Validation(source, score=lambda model, bs: {"rows": sum(len(b[0]) for b in bs)})
-        return scores, await job(recipe).evaluate(rows)
+        return scores, await job(recipe).evaluate(rows, model=recipe.model())
 
     assert the_same(children.job(rank)) == ([2.0] * 6, {"rows": 5})
 
@@ -448,13 +449,12 @@ def test_every_rank_builds_one_model_before_its_optimizer_sees_it(children):
     the_same(children.job(rank))
 
 
-def test_arrays_that_are_already_shards_get_a_warning(children):
+def test_arrays_that_are_already_shards_are_refused(children):
     async def rank(me):
-        await job().fit(Arrays(torch.full((4,), float(me.rank)), batch_size=1))
-        return messages(me.logs)
+        with pytest.raises(ValueError, match="pass a process's own share as a list"):
+            await job().fit(Arrays(torch.full((4,), float(me.rank)), batch_size=1))
 
-    (warning,), nothing = children.job(rank)
-    assert "pass a process's own share as a list" in warning and not nothing
+    children.job(rank)
 
 
 def test_a_distributed_sampler_is_told_the_epoch(children):
@@ -483,3 +483,64 @@ def test_outside_a_job_the_error_says_how_to_start_one():
         job()
     with pytest.raises(ValueError, match="leave out isolation="):
         job(isolation="process")
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_no_two_ranks_share_a_random_stream(children, seed):
+    async def rank(me):
+        def draw(place):
+            drawn.setdefault(place, torch.rand(()).item())
+
+        def loss(model, batch):
+            draw("a pass" if model.training else "validation")
+            return model(batch).mean()
+
+        def batches():
+            draw("a loader")
+            yield from values(1)
+
+        async def play(policy):
+            draw("a play")
+            await policy.call(lambda model: draw("a call"))
+            return values(1)[0]
+
+        drawn = {}
+        for train in (batches(), Rollouts(play)):
+            torch.manual_seed(0)
+            await job(scalar_recipe(loss=loss), seed=seed).fit(train, values(1), max_steps=1)
+        return drawn
+
+    first, second = children.job(rank)
+    assert len({*first.values(), *second.values()}) == 10
+
+
+def test_a_stream_that_asks_torch_for_its_rank_gets_the_truth(children):
+    async def rank(me):
+        def own_share():
+            yield from tallies(*range(dist.get_rank(), 6, dist.get_world_size()))
+
+        result = await job(tally_recipe(6)).fit(own_share())
+        return result.model.weight.tolist()
+
+    assert the_same(children.job(rank)) == [[-0.5] * 6]
+
+
+def test_a_job_waits_as_long_as_the_programs_own_group_would(children, tmp_path):
+    def train(number):
+        place = {"rank": number, "world_size": 2, "timeout": timedelta(seconds=77)}
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", **place)
+        asyncio.run(job().fit(values(1)))
+
+    async def rank(me, number):
+        def patient(self, options):
+            seen.add(original(self, options).timeout)
+            return options
+
+        original, seen = channel.JobChannel._patient, set()
+        channel.JobChannel._patient = patient
+        await asyncio.to_thread(train, number)
+        me.send(seen)
+        await forever()
+
+    ranks = [children.start(rank, number) for number in (0, 1)]
+    assert the_same([child.recv() for child in ranks]) == {timedelta(seconds=77)}

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
+import torch
 from helpers import (
     Scalar,
     forever,
@@ -171,10 +172,10 @@ async def test_cancellation_at_any_point_of_the_start_leaves_nothing(after):
 
 async def test_a_run_that_waits_for_a_stuck_neighbours_turn_can_be_cancelled():
     with Gate() as gate:
-        neighbour = start(scalar_recipe(loss=held_loss(gate)), seed=0)
+        neighbour = start(scalar_recipe(loss=held_loss(gate), autocast=torch.bfloat16), seed=0)
         await gate.reached()
         recorder = Recorder()
-        task = start(scalar_recipe(), seed=1, grace=0.05, plugins=[recorder])
+        task = start(scalar_recipe(autocast=torch.bfloat16), seed=1, grace=0.05, plugins=[recorder])
         await asyncio.wait([task], timeout=0.1)
         await cancelled(task)
         assert not recorder.of(PostUpdate)

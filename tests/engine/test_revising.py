@@ -13,7 +13,6 @@ from helpers import (
     checkpoints_in,
     counted,
     forever,
-    messages,
     notes,
     scalar_recipe,
     server,
@@ -133,7 +132,7 @@ async def test_an_edit_may_replace_a_layer_under_every_sync(sync, tmp_path):
     await Orchestrator(recipe, replicas=2, plugins=plugins).fit(stream(data), resume_from=tmp_path)
 
 
-async def test_a_new_layer_is_the_same_in_every_replica_and_is_warned_of_if_untrained(logs):
+async def test_a_new_layer_is_the_same_in_every_replica_and_is_refused_if_untrained():
     made = []
 
     def replace(ctx):
@@ -142,11 +141,13 @@ async def test_a_new_layer_is_the_same_in_every_replica_and_is_warned_of_if_untr
 
     orchestrator = Orchestrator(tiny_recipe(model=small), replicas=2, plugins=[GradientAveraging()])
     async with orchestrator.open_run(tiny_data(), paused=True) as run:
-        await run.edit(replace)
-    assert torch.equal(*made) and "1.weight, which no optimizer holds" in messages(logs)[0]
+        with pytest.raises(ValueError, match=r"1\.weight, which no optimizer holds"):
+            await run.edit(replace)
+        await run.edit(lambda ctx: (replace(ctx), ctx.model[1].requires_grad_(False)))
+    assert torch.equal(*made[1:])
 
 
-async def test_a_failed_edit_says_whether_the_run_goes_on(orchestrate):
+async def test_a_failed_edit_is_undone_and_the_run_goes_on(orchestrate):
     def fail(ctx):
         raise Boom
 
@@ -157,15 +158,13 @@ async def test_a_failed_edit_says_whether_the_run_goes_on(orchestrate):
     async with orchestrate().open_run(stream(values(1), forever)) as run:
         with pytest.raises(Boom) as caught:
             await run.edit(fail)
-        assert "so the run goes on" in notes(caught) and run.revision == 0
+        assert "the run goes on" in notes(caught) and run.revision == 0
         await run.wait_for_step(1)
         with pytest.raises(TypeError, match="plain function"):
             await run.edit(asyncio.sleep)
         with pytest.raises(Boom) as caught:
             await run.edit(fail_late)
-        assert "the run cannot go on" in notes(caught)
-        with pytest.raises(Boom):
-            await run.wait()
+        assert "undone" in notes(caught) and run.state == "running"
 
 
 async def test_a_restore_takes_the_optimizer_back_and_lets_the_schedule_go_on(

@@ -123,7 +123,7 @@ def fit(*plugins, scores=None, steps=10, **options):
 
 @pytest.mark.parametrize(("metric", "best", "steps"), [("score", 0.5, 5), ("auc", 0.9, 4)])
 async def test_early_stopping_counts_from_the_best_and_stays_stopped(metric, best, steps, tmp_path):
-    stopper = EarlyStopping(metric, patience=2)
+    stopper = EarlyStopping(metric, mode="min" if metric == "score" else None, patience=2)
     for scores in ([math.nan, 0.9, 0.5, math.nan, 0.7, 0.1], []):
         result = await fit(stopper, Checkpointer(tmp_path), scores=scores, resume_from=tmp_path)
         assert (result.reason, result.steps, stopper.best) == ("stopped", steps, best)
@@ -141,7 +141,7 @@ async def test_a_metric_that_will_never_come_is_an_error(tmp_path):
 async def test_reduce_on_plateau_follows_torch():
     scores, recorder = [5, 4, 4, 4, 3, 3, 3, 3, 3, 3, 3, 3], Recorder(PostUpdate)
     options = {"factor": 0.5, "patience": 1, "min_lr": 0.1}
-    await fit(ReduceOnPlateau("score", **options), recorder, scores=scores, steps=12)
+    await fit(ReduceOnPlateau("score", mode="min", **options), recorder, scores=scores, steps=12)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     scheduler, expected = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **options), []
     for score in scores:
@@ -150,9 +150,9 @@ async def test_reduce_on_plateau_follows_torch():
     assert [event.lr for event in recorder.events] == expected and expected[-1] == 0.1
 
 
-async def test_a_least_rate_that_is_no_number_is_warned_of_at_the_start(logs):
-    await fit(ReduceOnPlateau("score", min_lr="1e-6"), scores=[2, 1], steps=2)
-    assert any("got '1e-6'" in entry["event"] for entry in logs if entry["log_level"] == "warning")
+def test_a_least_rate_that_is_no_number_is_refused():
+    with pytest.raises(TypeError, match="got '1e-6'"):
+        ReduceOnPlateau(min_lr="1e-6")
 
 
 async def test_the_result_and_the_last_score_are_of_the_weight_average():

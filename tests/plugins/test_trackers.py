@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 
+import psutil
 import pytest
 from children import free_port, wait_until_it_listens
 from helpers import Boom, messages, scalar_recipe, values
@@ -78,6 +79,23 @@ def history(client, tracker, name):
 
 def test_mlflow_with_a_database(children, tmp_path):
     two_runs_stay_apart_and_a_resume_goes_on(children, f"sqlite:///{tmp_path}/runs.db", tmp_path)
+
+
+def test_mlflow_reads_its_variable_and_refuses_a_store_that_cannot_work(children, tmp_path):
+    async def work(parent):
+        import mlflow
+
+        await fit(tracker := MLflow(uri := f"sqlite:///{tmp_path}/runs.db"))
+        client = mlflow.MlflowClient(uri)
+        experiment = client.get_experiment(client.get_run(tracker.run_id).info.experiment_id)
+        sys.modules["mlflow.store.tracking.sqlalchemy_store"] = None  # As with mlflow-skinny alone.
+        with pytest.raises(
+            ValueError, match=r"cannot record to a sqlite store.*pip install mlflow"
+        ):
+            await fit(MLflow(uri))
+        return experiment.name
+
+    assert in_a_child(children, work, MLFLOW_EXPERIMENT_NAME="mine") == "mine"
 
 
 @pytest.mark.slow
@@ -193,6 +211,11 @@ def test_wandb_keeps_two_runs_apart_and_goes_on_after_a_resume(children, tmp_pat
         (file,) = tmp_path.glob(f"*/wandb/offline-*/run-{second.run_id}.wandb")
         config = {i.key: i.value_json for r in read_offline(file) for i in r.config.update}
         assert config.items() >= {"data": '"mine"', "optimizer": '"SGD"'}.items()
+        assert not psutil.Process().children()
+        theirs = await asyncio.to_thread(wandb.init, dir=tmp_path)
+        await fit(make())
+        await asyncio.to_thread(theirs.log, {"still": 1})
+        assert psutil.Process().children()
         await asyncio.to_thread(wandb.teardown)
         return messages(parent.logs)
 

@@ -1,11 +1,14 @@
 """examples/stream.py, against a real Redis server."""
 
+import asyncio
 import json
 import random
+import runpy
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from children import forked_script, free_port
@@ -58,6 +61,18 @@ def test_it_runs_as_its_header_says(url, tmp_path):
     assert "sent 1797" in forked_script(EXAMPLE, "send", "--url", url).stdout
     done = forked_script(EXAMPLE, "learn", "--url", url, "--until-empty", cwd=tmp_path)
     assert "1780 messages saved, 17 rejected" in done.stdout, done.stderr
+
+
+def test_more_batches_may_wait_for_a_save_than_there_are_connections(url):
+    async def many(redis):
+        await asyncio.gather(*(redis.blpop(["absent"], 0.2) for _ in range(150)))
+        served.append(True)
+
+    served, example = [], runpy.run_path(EXAMPLE)
+    example["main"].__globals__["send"] = many
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(asyncio.run, example["main"]("send", url, None, False)).result()
+    assert served
 
 
 @pytest.mark.timeout(900)

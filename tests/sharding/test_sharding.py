@@ -2,12 +2,14 @@
 
 import asyncio
 import signal
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Boom, assert_same
 from nets import Block, Net, final, gathered, job, joined, recipe, rows, sharding, trained
+from schedulefree import SGDScheduleFree
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -16,6 +18,7 @@ from asynctrain import (
     Batch,
     GradientsReady,
     Loss,
+    Orchestrator,
     Plugin,
     PostUpdate,
     PreUpdate,
@@ -158,6 +161,51 @@ async def test_models_that_do_more(children, name):
 
 async def test_a_weight_average_works_on_shards(children):
     await compare(children, recipe(), plugins=lambda: [WeightAverage(0.5)])
+
+
+@pytest.mark.parametrize("way", ["average", "schedule-free"])
+def test_the_shown_weights_are_scored_and_saved(children, way, tmp_path):
+    async def rank(parent):
+        def fit(*more, **options):
+            plugins = [WeightAverage(0.5), *more] if way == "average" else more
+            held_out = Validation(share(parent.rank), every=2)
+            return job(given, *plugins).fit(share(parent.rank), held_out, **options)
+
+        whole, first = await fit(), await fit(Checkpointer(tmp_path), max_steps=2)
+        assert whole.history[0].metrics == first.metrics
+        assert (await fit(resume_from=tmp_path)).metrics == whole.metrics
+        return first.metrics
+
+    async def scores_of_the_saved(parent):
+        await asyncio.to_thread(load_checkpoint, tmp_path, model := given.model())
+        return await Orchestrator(given).evaluate([*share(0), *share(1)], model=model)
+
+    free = {"optimizer": lambda model: SGDScheduleFree(model.parameters(), 0.1, foreach=False)}
+    given = recipe(**free if way == "schedule-free" else {})
+    assert children.job(rank)[0] == pytest.approx(children.start(scores_of_the_saved).recv())
+
+
+class Viewing(Block):
+    def forward(self, x):
+        return super().forward(x)[None][0]
+
+
+def in_place(model, batch):
+    return model.head(model.blocks[0](model.stem(batch[0])).relu_()).square().mean()
+
+
+async def test_a_blocks_output_may_be_a_view_that_is_changed_in_place(children):
+    await compare(children, recipe(model=lambda: Net(block=Viewing), loss=in_place))
+
+
+class Boxing(Block):
+    def forward(self, x):
+        return SimpleNamespace(value=super().forward(x))
+
+
+def of_mixed_dtypes():
+    (model := Net()).blocks[1].up.float()
+    return model
 
 
 async def test_a_batch_whose_labels_are_all_masked_counts_for_nothing(children):
@@ -371,6 +419,8 @@ def test_what_cannot_work_is_refused_by_name_on_every_rank(children):
         "Greedy needs whole weights": fit(Greedy()),
         "Sharding and ParameterAveraging": fit(ParameterAveraging()),
         "blocks.2.up.weight .* tied to blocks.0.up.weight": fit(model=tied),
+        "the block blocks.1 .* in torch.float32": fit(model=of_mixed_dtypes),
+        "the block blocks.0 .* returns a SimpleNamespace": fit(model=lambda: Net(block=Boxing)),
         "scale .* no dimension": fit(model=with_a_scalar),
         r"shape \[3\]": fit(optimizer=with_a_stray),
         "LBFGS": fit(optimizer=lambda model: torch.optim.LBFGS(model.parameters())),
@@ -389,7 +439,7 @@ def test_what_cannot_work_is_refused_by_name_on_every_rank(children):
 
     async def rank(parent):
         for fault, attempt in cases.items():
-            with pytest.raises((ValueError, StateError), match=fault):
+            with pytest.raises((TypeError, ValueError, StateError), match=fault):
                 await attempt(share(parent.rank))
 
     children.job(rank)

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from helpers import messages, scalar_recipe, server, stop_at, stream, values
+from helpers import messages, scalar_recipe, server, stop_at, values
 from torch.optim.lr_scheduler import StepLR
 
 from asynctrain import (
@@ -50,13 +50,13 @@ async def test_every_replica_has_the_epochs_rate(sync):
     assert {(event.epoch, event.lr) for event in recorder.events} == {(1, 1), (2, 0.5), (3, 0.25)}
 
 
-async def test_where_there_are_no_epochs_that_is_said(logs):
+async def test_where_there_are_no_epochs_that_is_said():
     with pytest.raises(ValueError, match="a Trainer has no epochs"):
         Trainer(scalar_recipe(**HALVING))
     with pytest.raises(ValueError, match='"update" or "epoch"; got \'step\''):
         scalar_recipe(scheduler_interval="step")
-    await Orchestrator(scalar_recipe(**HALVING)).fit(stream(values(1)))
-    assert "only one epoch" in messages(logs)[0]
+    with pytest.raises(ValueError, match="only one epoch"):
+        await Orchestrator(scalar_recipe(**HALVING)).fit(iter(values(1)))
 
 
 async def test_grad_norm_is_the_norm_before_clipping():

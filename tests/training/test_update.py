@@ -200,7 +200,7 @@ async def test_a_given_module_is_trained_in_place_and_keeps_its_settings():
     assert [part.training for part in model] == [True, False, True, True, True]
     assert all(p.dtype == torch.float64 and p.grad is None for p in model.parameters())
     await Orchestrator(tiny_recipe(model=model.eval())).fit(data)
-    assert all(part.training for part in model.modules())
+    assert [part.training for part in model] == [False, True, True, True, True]
 
 
 async def test_an_optimizers_own_hooks_and_wrappers_are_honoured_whenever_they_are_added():

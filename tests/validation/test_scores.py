@@ -32,7 +32,7 @@ from asynctrain import (
 from asynctrain.batch import agreed_rows
 from asynctrain.testing import Recorder, tiny_data, tiny_recipe
 from asynctrain.training import reports
-from asynctrain_plugins import Checkpointer, EarlyStopping, GradientAveraging
+from asynctrain_plugins import Checkpointer, GradientAveraging
 from asynctrain_plugins.monitor import infer_mode
 
 X, Y = tiny_data(1, batch_size=200)[0]
@@ -172,13 +172,11 @@ def test_the_rows_that_a_batchs_fields_agree_on(batch, rows):
     assert agreed_rows(batch) == rows
 
 
-async def test_fields_that_disagree_get_one_warning_unless_the_loss_says_its_weight(logs):
+async def test_fields_that_disagree_are_refused_unless_the_loss_says_its_weight():
     batches = [(torch.zeros(7, 5), FIVE)] * 3
     await Orchestrator(scalar_recipe(loss=lambda model, batch: Loss(1 * model.w, 5))).fit(batches)
-    assert not messages(logs)
-    await Orchestrator(scalar_recipe(loss=lambda model, batch: 1 * model.w)).fit(batches, batches)
-    (warning,) = messages(logs)
-    assert "Loss(value, weight=" in warning
+    with pytest.raises(TypeError, match=r"disagree.*Loss\(value, weight="):
+        await Orchestrator(scalar_recipe(loss=lambda model, batch: 1 * model.w)).fit(batches)
 
 
 def scoring(name):
@@ -187,29 +185,20 @@ def scoring(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode", "best", "warns"),
+    ("name", "mode", "best"),
     [
-        ("exact_match", None, 0.9, False),
-        ("reward", None, 0.9, False),
-        ("psnr", None, 0.9, False),
-        ("perplexity", None, 0.1, False),
-        ("fitness", None, 0.1, True),
-        ("fitness", "max", 0.9, False),
+        ("exact_match", None, 0.9),
+        ("reward", None, 0.9),
+        ("psnr", None, 0.9),
+        ("perplexity", None, 0.1),
+        ("fitness", "max", 0.9),
     ],
 )
-async def test_the_best_score_is_kept(name, mode, best, warns, tmp_path, logs):
+async def test_the_best_score_is_kept(name, mode, best, tmp_path):
     saver = Checkpointer(tmp_path, best=name, mode=mode)
     await Orchestrator(scalar_recipe(), plugins=[saver]).fit(values(1, 1, 1), scoring(name))
     found = await asyncio.to_thread(list_checkpoints, tmp_path)
     assert [each.metrics[name] for each in found if not each.resumable] == [best]
-    assert ['mode="max"' in message for message in messages(logs)] == [True] * warns
-
-
-async def test_early_stopping_asks_for_the_direction_too(logs):
-    orchestrator = Orchestrator(scalar_recipe(), plugins=[EarlyStopping("fitness")])
-    await orchestrator.fit(values(1, 1, 1), scoring("fitness"))
-    (warning,) = messages(logs)
-    assert "EarlyStopping cannot tell" in warning
 
 
 @pytest.mark.parametrize(
@@ -217,19 +206,17 @@ async def test_early_stopping_asks_for_the_direction_too(logs):
     [
         ("max", "val/ExactMatch rougeL ndcg@10 pass@1 mean_return mAP_50 top5_acc win-rate"),
         ("min", "reward_loss wer val_rmse top1_error kl PPL"),
-        (None, "score reward_kl mapping"),
+        (None, "score reward_kl_ratio mapping"),
     ],
 )
 def test_the_direction_that_a_name_shows(mode, names):
     assert {name: infer_mode(name) for name in names.split()} == dict.fromkeys(names.split(), mode)
 
 
-async def test_evaluate_after_fit_warns_if_it_is_scoring_a_new_model(logs):
+async def test_evaluate_after_fit_refuses_to_score_a_new_model():
     orchestrator = Orchestrator(tiny_recipe())
     await orchestrator.evaluate(tiny_data())
     result = await orchestrator.fit(tiny_data())
     await orchestrator.evaluate(tiny_data(), model=result.model)
-    assert not messages(logs)
-    await orchestrator.evaluate(tiny_data())
-    (warning,) = messages(logs)
-    assert "model=result.model" in warning
+    with pytest.raises(ValueError, match=r"model=result\.model"):
+        await orchestrator.evaluate(tiny_data())

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Boom, assert_same, messages, scalar_recipe, stream, values, weights
+from helpers import Boom, assert_same, scalar_recipe, stream, values, weights
 from torch import nn
 from torchmetrics.classification import MulticlassAUROC
 
@@ -209,16 +209,16 @@ async def test_predict_can_be_left_early_and_raises_a_failure_in_its_place(logs)
         await anext(orchestrator.predict([torch.ones(2, 9)]))
     assert len(outputs) == 2 and not logs
     await orchestrator.fit(tiny_data(1))
-    await (unused := orchestrator.predict(tiny_data(1))).aclose()
-    assert "pass model=result.model" in messages(logs)[0] and await anext(unused, None) is None
+    with pytest.raises(ValueError, match=r"model=result\.model"):
+        orchestrator.predict(tiny_data(1))
+    await (unused := Orchestrator(tiny_recipe()).predict(tiny_data(1))).aclose()
+    assert await anext(unused, None) is None
 
 
-@pytest.mark.parametrize(("name", "best"), [(None, 1), ("loss", 3)])
-async def test_only_the_name_of_a_set_is_ignored_in_choosing_the_mode(name, best):
-    def score(model, batches):
-        return {"dice" if name else "loss/dice": model.w.abs()}
-
-    validation, stopper = Validation(values(1), score=score), EarlyStopping("loss/dice")
-    orchestrator = Orchestrator(scalar_recipe(), plugins=[stopper])
-    await orchestrator.fit(values(1), {name: validation} if name else validation, epochs=3)
-    assert stopper.best == best
+async def test_only_the_name_of_a_set_is_ignored_in_choosing_the_mode():
+    validation = Validation(values(1), score=lambda model, batches: {"dice": model.w.abs()})
+    orchestrator = Orchestrator(scalar_recipe(), plugins=[stopper := EarlyStopping("loss/dice")])
+    with pytest.raises(ValueError, match='mode="max"'):
+        await orchestrator.fit(values(1), validation)
+    await orchestrator.fit(values(1), {"loss": validation}, epochs=3)
+    assert stopper.best == 3

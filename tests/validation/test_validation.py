@@ -153,6 +153,7 @@ async def test_evaluate_scores_without_training_or_touching_the_model():
     scores = await asyncio.gather(*(orchestrator.evaluate(data, model=result.model) for _ in "ab"))
     assert scores == [result.metrics] * 2 and result.model.training
     assert_same(result.model, before)
+    orchestrator = Orchestrator(tiny_recipe(), seed=0)
     assert (await orchestrator.evaluate(stream(data)))["loss"] > result.metrics["loss"]
     counted = Validation(data, score=lambda model, batches: {"n": len(list(batches))})
     assert await orchestrator.evaluate(counted) == {"n": 8}

@@ -4,16 +4,22 @@ import asyncio
 import inspect
 import reprlib
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from typing import Any, NamedTuple
 
 import anyio
+import numpy as np
+from torch import Tensor
 
+from ...batch import leaves_of
 from ...callables import is_async
 from ...errors import Aborted, StateError, blame
 from ...events.types import DataReady, PartLoaded
+from ...models.memory import is_dense
 from ...runtime.children.caller import Caller
 from ...runtime.executor import Executor
 from ...runtime.supervisor import Supervisor, is_being_cancelled
@@ -33,10 +39,46 @@ class Site(NamedTuple):
     announce: Callable[[object], None] = lambda event: None
 
 
+class Buffers:
+    """Notices a `load` that fills one array for several workers, which overwrite each other."""
+
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[weakref.ref[Any], int, str]] = {}
+        """By address: the memory's owner, and the worker and the part that it was returned for."""
+
+    def check(self, loaded: Any, worker: int, given: Any) -> None:
+        owner = first = next(leaves_of(loaded))
+        if any(leaf is first for leaf in leaves_of(given)):  # The part is the data itself.
+            return
+        if isinstance(first, Tensor) and is_dense(first):
+            owner, address = first.untyped_storage(), first.data_ptr()
+        elif isinstance(first, np.ndarray) and first.size and first.flags.writeable:
+            address = first.ctypes.data
+            while isinstance(owner.base, np.ndarray):
+                owner = owner.base
+        else:
+            return
+        part = reprlib.repr(given)
+        own = (weakref.ref(owner, partial(_forget, self._last, address)), worker, part)
+        theirs, their_worker, their_part = self._last.setdefault(address, own)
+        if theirs() is owner and their_worker != worker and their_part != part:
+            raise ValueError(
+                f"load returned the same memory for {their_part} and {part}, so workers that run "
+                "at once may overwrite each other's rows. Have it make new arrays for each part"
+            )
+
+
+def _forget(entries: dict[int, Any], address: int, owner: object) -> None:
+    entries.pop(address, None)
+
+
 class LoaderPool:
     """The workers of one `Partitions` in one run. Threads and processes start when first used."""
 
-    def __init__(self, partitions: Options, role: Role, forms: Forms, site: Site) -> None:
+    def __init__(
+        self, partitions: Options, role: Role, forms: Forms, site: Site, buffers: Buffers
+    ) -> None:
+        self._buffers = buffers
         self.partitions, self.role, self.forms, self.site = partitions, role, forms, site
         self.tasks: dict[asyncio.Task[None], tuple[Preparation, int]] = {}
         name, size = f"asynctrain-{site.supervisor.name}-load", range(partitions.workers)
@@ -59,6 +101,7 @@ class LoaderPool:
         load, part = self.partitions.load, self.partitions.parts[number]
 
         def add(loaded: Any) -> None:
+            self._buffers.check(loaded, id(thread), part)
             shared.add(index, loaded, name=self.name(number))
 
         def load_and_add() -> Awaitable[Any] | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...batch import as_signed, describe, leaves_of, map_leaves, map_tensors
+from ...batch import as_signed, describe, leaves_of, map_leaves, map_tensors, refuse_a_mask
 
 
 class Sparse:
@@ -30,7 +30,7 @@ class Sparse:
             csr = csr.copy()
             csr.sum_duplicates()
         bounds, places, values = map_tensors((csr.indptr, csr.indices, csr.data), only_read=True)
-        return cls(csr.shape, bounds.long(), places, values)
+        return cls(csr.shape, bounds.to(torch.int64, copy=True), places.clone(), values.clone())
 
     @classmethod
     def from_torch(cls, tensor: Tensor) -> Self:
@@ -41,7 +41,7 @@ class Sparse:
             indices, values = kept.nonzero().T, as_signed(tensor)[kept].view(tensor.dtype)
         else:
             tensor = tensor.to_sparse_coo().coalesce()
-            indices, values = tensor.indices(), tensor.values()
+            indices, values = tensor.indices(), tensor.values().clone()
         places = torch.zeros_like(indices[0])
         for size, index in zip(tensor.shape[1:], indices[1:], strict=True):
             places = places * size + index
@@ -142,6 +142,7 @@ def _count(array: Any) -> int:
 
 
 def _convert(array: Any) -> Tensor | Sparse:
+    """A copy, since `load` may write its next part into the same memory, unless that is a file."""
     if hasattr(array, "tocsr") and array.ndim == 2:
         return Sparse.from_scipy(array)
     tensor = map_tensors(_from_pandas(array) if hasattr(array, "iloc") else array, only_read=True)
@@ -149,14 +150,15 @@ def _convert(array: Any) -> Tensor | Sparse:
         raise _refusal(array)
     tensor = tensor.detach().cpu()
     if tensor.layout is torch.strided:
-        return tensor
+        is_a_file = isinstance(array, np.memmap) and array.mode == "r"
+        return tensor if is_a_file else tensor.clone()
     return tensor.to_dense() if tensor.dense_dim() else Sparse.from_torch(tensor)
 
 
 def _from_pandas(table: Any) -> Any:
     """`to_numpy` alone gives objects for nullable columns, and for bools beside numbers."""
-    dtypes = []
-    for name, column in table.items() if table.ndim == 2 else [(table.name, table)]:
+    dtypes, columns = [], list(table.items()) if table.ndim == 2 else [(table.name, table)]
+    for name, column in columns:
         dtype = getattr(column.dtype, "numpy_dtype", column.dtype)
         if not isinstance(dtype, np.dtype) or dtype.kind not in "biufc":
             raise TypeError(
@@ -167,10 +169,18 @@ def _from_pandas(table: Any) -> Any:
             raise ValueError(f"the column {name!r} has missing values; use .fillna or .dropna")
         dtypes.append(dtype)
     common = np.result_type(bool, *dtypes)
+    for (name, column), dtype in zip(columns, dtypes, strict=True):
+        is_widened = common.kind in "fc" and dtype.kind in "iu" and dtype.itemsize == 8
+        if is_widened and max(-int(column.min()), int(column.max())) > 2**53:
+            raise ValueError(
+                f"the column {name!r} has integers that {common} would round. Return it as an "
+                "array of its own, in a tuple or dict with the other columns"
+            )
     return table.to_numpy(common, **{"na_value": np.nan} if common.kind == "f" else {})
 
 
 def _factorize(groups: Any) -> tuple[list[Hashable], Tensor]:
+    refuse_a_mask(groups)
     keys = groups.tolist() if hasattr(groups, "tolist") else groups
     try:
         if not isinstance(keys, list | tuple | range):

@@ -10,7 +10,7 @@ from typing import Any
 from ...runtime.supervisor import GRACE, Supervisor
 from ...signals import Election
 from ..arrays import draw_seed
-from .loading import LoaderPool, Preparation, Site
+from .loading import Buffers, LoaderPool, Preparation, Site
 from .options import Options
 from .rows import Rows
 from .shared import Forms
@@ -52,7 +52,8 @@ def _load_in_turn(
 
     async def load(numbers: list[int], index: int) -> Rows | None:
         supervisor = Supervisor(GRACE)
-        pool = LoaderPool(options, "training", forms, Site(supervisor, asyncio.get_running_loop()))
+        site = Site(supervisor, asyncio.get_running_loop())
+        pool = LoaderPool(options, "training", forms, site, Buffers())
         supervisor.defer(pool.close)
         preparation = Preparation({pool: numbers}, options.window and index)
         work = partial(supervisor.changed.until, lambda: preparation.is_ready or preparation.error)

@@ -56,7 +56,7 @@ class SharedState:
 
         Args:
             index: The part's number.
-            loaded: The part's arrays. They are kept without a copy until all the parts are in.
+            loaded: The part's arrays. They are copied, unless they map a read-only file.
             name: What an error is to call the part.
 
         Raises:

@@ -10,7 +10,7 @@ from ...runtime.supervisor import Supervisor
 from ...signals import Election
 from ..arrays import draw_seed
 from ..source import END, Bookmark, Pass, Position, Reading, Role, Source, dealt_anew
-from .loading import LoaderPool, Preparation, Site
+from .loading import Buffers, LoaderPool, Preparation, Site
 from .options import Options
 from .rows import Rows
 from .shared import Forms
@@ -76,9 +76,10 @@ async def load_partitions(
     own, training = [each for each in sources if isinstance(each, PartitionSource)], Election[Any]()
     held_out = [source for source in own if source.role == "validation"]
     forms: Forms = (training, Election())
+    buffers = Buffers()
     for source in own:  # Each further validation set may have a form of its own.
         its_forms = (training, Election[Any]()) if source in held_out[1:] else forms
-        source.pool = LoaderPool(source.batches, source.role, its_forms, site)
+        source.pool = LoaderPool(source.batches, source.role, its_forms, site, buffers)
         supervisor.defer(source.release)  # A Run may be kept long after it has ended.
     # Together, so that loaders that are stuck in both sources use up one grace period, not two.
     supervisor.defer(lambda: asyncio.gather(*(source.pool.close() for source in own)))

@@ -7,9 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asynctrain import Context, NonFiniteError, PostUpdate, Revised, TrainerEnded, hook
+from asynctrain import (
+    Context,
+    NonFiniteError,
+    PostUpdate,
+    Revised,
+    TrainerEnded,
+    TrainerStarted,
+    hook,
+)
 
-from ..checks import check_count
+from ..checks import check_count, refuse_schedule_free
 from ..tensors import ModelTensors, all_finite, can_average, weight_behind
 from .reducer import Averaging, Reducer, broadcast_counters, gather_first, split_buffers
 
@@ -43,6 +51,11 @@ class ParameterAveraging(Averaging):
 
     def restore(self, state: dict[str, Any], replica_states: list[dict[str, Any]]) -> None:
         self._restored = {n: own.get("weight", 0.0) for n, own in enumerate(replica_states)}
+
+    @hook(TrainerStarted)
+    def check_the_optimizers(self, event: TrainerStarted, ctx: Context) -> None:
+        if ctx.replicas > 1 and not self.optimizer_state:
+            refuse_schedule_free(ctx, self.name, "optimizer_state=True, or GradientAveraging()")
 
     @hook(Revised)
     def count_again(self, event: Revised, ctx: Context) -> None:

@@ -20,7 +20,7 @@ from asynctrain import (
     hook,
 )
 
-from ..checks import check_count
+from ..checks import check_count, refuse_schedule_free
 from ..compression import Compression, check_compression
 from ..remote.client import RemoteServer, RemoteSession
 from ..tensors import ModelTensors, can_average, weight_behind
@@ -221,6 +221,7 @@ class ParameterServerHook(Plugin):
 
     @hook(TrainerStarted)
     def join(self, event: TrainerStarted | Revised, ctx: Context) -> None:
+        refuse_schedule_free(ctx, self.name, "GradientAveraging(), or another optimizer")
         session: Session
         if isinstance(self.server, ParameterServer):
             session, state = self.server._connect(self.compression), ctx.state

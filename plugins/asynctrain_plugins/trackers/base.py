@@ -133,11 +133,15 @@ class SendingTracker(Tracker):
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
         async with self._tracking(ctx, self._package, self._extra) as package:
+            await ctx.run_sync(self._prepare, package)
             sender = self._sender = _Sender(lambda: self._connect(package, self._key), ctx.log)
             try:
                 yield
             finally:
                 await sender.close(self._reason, self.timeout)
+
+    def _prepare(self, package: Any) -> None:
+        """Before training, and without the network. It raises if no later try could work."""
 
     def _connect(self, package: Any, key: str) -> Session:
         raise NotImplementedError

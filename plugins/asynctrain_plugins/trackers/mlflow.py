@@ -1,10 +1,13 @@
 """Logging to an MLflow tracking server."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
+from urllib.parse import urlsplit
 
 from .base import Point, Rejected, SendingTracker, Session
 
@@ -21,7 +24,8 @@ class MLflow(SendingTracker):
 
     Args:
         tracking_uri: The server, or a database's URI. By default, MLflow's own settings decide.
-        experiment: The experiment's name. It is created if it does not exist.
+        experiment: The experiment's name. It is created if it does not exist. The default is
+            that of MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID, or else "Default".
         run_name: What MLflow is to call the run.
         settings: Further parameters of your own.
         every: Log only every Nth update. Epochs and validations are always logged.
@@ -38,7 +42,7 @@ class MLflow(SendingTracker):
         self,
         tracking_uri: str | None = None,
         *,
-        experiment: str = "Default",
+        experiment: str | None = None,
         run_name: str | None = None,
         settings: Mapping[str, Any] | None = None,
         every: int = 1,
@@ -49,11 +53,27 @@ class MLflow(SendingTracker):
         self.run_id: str | None = None
         """MLflow's id for the run, once the server has answered."""
 
+    def _prepare(self, package: Any) -> None:
+        uri = str(self.tracking_uri or package.get_tracking_uri())
+        scheme = urlsplit(uri).scheme.partition("+")[0]
+        try:
+            if scheme in ("sqlite", "postgresql", "mysql", "mssql"):
+                import_module("mlflow.store.tracking.sqlalchemy_store")
+            elif scheme in ("", "file") and not uri.startswith("databricks"):
+                package.MlflowClient(uri)
+        except (ImportError, package.MlflowException) as error:
+            raise ValueError(
+                f"MLflow cannot record to a {scheme or 'file'} store here: {error}. Give "
+                "tracking_uri= a server's address or, after `pip install mlflow`, sqlite:///mlflow.db"
+            ) from error
+
     def _connect(self, package: Any, key: str) -> Session:
         client = package.MlflowClient(self.tracking_uri)
-        # If another run creates it first, this raises, and the next try finds it.
-        known = client.get_experiment_by_name(self.experiment)
-        experiment = known.experiment_id if known else client.create_experiment(self.experiment)
+        name = self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if name or not (experiment := os.environ.get("MLFLOW_EXPERIMENT_ID")):
+            # If another run creates it first, this raises, and the next try finds it.
+            known = client.get_experiment_by_name(name := name or "Default")
+            experiment = known.experiment_id if known else client.create_experiment(name)
         # By a key of our own, since a checkpoint may be saved before the server has given an id.
         found = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
         if found:

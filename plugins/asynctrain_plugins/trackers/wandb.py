@@ -1,10 +1,43 @@
 """Logging to Weights & Biases."""
 
-from collections.abc import Mapping
+import os
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
+
+from asynctrain import Context
 
 from ..checks import check_local
 from .base import Point, SendingTracker, Session
+
+
+class _Service:
+    """W&B's own process, which stays until it is told to end. The last tracker does that."""
+
+    def __init__(self) -> None:
+        self._mutex, self._users, self._is_ours = threading.Lock(), dict[object, Any](), False
+
+    def join(self, user: object, package: Any) -> None:
+        with self._mutex:
+            if not self._users:
+                self._is_ours = "WANDB_SERVICE" not in os.environ
+            self._users[user] = package
+
+    def leave(self, user: object) -> None:
+        with self._mutex:
+            package = self._users.pop(user, None)
+            is_started = self._is_ours and "WANDB_SERVICE" in os.environ
+            if (
+                package
+                and is_started
+                and not (self._users or package.setup().most_recent_active_run)
+            ):
+                with suppress(SystemExit):  # That is how it reports a process that has crashed.
+                    package.teardown()
+
+
+_service = _Service()
 
 
 class WandB(SendingTracker):
@@ -42,6 +75,17 @@ class WandB(SendingTracker):
         self.project, self._options = project, options
         self.run_id: str | None = None
         """W&B's id for the run, once it has been started."""
+
+    @asynccontextmanager
+    async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
+        try:
+            async with super().lifespan(ctx):
+                yield
+        finally:
+            await ctx.run_sync(_service.leave, self)
+
+    def _prepare(self, package: Any) -> None:
+        _service.join(self, package)
 
     def _connect(self, package: Any, key: str) -> Session:
         # By default W&B takes over the process's standard output, and its one global run.
