@@ -42,6 +42,16 @@ class Aborted(BaseException):
     """Unwinds a worker of a run that is being torn down. It never reaches the run's owner."""
 
 
+class Failure:
+    """An error that many callers will raise. Each would otherwise add to one long traceback."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error, self._traceback = error, error.__traceback__
+
+    def again(self) -> BaseException:
+        return self.error.with_traceback(self._traceback)
+
+
 _NOTE = "asynctrain: raised by "
 
 
@@ -51,11 +61,17 @@ def blame(error: BaseException, part: str) -> BaseException:
         return error
     if isinstance(error, StopIteration | StopAsyncIteration):
         # These cannot cross a coroutine, and would read as the end of the data.
-        cause, error = error, RuntimeError(f"{part} raised {type(error).__name__}")
-        error.__cause__ = cause
+        error = as_an_error(error, part)
     if not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
         # Not add_note(), which an exception that is a frozen dataclass refuses.
         vars(error).setdefault("__notes__", []).append(_NOTE + part)
+    return error
+
+
+def as_an_error(cause: BaseException, part: str) -> RuntimeError:
+    """For what would be taken for a cancellation, or for the end of the data or of the program."""
+    error = RuntimeError(f"{part} raised {type(cause).__name__}")
+    error.__cause__ = cause
     return error
 
 

@@ -177,9 +177,8 @@ class Run(Served):
         supervisor = self._supervisor
         self._bus.hooks.refuse_inside("run.wait()")
         await supervisor.changed.until(lambda: supervisor.ended)
-        if supervisor.failure is not None:
-            supervisor.reported = True
-            raise supervisor.failure
+        supervisor.reported |= supervisor.failure is not None
+        supervisor.raise_the_failure()
         return self._session.result()
 
     def _server(self) -> Serving:
@@ -190,8 +189,7 @@ class Run(Served):
 
     def _check(self, call: str) -> None:
         self._refuse_in_a_hook(call)
-        if self._supervisor.failure is not None:
-            raise self._supervisor.failure
+        self._supervisor.raise_the_failure()
 
     async def _control(self, call: str, live: Callable[[], Awaitable[T]]) -> T:
         self._check(call)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from .errors import StateError, check_count
+from .errors import Failure, StateError, check_count
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class Election(Generic[T]):
     def __init__(self, name: str = "an election") -> None:
         self.name = name
         # One slot, filled by dict.setdefault: that is atomic, so no caller waits for a lock.
-        self._slot: dict[None, tuple[T] | BaseException] = {}
+        self._slot: dict[None, tuple[T] | Failure] = {}
         self._waiters: set[Bell] = set()
 
     def nominate(self, candidate: T) -> bool:
@@ -106,7 +106,7 @@ class Election(Generic[T]):
         """
         if not isinstance(error, BaseException):
             raise TypeError(f"fail takes an exception, as in fail(OSError('why')); got {error!r}")
-        return self._decide(error)
+        return self._decide(Failure(error))
 
     @property
     def is_decided(self) -> bool:
@@ -124,8 +124,8 @@ class Election(Generic[T]):
         if not self._slot:
             raise StateError(f"{self.name} is not decided yet; use `await election.wait()`")
         outcome = self._slot[None]
-        if isinstance(outcome, BaseException):
-            raise outcome
+        if isinstance(outcome, Failure):
+            raise outcome.again()
         return outcome[0]
 
     async def wait(self, timeout: float | None = None) -> T:
@@ -152,7 +152,7 @@ class Election(Generic[T]):
             raise TimeoutError(f"waited {timeout} s for {self.name}")
         return self.winner
 
-    def _decide(self, outcome: tuple[T] | BaseException) -> bool:
+    def _decide(self, outcome: tuple[T] | Failure) -> bool:
         if self._slot or self._slot.setdefault(None, outcome) is not outcome:
             return False
         for bell in self._waiters.copy():

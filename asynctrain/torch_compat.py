@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -436,6 +436,30 @@ def prepare_for_tracing() -> None:
     """
     if torch.__version__ < "2.13" and torch.version.cuda:
         getattr(torch._C, "_ensureCUDADeviceGuardSet", bool)()
+
+
+@cache
+def keep_tracing_to_its_thread() -> None:
+    """While torch.fx traces, as it does to compile, it replaces two methods of every module.
+
+    A call on any other thread would be taken for part of the trace, and fail.
+    """
+    with suppress(AttributeError):
+        patcher: Any = torch.fx._symbolic_trace._Patcher
+        patch = patcher.patch_method
+
+        def patch_method(self: Any, cls: type, name: str, new: Any, *rest: Any, **more: Any) -> Any:
+            if cls is not nn.Module:
+                return patch(self, cls, name, new, *rest, **more)
+            tracer, usual = threading.get_ident(), getattr(cls, name)
+
+            @wraps(new)
+            def method(*args: Any, **kwargs: Any) -> Any:
+                return (new if threading.get_ident() == tracer else usual)(*args, **kwargs)
+
+            return patch(self, cls, name, method, *rest, **more)
+
+        patcher.patch_method = patch_method
 
 
 def make_room_for_graphs() -> None:

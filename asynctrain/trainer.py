@@ -315,6 +315,7 @@ class Trainer(Served):
                 if not (self._closing or supervisor.stopping):
                     yield self._session
                     return
+            supervisor.raise_the_failure()
             raise self._refusal()
         except Exception as error:
             supervisor.reported |= error is supervisor.failure

@@ -3,13 +3,15 @@
 Each feature runs with the small MLP at a usual size and at ten times that, each time in new
 processes whose data is capped at 4 GB. A row is the larger run's time, or the rise of its peak
 memory, against the smaller one's. A rise of under 1 MB counts as 1 MB. Work that grows linearly
-gives at most 10.
+gives at most 10. The two sizes take turns.
 """
 
 import asyncio
 import resource
 import tempfile
 import time
+import traceback
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +25,7 @@ from torch import nn
 from asynctrain import Inbox, Orchestrator, PreUpdate, Rollouts, hook
 from asynctrain_plugins import Checkpointer, Prometheus, Sharding
 
-CAP = 4 * 2**30
+CAP, ROUNDS = 4 * 2**30, 5
 RECIPE, ROW = small_recipe(), torch.ones(1, 64)
 
 
@@ -62,6 +64,38 @@ async def tickets(count):
         async with orchestrator(Checkpointer(folder)).open_run(inbox):
             held = [await inbox.put((ROW[0], 1)) for _ in range(count)]
             await asyncio.gather(*(ticket.saved() for ticket in held))
+
+
+async def putters(count):
+    async def put():
+        for _ in range(4):
+            await inbox.put((ROW[0], 1))
+
+    async with orchestrator().open_run(inbox := Inbox(capacity=32)):
+        await asyncio.gather(*(put() for _ in range(count)))
+
+
+async def failures(count):
+    def loss(model, batch):
+        raise ValueError("the run is meant to fail")
+
+    with suppress(ValueError):
+        async with orchestrator(recipe=replace(RECIPE, loss=loss)).open_run(
+            small_batches(1)
+        ) as run:
+            for _ in range(count):
+                try:
+                    await run.wait()
+                except ValueError:
+                    traceback.format_exc()  # As a web server's log would.
+
+
+async def snapshots(count):
+    held = []
+    async with orchestrator().open_run(inbox := Inbox(max_wait=0)) as run:
+        for _ in range(count):
+            await inbox.put_nowait((ROW[0], 1)).trained()
+            held.append(await run.snapshot())
 
 
 async def players(count):
@@ -122,6 +156,9 @@ FEATURES = {
     "optimizers in an update function": (optimizers, 3, 1),
     "callers of a predictor": (callers, 256, 1),
     "tickets waiting to be saved": (tickets, 4096, 1),
+    "putters waiting for room": (putters, 500, 1),
+    "callers who are told of a failure": (failures, 200, 1),
+    "snapshots that are kept": (snapshots, 50, 1),
     "rollout workers": (players, 8, 1),
     "edits and restores": (revisions, 20, 1),
     "validation sets": (validation_sets, 3, 1),
@@ -144,10 +181,11 @@ def measure(feature, count):
 if __name__ == "__main__":
     enter_a_namespace()
     for name, (feature, count, processes) in FEATURES.items():
-        figures = []
-        for size in (count, 10 * count):
+        figures = np.zeros((ROUNDS, 2, 2))
+        for turn, is_large in np.ndindex(ROUNDS, 2):
             with job(processes) as everywhere:
-                figures.append(np.max(everywhere(measure, feature, size), axis=0))
-        seconds, memory = figures[1] / figures[0]
-        report(f"{10 * count:,} {name}: time", [seconds], at_most=10, form="{:.1f}")
-        report("The same: memory", [memory], at_most=10, form="{:.1f}")
+                size = count * 10**is_large
+                figures[turn, is_large] = np.max(everywhere(measure, feature, size), axis=0)
+        seconds, memory = (figures[:, 1] / figures[:, 0]).T
+        report(f"{10 * count:,} {name}: time", seconds, at_most=10, form="{:.1f}")
+        report("The same: memory", memory, at_most=10, form="{:.1f}")

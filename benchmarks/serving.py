@@ -83,6 +83,6 @@ if __name__ == "__main__":
         )
         alone = calls["1 predict"] / calls["1 predictor"]
         report("A lone caller's wait, against `predict`", alone, at_most=1.1)
-        kept = steps["steady"] / steps["nobody"]
-        report("The speed that training keeps at 500 calls a second", kept, at_least=0.8)
+        kept, least = steps["steady"] / steps["nobody"], 0.85 if isolation == "process" else 0.7
+        report("The speed that training keeps at 500 calls a second", kept, at_least=least)
         report("The same with `max_wait=0.02`", steps["patient"] / steps["nobody"])

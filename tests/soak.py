@@ -25,6 +25,7 @@ from campaign import run_campaign, run_on_the_simulated_device
 from children import Children
 from folder_campaign import run_folder_campaign
 from helpers import Boom
+from hostile_campaign import run_hostile_campaign
 from job_campaign import run_job_campaign
 from scenarios import BLAMED, SAVE_EVERY, SOURCES, SYNCS, Scenario, X
 
@@ -102,6 +103,9 @@ def soak(loop, sequences, runs, seed):
         done = run_job_campaign(children, range(seed * few, (seed + 1) * few), folder)
         print(f"{loop}: {done} sequences in a job passed", flush=True)
     with asyncio.Runner(loop_factory=LOOPS[loop]) as runner:
+        for each in range(seed * few, (seed + 1) * few):
+            runner.run(run_hostile_campaign(each))
+        print(f"{loop}: {few} sequences with a hostile client passed", flush=True)
         before, after = runner.run(many_runs(runs))
     print(f"{loop}: after {runs // 5} runs {before}, and after {runs} {after}")
     assert (after.threads, after.descriptors) == (before.threads, before.descriptors)

@@ -8,6 +8,7 @@ import uvloop
 from campaign import run_campaign
 from children import forked_script
 from folder_campaign import run_folder_campaign
+from hostile_campaign import run_hostile_campaign
 from job_campaign import run_job_campaign
 
 
@@ -35,6 +36,14 @@ def test_they_hold_in_a_job_that_is_sharded_or_not(children, tmp_path):
 def test_what_is_saved_stays_saved_when_two_runs_share_a_folder(children, tmp_path, s3_port):
     counts = run_folder_campaign(children, range(6), tmp_path, s3_port)
     assert counts["sequences"] == 6 and all(counts[n] for n in ("stalled", "killed", "refused"))
+
+
+@pytest.mark.parametrize(
+    ("isolation", "seed"), [*(("thread", seed) for seed in range(5)), ("process", 5)]
+)
+async def test_a_hostile_client_does_no_harm_to_an_honest_one(isolation, seed):
+    counts = await run_hostile_campaign(seed, isolation)
+    assert counts["trained"] == counts["answered"] and counts["refused"] and counts["cancelled"]
 
 
 def test_they_hold_on_the_simulated_device():

@@ -311,8 +311,7 @@ class Session(Lifecycle):
 
         await self.ask(restore_and_save, self.validator.is_done_with_the_model)
         await self.writer.drain()
-        if self.supervisor.failure is not None:
-            raise self.supervisor.failure
+        self.supervisor.raise_the_failure()
 
     def result(self) -> Result:
         replicas, clock = self.replicas, self.supervisor.clock

@@ -9,6 +9,7 @@ from ..runtime.supervisor import is_being_cancelled
 from .context import Context
 from .delivery import EventQueue
 from .plugin_set import Handler
+from .types import FREQUENT, Span
 
 _SLICE = 0.002  # Seconds for which observers that never await may hold the loop.
 
@@ -28,7 +29,7 @@ class Observers:
         self._serving = False
         self._errors: Counter[str] = Counter()
         self._given_up: set[Handler | None] = set()
-        self._thread_is_stuck = False
+        self._thread_is_stuck = self._skips_updates = False
         self._scope = anyio.CancelScope()
         self._done = supervisor.start_service(self._serve)
 
@@ -49,7 +50,8 @@ class Observers:
     async def keep_up(self, *, ending: bool = False) -> None:
         """Wait until nothing is queued, or one event has taken `grace`.
 
-        When `ending`, that observer is given up instead, and so are all of a run in a hurry.
+        When `ending`, that observer is given up instead. In a run that is in a hurry, one that is
+        merely behind loses the events of updates, and has `grace` again for the others.
         """
         while not self.is_idle:
             calls, hurried = self._calls, self._supervisor.hurried
@@ -58,7 +60,9 @@ class Observers:
             if not self.is_idle and (calls == self._calls or hurried):
                 if not ending:
                     return
-                self._give_up(everything=hurried)
+                if calls == self._calls or self._skips_updates:
+                    self._give_up(everything=hurried)
+                self._skips_updates = hurried
 
     async def close(self) -> None:
         self.queue.close()
@@ -84,7 +88,7 @@ class Observers:
         until = time.monotonic() + _SLICE
         while self.queue.entries and time.monotonic() < until:
             event, handler = self.queue.entries.popleft()
-            if handler is None or handler in self._given_up:
+            if handler is None or not self._is_wanted(event, handler):
                 continue
             if not handler.is_async:
                 await self._thread.run(self._call_plain, self._plain_run((event, handler)))
@@ -108,12 +112,18 @@ class Observers:
 
     def _call_plain(self, run: deque[tuple[object, Handler]]) -> None:
         for event, handler in run:
-            if handler not in self._given_up:
+            if self._is_wanted(event, handler):
                 self._begin(handler, event)
                 try:
                     handler.call_plain(event, self._ctx)
                 except Exception as error:
                     self._report(handler, error)
+
+    def _is_wanted(self, event: object, handler: Handler) -> bool:
+        if self._skips_updates and isinstance(event, (*FREQUENT, Span)):
+            self.queue.lost += 1
+            return False
+        return handler not in self._given_up
 
     def _begin(self, handler: Handler, event: object) -> None:
         self._current, self._ctx._event = handler, event

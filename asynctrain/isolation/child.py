@@ -12,6 +12,7 @@ from ..engine.session import Session
 from ..errors import Over, StateError
 from ..events.delivery import EventQueue
 from ..events.types import FREQUENT, PostUpdate, Span
+from ..models.copying import Snapshot
 from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack
 from ..runtime.children.process import die, watch_the_host
@@ -79,7 +80,7 @@ class Child:
             await run_once(pack_result, run.result(), setup.recipe),
             await run_once(run.plugins.state_dict),
             received,
-            await run_once(_pack_the_last_snapshot, run),
+            await self.last_snapshot(),
             _why_partly_applied(run),
         )
 
@@ -154,6 +155,12 @@ class Child:
     def on_resume(self) -> None:
         self._session.resume()
 
+    async def ping(self) -> None:
+        """The loop answers this however long a step takes."""
+
+    async def last_snapshot(self) -> bytes | None:
+        return await run_once(_pack, _last_snapshot(self._session))
+
     async def control(self, name: str, *args: Any) -> tuple[Any, object]:
         answer = await getattr(self._session, name)(*args)
         if self._session.supervisor.ended and name == "pause":
@@ -175,9 +182,16 @@ class Child:
         return answer, self._status()
 
 
-def _pack_the_last_snapshot(session: Session) -> bytes | None:
+def _last_snapshot(session: Session) -> Snapshot | None:
+    if (entry := session.serving.last_whole) is None:
+        return None
+    entry.mirror = None  # Nothing may write to it from now on.
+    return entry.snapshot
+
+
+def _pack(snapshot: Snapshot | None) -> bytes | None:
     with suppress(Exception):  # It may not be picklable.
-        return pack(entry.snapshot) if (entry := session.serving.last_whole) else None
+        return None if snapshot is None else pack(snapshot)
     return None
 
 

@@ -1,6 +1,7 @@
 """The host's side of an isolated run: its own plugins and streams, and its child."""
 
 import dataclasses
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -35,6 +36,9 @@ from .sources import Outlet, hosts_end_of
 
 T = TypeVar("T")
 
+_TICK = 0.5
+_STOPPED, _CANCELLED = 10.0, 4.0  # Seconds beyond `grace` for which a child may be frozen.
+
 
 class ChildView:
     """What the host knows of the run in the child, and what its plugins can ask of that."""
@@ -54,6 +58,9 @@ class ChildView:
     @property
     def is_over(self) -> bool:
         return self.outcome is not None or self.is_gone
+
+    def oldest(self, lag: int) -> int:
+        return self.step - lag
 
     def current(self, replica: int = 0) -> Mapping[Name, float]:
         if self.connection is None:
@@ -86,8 +93,7 @@ class ChildView:
 
     async def read(self, reader: Reader[T]) -> T:
         """Read the model that it has left."""
-        if self._supervisor.failure is not None:
-            raise self._supervisor.failure
+        self._supervisor.raise_the_failure()
         if self.result is None or self.outcome is None:
             raise StateError("the run was cancelled before its model was built")
         if self.outcome.partly_applied is not None:
@@ -109,6 +115,8 @@ class RemoteServing:
 
     def __init__(self, ask: Callable[..., Awaitable[Any]], own: Server) -> None:
         self._ask, self._own = ask, own
+        self.answered: tuple[int, int] | None = None
+        """The step and revision of the last answer."""
 
     def keep(self, snapshot: Snapshot | None) -> None:
         """Have this served if the run fails."""
@@ -136,7 +144,10 @@ class RemoteServing:
             return await self._own.batch(job, lag, pinned)
 
         def call(function: Callable[..., Any], *args: Any) -> Prediction:
-            return await_on_loop(partial(self._call, "call_for_a_predictor", function, args, lag))
+            nonlocal lag
+            asked = partial(self._call, "call_for_a_predictor", function, args, lag)
+            lag = sys.maxsize  # The job's further calls are to get the same weights.
+            return await_on_loop(asked)
 
         return await self._own.batches.run(partial(job, call))
 
@@ -147,6 +158,7 @@ class RemoteServing:
             answer: Prediction = await self._ask(name, function, args, lag)
         except Over:
             return await self._own.call(function, args, 0)
+        self.answered = (answer.step, answer.revision)
         return answer
 
 
@@ -169,6 +181,9 @@ class IsolatedRun(Lifecycle):
         self._copied: list[Registered] = []
         self._ends: dict[str, object] = {}
         """The host's end of each source that stays here, by the source's name."""
+        self._spare: bytes | None = None
+        """A snapshot that has answered lately, to be served if the child is killed."""
+        self._why_killed: str | None = None
         self._server = Server(setup, self.supervisor, child)
         self.serving = RemoteServing(child.serve, self._server)
 
@@ -198,6 +213,7 @@ class IsolatedRun(Lifecycle):
             supervisor.watch(self._pass_on_the_stop)
             self._pass_on_the_stop()
             child.tell("start")
+            supervisor.start_worker(self._keep_a_spare)
             await supervisor.changed.until(lambda: child.is_over)
 
     def result(self) -> Result:
@@ -259,7 +275,39 @@ class IsolatedRun(Lifecycle):
             end = hosts_end_of(source, self._connection, self._thread, self._server.rollouts)
             self._connection.offered[source.name] = self._ends[source.name] = end
         self._exit = self._waiter.submit(process.wait)
+        self._watching = anyio.CancelScope()
+        self._watched = supervisor.start_service(partial(self._watch, process, self._watching))
         self._connection.tell("request", request)
+
+    async def _keep_a_spare(self) -> None:
+        """Copying takes at most a twentieth of the time."""
+        kept = None
+        with suppress(ConnectionEnded):
+            while True:
+                await anyio.sleep(_TICK)
+                if (wanted := self.serving.answered) != kept:
+                    began = anyio.current_time()
+                    self._spare, kept = await self._connection.ask("last_snapshot"), wanted
+                    await anyio.sleep(20 * (anyio.current_time() - began))
+
+    async def _watch(self, child: ChildProcess, scope: anyio.CancelScope) -> None:
+        """Kill a child that a signal holds, or that is silent once the run has been cancelled.
+
+        Otherwise silence is no sign, since a long call may hold the child's GIL.
+        """
+        supervisor, silent = self.supervisor, 0.0
+        with scope, suppress(ConnectionEnded):
+            while silent < supervisor.grace + (_CANCELLED if supervisor.hurried else _STOPPED):
+                is_asked = supervisor.hurried and self._child.connection is not None
+                await anyio.sleep(0 if silent and is_asked else _TICK)
+                if is_asked:
+                    with anyio.move_on_after(_TICK) as limit:
+                        await self._connection.ask("ping")
+                    silent = silent + _TICK if limit.cancelled_caught else 0.0
+                else:
+                    silent = silent + _TICK if child.is_stopped() else 0.0
+            self._why_killed = f"was frozen for {silent:g} s, and so was killed"
+            child.kill()
 
     async def _end_the_child(self, starting: Election[ChildProcess]) -> None:
         """On every ending. A step that is running is waited for, and its weights come back."""
@@ -281,11 +329,13 @@ class IsolatedRun(Lifecycle):
                 if self._child.outcome is None:
                     child.kill()
                     how = await self._exit.wait()
-                    supervisor.fail(
-                        WorkerError(f"the run's process {how}, at step {self._child.step}")
-                    )
+                    await self._serve_from(self._spare)
+                    how, step = self._why_killed or how, self._child.step
+                    supervisor.fail(WorkerError(f"the run's process {how}, at step {step}"))
         finally:
             child.kill()
+            self._watching.cancel()
+            await self._watched.wait()
             await self._connection.close(supervisor.grace)
             await self._waiter.close()
             for outlet in self._outlets():
@@ -305,9 +355,7 @@ class IsolatedRun(Lifecycle):
             self.supervisor.fail(
                 next((e for e in raised if e.__notes__[-1] in text), outcome.error)
             )
-        if outcome.last_snapshot is not None:
-            with suppress(Exception):  # Its class may not be importable here.
-                self.serving.keep(await self._thread.run(unpack, outcome.last_snapshot))
+        await self._serve_from(outcome.last_snapshot)
         if outcome.result is not None:
             result = await self._thread.run(
                 unpack_result, outcome.result, self.setup.recipe, self.supervisor.name
@@ -318,6 +366,15 @@ class IsolatedRun(Lifecycle):
             self._child.result = dataclasses.replace(result, unconsumed=result.unconsumed + late)
             self._child.step, self.is_finished = result.steps, result.reason == "finished"
             self.enter(Phase.OVER)
+
+    async def _serve_from(self, packed: bytes | None) -> None:
+        self._spare = None
+        if packed is not None:
+            with suppress(Exception):  # Its class may not be importable here.
+                snapshot, kept = await self._thread.run(unpack, packed), self._server.last_whole
+                is_newer = kept is None or snapshot.step >= kept.snapshot.step
+                if is_newer and snapshot.revision >= self._child.revision:
+                    self.serving.keep(snapshot)
 
     def _lose_the_child(self) -> None:
         self._child.is_gone = True

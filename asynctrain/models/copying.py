@@ -318,6 +318,7 @@ class _Copier(Memo):
         blocks = find_blocks(graph.of_type(Tensor))
         self._blocks = {id(tensor): block for block in blocks for tensor in block.tensors}
         self._copied: dict[Block, Tensor] = {}
+        self.update({key: graph.nodes[key].copy() for key in graph.tables})
         self[id(torch.default_generator)] = torch.default_generator
         for node in (graph.nodes[key] for key in self._shared - self._captured):
             if not isinstance(node, Tensor | types.CellType) and is_a_setting(node):

@@ -25,6 +25,8 @@ IMMUTABLE = (tuple, frozenset, torch.dtype, torch.device, torch.layout, *LINKS)
 
 _VALUES = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 _DICTS = frozenset([dict, OrderedDict])
+_TABLES = frozenset([dict, OrderedDict, list, set])
+MANY = 256
 _NOT_DATA = (type, Enum, types.ModuleType, types.CodeType, types.FrameType)
 _RUNNING = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 # Objects of these packages stand for something that is going on, and lead to all of the process.
@@ -48,10 +50,15 @@ class Graph:
         self.nodes: dict[int, Any] = {id(root): root for root in roots}
         self._holders: defaultdict[int, list[int]] = defaultdict(list)
         self._globals: Counter[int] = Counter()
+        self.tables: set[int] = set()
+        """The ids of the large containers that hold only numbers and text, such as a vocabulary."""
         waiting = list(self.nodes.values())
         nodes, holders = self.nodes, self._holders
         for node in waiting:
             if not leads_on(node):
+                continue
+            if type(node) in _TABLES and len(node) > MANY and _is_a_table(node):
+                self.tables.add(id(node))
                 continue
             children, holder = _references(node), id(node)
             if type(node) is types.FunctionType:
@@ -133,6 +140,12 @@ def attributes(node: object) -> dict[str, Any] | None:
     except AttributeError:
         return None
     return found if type(found) is dict else None
+
+
+def _is_a_table(node: Any) -> bool:
+    if isinstance(node, dict) and not _VALUES.issuperset(map(type, node.values())):
+        return False
+    return not gc.is_tracked(node) or _VALUES.issuperset(map(type, node))  # Those are its keys.
 
 
 def _references(node: Any) -> list[Any]:

@@ -12,9 +12,9 @@ from ..batch import leaves_of
 from ..criteria import Supervised
 from ..metrics import is_metric_object
 from ..runtime.claims import live_models
-from .graph import IMMUTABLE, Graph, attributes, is_opaque, is_users, names_in, variables_of
+from .graph import IMMUTABLE, MANY, Graph, attributes, is_opaque, is_users, names_in, variables_of
 
-_CONTAINERS, _MOST_ENTRIES = (tuple, list, dict), 256
+_CONTAINERS = (tuple, list, dict)
 
 
 def held_by(
@@ -35,7 +35,7 @@ def held_by(
             return variables
         if type(node) is types.MethodType:
             entered.add(id(node.__self__))
-        is_small = type(node) in _CONTAINERS and len(node) <= _MOST_ENTRIES
+        is_small = type(node) in _CONTAINERS and len(node) <= MANY
         is_plain = is_small or type(node) in (types.CellType, types.SimpleNamespace)
         if not (is_plain or callable(node) or id(node) in entered):
             return False

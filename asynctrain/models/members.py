@@ -1,5 +1,6 @@
 """What a run asks of a model: its members, its names, and whether weights fit it."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from operator import is_
@@ -11,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ..runtime.claims import Claims
 from ..torch_compat import count_writes, live_members, persistent_buffers, plain_name
+from .memory import is_dense
 from .sharded import is_sharded_model, local
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -32,6 +34,7 @@ class Members:
     def __init__(self, model: nn.Module) -> None:
         self.parameters: list[Tensor] = []
         self.buffers: list[tuple[nn.Module, str]] = []
+        self._every_buffer: list[tuple[nn.Module, str]] = []
         self._model = model
         self._views: list[Collection[object]] | None = None
         self._seen: list[object] = []
@@ -46,6 +49,8 @@ class Members:
         modules = list(self._model.modules())
         self.parameters = list(self._model.parameters())
         self.buffers = [(module, name) for module in modules for name in persistent_buffers(module)]
+        unsaved = [(m, name) for m in modules for name, _ in m.named_buffers(recurse=False)]
+        self._every_buffer = list(dict.fromkeys([*self.buffers, *unsaved]))
         views = [live_members(module) for module in modules]
         self._views = None if None in views else [view for own in views for view in own or ()]
         self._seen = list(chain.from_iterable(self._views or ()))
@@ -134,14 +139,16 @@ class BufferBackup:
     def __init__(self, members: Members) -> None:
         self._members = members
         self._owners: list[tuple[nn.Module, str]] = []
+        self._empty: list[tuple[nn.Module, str]] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._forms: list[tuple[int, torch.Size]] = []
 
     def save(self) -> None:
-        if not (self._members.buffers or self._owners):
+        if not ((places := self._members._every_buffer) or self._owners):
             return
-        found = [(owner, name, getattr(owner, name, None)) for owner, name in self._members.buffers]
+        found = [(owner, name, getattr(owner, name, None)) for owner, name in places]
+        self._empty = [(owner, name) for owner, name, buffer in found if buffer is None]
         filled = [(o, n, b) for o, n, b in found if b is not None and not is_lazy(b)]
         self._owners = [(owner, name) for owner, name, _ in filled]
         forms = [(id(buffer), buffer.shape) for _, _, buffer in filled]
@@ -155,6 +162,28 @@ class BufferBackup:
     @torch.no_grad()
     def restore(self) -> None:
         for (owner, name), live, saved in zip(self._owners, self._live, self._copies, strict=True):
-            if live.shape == saved.shape:
+            if live.shape == saved.shape and not (is_dense(live) and torch.equal(live, saved)):
                 live.data.copy_(saved)  # An update function may hold a graph that refers to it.
             setattr(owner, name, live if live.shape == saved.shape else saved.clone())
+        for owner, name in self._empty:
+            if getattr(owner, name, None) is not None:
+                setattr(owner, name, None)
+
+    def find_a_leap(self, factor: float) -> str | None:
+        """The name of a buffer that is no longer finite, or has grown by more than `factor`."""
+        places, tensors = [], []
+        for (owner, name), saved in zip(self._owners, self._copies, strict=True):
+            now = getattr(owner, name, None)
+            if now is not None and now.is_floating_point() and is_dense(now) and is_dense(saved):
+                places.append(f"{name} of a {type(owner).__name__}")
+                tensors += [saved, now]
+        if not tensors:
+            return None
+        largest = torch._foreach_norm(tensors, math.inf)
+        sizes = torch.stack(
+            [each.to(largest[0].device, torch.float32) for each in largest]
+        ).tolist()
+        for place, old, new in zip(places, sizes[::2], sizes[1::2], strict=True):
+            if math.isfinite(old) and not new < (factor * max(old, 1) if old else math.inf):
+                return place
+        return None

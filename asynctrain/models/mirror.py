@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..torch_compat import count_tensors_on
+from .graph import MANY
 from .memory import LARGE, is_dense
 
 _CONSTANTS = (
@@ -41,6 +42,8 @@ class _Outline:
             if type(node) in _CONSTANTS or id(node) in seen:
                 continue
             seen.add(id(node))
+            if isinstance(node, dict | list) and len(node) > MANY:
+                return None  # Comparing it would take longer than copying it.
             if type(node) in (Tensor, nn.Parameter) and is_dense(node) and node.is_leaf:
                 tensors.append(node)
                 waiting.append(vars(node))

@@ -12,6 +12,7 @@ from ..callables import accepts
 from ..errors import StateError, blame, check_count
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
+from ..serving.joining import Joiner
 from ..serving.predictor import Predictor
 from ..serving.served import check_call
 from ..serving.server import Batching, Prediction
@@ -117,7 +118,7 @@ class LocalPlayers:
         self._play = play
         self._plays: dict[asyncio.Task[Any], anyio.Event] = {}
         self._predictors: WeakKeyDictionary[Version, Predictor] = WeakKeyDictionary()
-        self._is_stopped = False
+        self._joiner, self._is_stopped = Joiner(None, None), False
 
     def begin(self, supervisor: Supervisor) -> None:
         self._supervisor, self._thread = supervisor, supervisor.executor("plays")
@@ -172,5 +173,5 @@ class LocalPlayers:
     def _predictor_of(self, version: Version) -> Predictor:
         if version not in self._predictors:
             limits = (_UNLIMITED, 0.0, 0, _UNLIMITED)  # The number of workers limits it.
-            self._predictors[version] = Predictor(proxy(version), bool, *limits, None, None)
+            self._predictors[version] = Predictor(proxy(version), bool, *limits, self._joiner)
         return self._predictors[version]

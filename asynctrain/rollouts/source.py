@@ -15,13 +15,15 @@ from ..runtime.clock import PLAYING, WAITING, WORKER
 from ..runtime.randomness import derive_seed
 from ..runtime.supervisor import Supervisor, Work
 from ..serving.forward import Forward
-from ..serving.server import Job, Lane, ModelRequests, Prediction
+from ..serving.server import Entry, Job, Lane, ModelRequests, Prediction
 from ..signals import Bell
 from .players import Players
 
 T = TypeVar("T")
 if TYPE_CHECKING:
     from ..engine.session import Session
+
+_LONG = 10.0  # Seconds, after which a run says what it is waiting for.
 
 
 @dataclass(eq=False)
@@ -39,8 +41,10 @@ class Schedule:
     """
 
     def __init__(self, size: int, max_staleness: int, step: int, last_step: float) -> None:
-        self.rollouts: list[Rollout] = []
+        self.rollouts: dict[Rollout, None] = {}
         """Those that no update has taken, in the order in which they started."""
+        self.finished = 0
+        """How many of them have their batches."""
         self.step = step
         """The last update that has taken its `size` rollouts."""
         self._size, self._max_staleness, self._last_step = size, max_staleness, last_step
@@ -49,20 +53,28 @@ class Schedule:
         return self._fits(len(self.rollouts), version, self.step)
 
     def start(self, version: int) -> Rollout:
-        self.rollouts.append(rollout := Rollout(version))
+        self.rollouts[rollout := Rollout(version)] = None
         return rollout
+
+    def finish(self, rollout: Rollout) -> None:
+        """One that has no batch is dropped."""
+        if rollout.batch is None:
+            del self.rollouts[rollout]
+        else:
+            self.finished += 1
 
     def next_round(self) -> list[Rollout] | None:
         """What the next update would take, or None if it has to wait."""
-        chosen = [each for each in self.rollouts if each.batch is not None][: self._size]
-        if len(chosen) < self._size:
+        if self.finished < self._size:
             return None
+        chosen = [each for each in self.rollouts if each.batch is not None][: self._size]
         left = enumerate(self._without(chosen))
         return chosen if all(self._fits(i, r.version, self.step + 1) for i, r in left) else None
 
     def take(self, chosen: list[Rollout]) -> int:
         """Return the staleness of the oldest."""
-        self.rollouts = self._without(chosen)
+        self.rollouts = dict.fromkeys(self._without(chosen))
+        self.finished -= len(chosen)
         self.step += 1
         return self.step - 1 - min(each.version for each in chosen)
 
@@ -77,9 +89,9 @@ class Schedule:
 
 
 class LocalVersion:
-    def __init__(self, snapshot: Snapshot, forward: Forward, lane: Lane) -> None:
-        self.step, self.revision = snapshot.step, snapshot.revision
-        self.snapshot, self._forward, self._lane = snapshot, forward, lane
+    def __init__(self, entry: Entry, forward: Forward, lane: Lane) -> None:
+        self.step, self.revision = entry.snapshot.step, entry.snapshot.revision
+        self.entry, self._call, self._lane = entry, partial(entry.call, forward), lane
 
     async def call(self, function: Callable[..., Any], args: Any) -> Prediction:
         return await self.batch(lambda call: call(function, *args), 0, None)
@@ -87,10 +99,6 @@ class LocalVersion:
     async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
         async with self._lane.turn:
             return await self._lane.run(partial(job, self._call))
-
-    def _call(self, function: Callable[..., Any], *args: Any) -> Prediction:
-        output = self._forward(self.snapshot.model, function, *args)
-        return Prediction(output=output, step=self.step, revision=self.revision)
 
 
 class Versions:
@@ -106,13 +114,13 @@ class Versions:
         entry, before = self._lane.store.latest, self._newest
         if entry is None or not entry.is_current:
             return None
-        if before is None or before.snapshot is not entry.snapshot:
+        if before is None or before.entry is not entry:
             snapshot, setup = entry.snapshot, self._lane.forward.setup
             # Each version has random streams, so that a resumed run draws what it would have.
             name = f"rollouts {setup.rank.number} {snapshot.step} {snapshot.revision}"
             if name != self._forward.name:
                 self._forward, self._plays = Forward(setup, self._supervisor, name), 0
-            self._newest = LocalVersion(snapshot, self._forward, self._lane)
+            self._newest = LocalVersion(entry, self._forward, self._lane)
         return self._newest
 
     def seed_for_a_play(self) -> int | None:
@@ -197,7 +205,9 @@ class _Playing(Pass):
         self._source, self._learner, self._supervisor = source, learner, learner.supervisor
         self._schedule = Schedule(size, source.max_staleness, learner.steps[0], learner.last_step)
         self._round: deque[Any] = deque()
-        self._changed, self._renewing = Bell(), asyncio.Lock()
+        self._changed, self._turn = Bell(), asyncio.Lock()
+        self._empty = 0
+        """How many plays have given nothing since the last round."""
         self._waits: set[anyio.CancelScope] = set()
         self._is_closed = False
         works: list[Work] = [partial(self._work, worker) for worker in range(source.workers)]
@@ -207,7 +217,11 @@ class _Playing(Pass):
     async def read(self) -> Any:
         if not self._round:
             schedule, notes = self._schedule, self._source.notes
-            await self._changed.until(schedule.next_round)
+            self._empty, slow = 0, asyncio.get_running_loop().call_later(_LONG, self._say_why)
+            try:
+                await self._changed.until(schedule.next_round)
+            finally:
+                slow.cancel()
             chosen = schedule.next_round() or []
             staleness = schedule.take(chosen)
             notes[schedule.step] = {"staleness": float(staleness)}
@@ -229,6 +243,15 @@ class _Playing(Pass):
                 await task.wait()
         self._learner.versions.drop()
         return [*self._round, *(each.batch for each in self._schedule.rollouts)]
+
+    def _say_why(self) -> None:
+        if not self._supervisor.pausing:
+            playing = len(self._schedule.rollouts) - self._schedule.finished
+            self._supervisor.warn_once(
+                f"training has waited {_LONG:g} s for rollouts. In that time {self._empty} plays "
+                f"have returned None, and {playing} are under way. Check that play returns a batch",
+                topic="no rollouts",
+            )
 
     async def _unless_closed(self, wait: Callable[[], Awaitable[Any]]) -> Any:
         with anyio.CancelScope() as scope:
@@ -258,8 +281,8 @@ class _Playing(Pass):
             try:
                 rollout.batch = await self._source.players.play(worker, version, seed)
             finally:
-                if rollout.batch is None:
-                    self._schedule.rollouts.remove(rollout)
+                self._schedule.finish(rollout)
+                self._empty += rollout.batch is None
             del version, rollout
             track.switch(WAITING)
             self._changed.ring_on_loop()
@@ -274,10 +297,9 @@ class _Playing(Pass):
                 version is None or self._schedule.may_start(version.step)
             )
 
-        while True:
-            await self._changed.until(has_news)
-            if (version := versions.newest()) is not None:
-                return version
-            async with self._renewing:
-                if versions.newest() is None:
-                    await versions.take()
+        async with self._turn:  # Only the first of the waiting workers is woken by each change.
+            while True:
+                await self._changed.until(has_news)
+                if (version := versions.newest()) is not None:
+                    return version
+                await versions.take()

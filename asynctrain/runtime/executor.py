@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from ..errors import Aborted, Explain, StateError, blame, unchanged
+from ..errors import Aborted, Explain, StateError, as_an_error, blame, unchanged
 from ..signals import Election, Latch
 from .native import release_openmp_threads
 
@@ -161,6 +161,8 @@ class Executor:
                 result = function(*args)
         except StopIteration as error:
             fail(blame(error, f"a job on the thread {self._thread.name}"))
+        except asyncio.CancelledError as cause:  # Nothing cancels a thread.
+            fail(as_an_error(cause, f"a job on the thread {self._thread.name}"))
         except BaseException as error:
             fail(self._explain(error))
         else:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import anyio
 from anyio.abc import TaskGroup
 
-from ..errors import Aborted, Explain, StateError, unchanged
+from ..errors import Aborted, Explain, Failure, StateError, unchanged
 from ..signals import Bell, Election, Latch
+from ..torch_compat import keep_tracing_to_its_thread
 from .claims import Claims
 from .clock import Clock
 from .executor import Executor
@@ -95,6 +96,7 @@ class Supervisor:
     _task: asyncio.Task[None]
 
     def __init__(self, grace: float) -> None:
+        keep_tracing_to_its_thread()
         self.name = secrets.token_hex(4)
         self.grace = grace
         self.changed = Bell()
@@ -109,7 +111,7 @@ class Supervisor:
         self.reported = False
         self._loop = asyncio.get_running_loop()
         self._stop: Election[str] = Election()
-        self._failure: Election[BaseException] = Election()
+        self._failure: Election[Failure] = Election()
         self._cancelled_at = math.inf
         self._scope = anyio.CancelScope()
         self._warned: dict[str, object] = {}
@@ -141,7 +143,11 @@ class Supervisor:
 
     @property
     def failure(self) -> BaseException | None:
-        return self._failure.winner if self._failure.is_decided else None
+        return self._failure.winner.error if self._failure.is_decided else None
+
+    def raise_the_failure(self) -> None:
+        if self._failure.is_decided:
+            raise self._failure.winner.again()
 
     @property
     def hurried(self) -> bool:
@@ -171,9 +177,8 @@ class Supervisor:
             if self.aborted or self._scope.cancel_called:
                 return
             error = StateError("a task of the run was cancelled from outside")
-        if not (
-            isinstance(error, Aborted) or self._failure.nominate(error) or error is self.failure
-        ):
+        is_noted = isinstance(error, Aborted) or self._failure.nominate(Failure(error))
+        if not (is_noted or error is self.failure):
             self.log().error("another error followed the first", error=repr(error))
         self.abort()
 
@@ -247,8 +252,8 @@ class Supervisor:
     async def until(self, condition: Callable[[], object]) -> bool:
         """Wait for `condition`. If the run ends first, raise its failure or return False."""
         await self.changed.until(lambda: condition() or self.ended)
-        if not condition() and self.failure is not None:
-            raise self.failure
+        if not condition():
+            self.raise_the_failure()
         return bool(condition())
 
     async def leave(self, error: BaseException | None, stop: str | None = None) -> None:

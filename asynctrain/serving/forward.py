@@ -1,15 +1,18 @@
 """Calling a function on a model that is not being trained."""
 
+import asyncio
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..batch import map_tensors
+from ..batch import map_leaves, map_tensors
 from ..criteria import call_model
+from ..errors import as_an_error
 from ..runtime.devices import finish_work_on, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
@@ -21,6 +24,17 @@ _locks: weakref.WeakKeyDictionary[nn.Module, threading.Lock] = weakref.WeakKeyDi
 def predict(model: nn.Module, inputs: Any) -> Any:
     """The function that a prediction calls."""
     return call_model(model, inputs)
+
+
+def with_its_own_memory(output: Any) -> Any:
+    """A view would let its holder see, or change, the weights or another caller's rows."""
+    return output.detach().clone() if type(output) is Tensor else map_leaves(output, _copy_of)
+
+
+def _copy_of(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone()
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 class Forward:
@@ -48,14 +62,14 @@ class Forward:
             autocast(setup.recipe, device),
             random.routed(),
         ):
-            if function is predict:
-                output = predict(model, map_tensors(args[0], lambda tensor: tensor.to(device)))
-            else:
-                try:
+            try:
+                if function is predict:
+                    inputs = map_tensors(args[0], lambda tensor: tensor.to(device))
+                    output = with_its_own_memory(predict(model, inputs))
+                else:
                     output = function(model, *args)
-                finally:
-                    if any(module.training for module in model.modules()):
-                        model.eval()  # For the next call.
+            except (asyncio.CancelledError, KeyboardInterrupt, SystemExit) as cause:
+                raise as_an_error(cause, "a call of the model") from cause
         finish_work_on(device)
         return output
 

@@ -1,7 +1,10 @@
 """Joining several callers' inputs into one batch, and giving each its own rows of the output."""
 
+import time
 from collections.abc import Callable
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +12,14 @@ import torch
 from torch import Tensor
 
 from ..batch import count_rows, describe, leaves_of, map_leaves, map_tensors, parts_of, with_parts
-from ..callables import accepts
-from .forward import predict
+from ..callables import accepts, is_plain
+from ..runtime.logs import get_logger
+from .comparing import differ, gap_between, is_finite, models_tolerance, tolerance
+from .forward import predict, with_its_own_memory
 from .server import Caller, Prediction
 
 _SETTINGS = (type(None), bool, int, float, str)
+_FIRST_CHECKS, _BETWEEN_CHECKS, _MOST_FORMS = 8, 0.25, 1024
 
 
 class Form(NamedTuple):
@@ -22,15 +28,48 @@ class Form(NamedTuple):
     """Inputs with equal keys can be joined. One whose key is None is served as it is, alone."""
 
 
+@dataclass
+class _Checks:
+    version: tuple[int, int] | None = None
+    """The step and revision of the last one."""
+    made_at: float = 0.0
+    count: int = 0
+
+    def is_due(self, version: tuple[int, int]) -> bool:
+        """Weights that start at zero hide what a model will do with other rows, so they go on."""
+        is_new = version != self.version and self.count < _FIRST_CHECKS
+        return is_new or time.monotonic() > self.made_at + _BETWEEN_CHECKS
+
+    def note(self, version: tuple[int, int]) -> None:
+        self.count += self.version != version
+        self.version, self.made_at = version, time.monotonic()
+
+
+class _Trust:
+    """What is known of the model's answers to joined inputs of one form."""
+
+    def __init__(self) -> None:
+        self.faults, self.was_right = 0, True
+        # Rows that are alike would hide a mean over them, so their checks count for them alone.
+        self.of_alike, self.of_unlike = _Checks(), _Checks()
+
+
 class Joiner:
     """`form_of` is for the loop, and `serve` for one thread at a time."""
 
     def __init__(
         self, collate: Callable[..., Any] | None, split: Callable[..., Any] | None
     ) -> None:
+        if collate is not None and not is_plain(collate, 1):
+            raise TypeError(f"collate must be a plain function (inputs) -> batch; got {collate!r}")
+        if split is not None and not (is_plain(split, 2) or is_plain(split, 1)):
+            raise TypeError(
+                f"split must be a plain function (output, inputs) -> list; got {split!r}"
+            )
         self._collate, self._split = collate, split
         self._split_wants_inputs = split is not None and accepts(split, None, None)
-        self._sizes_seen: set[int] = set()
+        self._trust = lru_cache(_MOST_FORMS)(lambda key: _Trust())
+        self._has_warned = False
 
     def form_of(self, inputs: Any) -> Form:
         if self._collate is not None:
@@ -50,19 +89,70 @@ class Joiner:
         self, inputs: list[Any], forms: list[Form], call: Caller
     ) -> list[Prediction | Exception]:
         """If a pass fails, each half is tried by itself, until the bad inputs are alone."""
+        size = len(inputs) // 2
         try:
             if forms[0].key is None:
                 return [call(predict, inputs[0])]
-            answer = call(predict, self._join(inputs))
-            outputs = self._divide(answer.output, inputs, forms, call)
+            if len(inputs) == 1:
+                return [*self._answer(inputs, forms, call)]
+            if (trust := self._trust(forms[0].key)).faults < 2:
+                answers = self._answer(inputs, forms, call)
+                if self._are_right(answers, inputs, forms, call, trust):
+                    return [*answers]
+            size = 1
         except Exception as error:
             if len(inputs) == 1:
                 return [error]
-        else:
-            return [replace(answer, output=output) for output in outputs]
-        half = len(inputs) // 2
-        first = self.serve(inputs[:half], forms[:half], call)
-        return first + self.serve(inputs[half:], forms[half:], call)
+        parts = (slice(start, start + size) for start in range(0, len(inputs), size))
+        return [each for part in parts for each in self.serve(inputs[part], forms[part], call)]
+
+    def _answer(self, inputs: list[Any], forms: list[Form], call: Caller) -> list[Prediction]:
+        answer = call(predict, self._join(inputs))
+        outputs = self._divide(answer.output, inputs, forms)
+        return [
+            Prediction(output=each, step=answer.step, revision=answer.revision) for each in outputs
+        ]
+
+    def _are_right(
+        self,
+        answers: list[Prediction],
+        inputs: list[Any],
+        forms: list[Form],
+        call: Caller,
+        trust: _Trust,
+    ) -> bool:
+        """Whether two callers get the same answers alone. One of them had others on both sides."""
+        first, version = answers[0], (answers[0].step, answers[0].revision)
+        is_unlike = any(differ(first.output, each.output) for each in (answers[-1], answers[1]))
+        checks = trust.of_unlike if is_unlike else trust.of_alike
+        if trust.was_right and not checks.is_due(version):
+            return True
+        places = [place for place, form in enumerate(forms) if form.rows]
+        if len(places) > 2:
+            places = [p for p in places if is_finite(answers[p].output)] or places
+        trust.was_right = False
+        for place in {places[len(places) // 2], places[0]} if places else ():
+            (alone,) = self._answer([inputs[place]], [forms[place]], call)
+            if (alone.step, alone.revision) != version:  # As after an edit in an isolated run.
+                return False
+            gap = gap_between(alone.output, answers[place].output)
+            if gap > tolerance(torch.float32) and gap > call(models_tolerance).output:
+                self._note_a_fault(trust)
+                return False
+        trust.was_right = True
+        checks.note(version)
+        return True
+
+    def _note_a_fault(self, trust: _Trust) -> None:
+        """One may be chance, as when rounding breaks a tie in an argmax."""
+        trust.faults += 1
+        if trust.faults > 1 and not self._has_warned:
+            self._has_warned = True
+            get_logger().warning(
+                "the model answers a row differently beside other rows, so each call gets a pass "
+                "of its own. To share passes, have it treat the first dimension as the batch, as "
+                "with batch_first=True, mask any padding, and sample outside the model"
+            )
 
     def _join(self, inputs: list[Any]) -> Any:
         if self._collate is not None:
@@ -78,7 +168,7 @@ class Joiner:
         joined = (torch.cat(c) if isinstance(c[0], Tensor) else c[0] for c in columns)
         return map_leaves(nests[0], lambda leaf: next(joined))
 
-    def _divide(self, output: Any, inputs: list[Any], forms: list[Form], call: Caller) -> list[Any]:
+    def _divide(self, output: Any, inputs: list[Any], forms: list[Form]) -> list[Any]:
         if self._split is not None:
             outputs = list(self._split(output, *[inputs] * self._split_wants_inputs))
             if len(outputs) != len(inputs):
@@ -86,17 +176,9 @@ class Joiner:
                     f"split= must return a list with one output for each of the {len(inputs)} "
                     f"input(s) that were joined; got {len(outputs)}"
                 )
-            return outputs
+            return list(map(with_its_own_memory, outputs))
         rows = [form.rows for form in forms]
         _check_rows(output, sum(rows), "the output")
-        if len(self._sizes_seen) < 2:
-            # A first dimension may only happen to be as long as the batch, as an LSTM state's. A
-            # pass of another size shows that.
-            self._sizes_seen.add(sum(rows))
-            other = next((i for i, count in enumerate(rows) if 0 < count < sum(rows)), None)
-            if len(self._sizes_seen) < 2 and other is not None:
-                alone = call(predict, self._join([inputs[other]])).output
-                self._divide(alone, [inputs[other]], [forms[other]], call)
         return [output] if len(rows) == 1 else _split_rows(output, rows)
 
 
@@ -148,11 +230,12 @@ def _check_rows(value: Any, rows: int, name: str) -> None:
 
 
 def _split_rows(value: Any, rows: list[int]) -> list[Any]:
+    """Each part has memory of its own."""
     if isinstance(value, Tensor):
-        return list(value.split(rows))
+        return list(torch.split_with_sizes_copy(value, rows) or ())
     if _is_a_column(value):
         ends = np.cumsum(rows).tolist()
-        return [value[end - count : end] for end, count in zip(ends, rows, strict=True)]
+        return [copy(value[end - count : end]) for end, count in zip(ends, rows, strict=True)]
     columns = {key: _split_rows(part, rows) for key, part in parts_of(value)}
     if not columns:
         return [value] * len(rows)

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextvars
+import time
+from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from ..callables import is_plain
 from ..errors import Overloaded, StateError, blame, check_count, check_seconds
 from ..models.copying import Snapshot
 from .joining import Form, Joiner
@@ -23,6 +23,28 @@ class _Call(NamedTuple):
 _Answer = asyncio.Future[Prediction]
 
 
+_HOLD, _SILENCE, _PERIOD, _MANY_PASSES = 0.04, 0.008, 0.25, 20  # Seconds, but for the last.
+
+
+class _Pace:
+    """Decides whether calls wait for each other, which leaves more of the time to training.
+
+    That is tried when there are many passes and the run is training. It goes on for as long as
+    calls keep arriving. If they fall silent, their callers are all waiting, and nothing is gained.
+    """
+
+    def __init__(self) -> None:
+        self.holds = False
+        self._began, self._passes, self._step = 0.0, 0, 0
+
+    def note_a_pass(self, step: int) -> None:
+        self._passes += 1
+        if (now := time.monotonic()) > self._began + _PERIOD:
+            is_busy = self._passes * _PERIOD > _MANY_PASSES * (now - self._began)
+            self.holds = (self.holds or is_busy) and step != self._step
+            self._began, self._passes, self._step = now, 0, step
+
+
 class Predictor:
     """Made by `run.predictor()`. Await it with a model's inputs, as you would `run.predict`.
 
@@ -34,26 +56,22 @@ class Predictor:
         serving: Batching,
         check: Callable[[], object],
         max_batch: int,
-        max_wait: float,
+        max_wait: float | None,
         max_lag: int,
         max_queue: int,
-        collate: Callable[..., Any] | None,
-        split: Callable[..., Any] | None,
+        joiner: Joiner,
         reserve: Callable[[Snapshot], object] = id,
     ) -> None:
         self._reserve = reserve
         self._max_batch = check_count("max_batch", max_batch)
-        self._max_wait = check_seconds("max_wait", max_wait)
+        self._max_wait = 0.0 if max_wait is None else check_seconds("max_wait", max_wait)
+        self._pace = _Pace() if max_wait is None else None
         self._max_lag = check_count("max_lag", max_lag, least=0)
         self._max_queue = check_count("max_queue", max_queue)
-        if collate is not None and not is_plain(collate, 1):
-            raise TypeError(f"collate must be a plain function (inputs) -> batch; got {collate!r}")
-        if split is not None and not (is_plain(split, 2) or is_plain(split, 1)):
-            raise TypeError(
-                f"split must be a plain function (output, inputs) -> list; got {split!r}"
-            )
-        self._serving, self._check, self._joiner = serving, check, Joiner(collate, split)
-        self._waiting: dict[_Answer, _Call] = {}
+        self._serving, self._check, self._joiner = serving, check, joiner
+        self._waiting: OrderedDict[_Answer, _Call] = OrderedDict()
+        self._room = 0
+        """How many more rows may arrive before the group that is waiting could be full."""
         self._pinned: Snapshot | None = None
         self._task: asyncio.Task[None] | None = None
         self._arrival: asyncio.Future[None] | None = None
@@ -105,7 +123,8 @@ class Predictor:
                 "raise max_queue="
             )
         form = self._joiner.form_of(inputs)
-        if self._is_quiet:  # Going through the queue would add a third to its wait.
+        is_quiet = self._is_quiet and not (self._pace and self._pace.holds)
+        if is_quiet:  # Going through the queue would add a third to its wait.
             self._is_quiet = False
             (outcome,) = await self._pass([inputs], [form])
             self._is_quiet = self._task is None
@@ -117,7 +136,9 @@ class Predictor:
         self._waiting[answer] = _Call(inputs, form, loop.time())
         if self._task is None:
             self._task = loop.create_task(self._serve(), context=contextvars.Context())
-        self._wake()
+        self._is_quiet, self._room = False, self._room - form.rows
+        if self._room <= 0 or len(self._waiting) >= self._max_queue:
+            self._wake()
         try:
             return await answer
         finally:
@@ -148,16 +169,28 @@ class Predictor:
 
     async def _gather(self) -> dict[_Answer, _Call]:
         """The oldest call and those that can join it, once they fill a batch or it has waited."""
-        loop = asyncio.get_running_loop()
+        loop, pace = asyncio.get_running_loop(), self._pace
         while True:
             group, is_full = self._oldest_group()
-            deadline = next(iter(group.values())).arrived + self._max_wait if group else 0
-            if is_full or not self._max_wait or loop.time() >= deadline:
-                return {answer: self._waiting.pop(answer) for answer in group}
+            if is_full or not group or not (self._max_wait or (pace and pace.holds)):
+                break
+            deadline = next(iter(group.values())).arrived + (self._max_wait or _HOLD)
+            if loop.time() >= deadline:
+                break
+            if pace is not None:
+                silent_at = next(reversed(self._waiting.values())).arrived + _SILENCE
+                if loop.time() >= silent_at:
+                    pace.holds = False
+                    break
+                deadline = min(deadline, silent_at)
+            self._room = self._max_batch - sum(call.form.rows for call in group.values())
             self._arrival = loop.create_future()
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    await self._arrival
+            timer = loop.call_at(deadline, self._wake)
+            try:
+                await self._arrival
+            finally:
+                timer.cancel()
+        return {answer: self._waiting.pop(answer) for answer in group}
 
     def _oldest_group(self) -> tuple[dict[_Answer, _Call], bool]:
         group: dict[_Answer, _Call] = {}
@@ -178,6 +211,8 @@ class Predictor:
             outcomes = await self._serving.batch(job, self._max_lag, self._pinned)
         except Exception as error:
             outcomes = [error] * len(inputs)
+        if self._pace is not None and isinstance(outcomes[0], Prediction):
+            self._pace.note_a_pass(outcomes[0].step)
         return [each if isinstance(each, Prediction) else _blamed(each) for each in outcomes]
 
 

@@ -8,6 +8,7 @@ from ..callables import accepts, is_async
 from ..errors import check_count
 from ..models.copying import Snapshot
 from .forward import predict
+from .joining import Joiner
 from .predictor import Predictor
 from .server import Prediction, Serving
 
@@ -69,8 +70,8 @@ class Served:
         neither training nor a predictor.
 
         Args:
-            function: A plain function, such as `lambda model: model.generate(**prompt)`. Later
-                calls get the same copy, so it must leave the weights as they are.
+            function: A plain function, such as `lambda model: model.generate(**prompt)`. What it
+                changes in the model, no other caller sees.
             *args: Further arguments for it, which are passed as they are.
             max_lag: How many updates older than this call the weights may be.
 
@@ -88,7 +89,7 @@ class Served:
         self,
         *,
         max_batch: int = 64,
-        max_wait: float = 0.0,
+        max_wait: float | None = None,
         max_lag: int = 10,
         max_queue: int = 1024,
         collate: Callable[[list[Any]], Any] | None = None,
@@ -96,11 +97,13 @@ class Served:
     ) -> Predictor:
         """Make a `Predictor`, whose waiting calls share one forward pass.
 
-        It joins inputs along their first dimension, so the model must treat each row on its own.
+        It joins inputs along their first dimension. If the model does not treat each row on its
+        own, each call gets a pass of its own.
 
         Args:
             max_batch: The most rows that are joined. A larger input gets a pass of its own.
-            max_wait: How many seconds a call may wait for others to join it.
+            max_wait: How many seconds a call may wait for others to join it. By default, calls
+                wait up to 0.04 s, and only while a steady stream of them would slow training.
             max_lag: How many updates older than a call the weights may be.
             max_queue: How many calls may be waiting. One more raises `Overloaded`.
             collate: A function from a list of inputs to one batch, such as one that pads them.
@@ -108,5 +111,12 @@ class Served:
             split: A function `(output, inputs)` that returns a list of each caller's output.
                 Without it, every tensor of the output is divided by rows.
         """
-        options = (max_batch, max_wait, max_lag, max_queue, collate, split, self._server().reserve)
+        options = (
+            max_batch,
+            max_wait,
+            max_lag,
+            max_queue,
+            Joiner(collate, split),
+            self._server().reserve,
+        )
         return Predictor(self._server(), partial(self._refuse_in_a_hook, "predictor"), *options)

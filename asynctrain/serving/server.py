@@ -1,6 +1,7 @@
 """Snapshots and calls: each is of one whole step, in eval mode."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
 from ..models.copying import CannotCopy, Snapshot, copy_model
 from ..models.mirror import Mirror
+from ..models.scratch import Scratch
 from ..models.showing import showing
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import run_once
@@ -23,6 +25,8 @@ from ..training.replica_set import ReplicaSet
 from .forward import Forward, predict
 
 T = TypeVar("T")
+
+_IDLE = 1.0  # Seconds without an update, after which no caller is served an earlier step.
 
 
 class Live(NamedTuple):
@@ -53,6 +57,11 @@ class ModelRequests(Requests):
     def step(self) -> int:
         return self._replicas.step
 
+    def oldest(self, lag: int) -> int:
+        first = self._replicas.first
+        is_idle = first.updating <= first.step and time.monotonic() > first.stepped_at + _IDLE
+        return self.step if is_idle else self.step - lag
+
     async def read_at(self, step: int, reader: Reader[T]) -> T:
         """Call `reader` with the weights that train, at that step or a later one.
 
@@ -73,8 +82,7 @@ class ModelRequests(Requests):
         except Over:
             if supervisor.aborted:  # The replicas may still be at work.
                 await supervisor.changed.until(lambda: supervisor.ended or supervisor.failure)
-        if supervisor.failure is not None:
-            raise supervisor.failure
+        supervisor.raise_the_failure()
         replicas.first.check_whole()
         if supervisor.ended:
             refuse_if_claimed(replicas.model)
@@ -110,6 +118,22 @@ class Entry:
     is_current: bool = True
     """False once a hook may have given its step other weights."""
     is_shown: bool = True
+    scratch: Scratch | None = None
+
+    def call(self, forward: Forward, function: Callable[..., Any], *args: Any) -> "Prediction":
+        """A function of the user's gets a copy, which is made again if it has been changed."""
+        snapshot, scratch = self.snapshot, self.scratch
+        if function is predict:
+            output = forward(snapshot.model, function, *args)
+            if self.mirror is not None and type(output) is not Tensor and not _is_plain(output):
+                self.mirror = None  # It may lead to the model.
+        else:
+            if scratch is None or not scratch.is_unchanged():
+                scratch = self.scratch = Scratch(snapshot.model)
+            output = forward(scratch.model, function, *args)
+            if scratch.is_part_of(output):
+                self.scratch = None
+        return Prediction(output=output, step=snapshot.step, revision=snapshot.revision)
 
 
 class Store:
@@ -187,7 +211,7 @@ class Batching(Protocol):
     """What a predictor needs. `lag` is how many updates old the weights may be."""
 
     async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
-        """Do a predictor's `job` off the loop. It may call only `predict`."""
+        """Do a predictor's `job` off the loop."""
 
 
 class Serving(Batching, Protocol):
@@ -204,8 +228,8 @@ class Serving(Batching, Protocol):
 class Weights(Protocol):
     """Where a server gets its snapshots from."""
 
-    @property
-    def step(self) -> int: ...
+    def oldest(self, lag: int) -> int:
+        """The earliest step that a caller who allows that `lag` may be served."""
 
     async def read(self, reader: Reader[T]) -> T:
         """Call `reader` off the loop, or raise why there is no model to read."""
@@ -234,13 +258,6 @@ class Lane:
             return await (run_once(job) if self.thread.closed else self.thread.run(job))
         except Aborted:
             raise Over from None
-
-    def call(self, entry: Entry, function: Callable[..., Any], *args: Any) -> Prediction:
-        snapshot = entry.snapshot
-        output = self.forward(snapshot.model, function, *args)
-        if entry.mirror is not None and type(output) is not Tensor and not _is_plain(output):
-            entry.mirror = None  # It may lead to the model.
-        return Prediction(output=output, step=snapshot.step, revision=snapshot.revision)
 
     def call_on_the_model(self, function: Callable[..., Any], args: Any, live: Live) -> Prediction:
         with borrowed(live.model):
@@ -276,7 +293,7 @@ class Server:
 
     async def snapshot(self, lag: int) -> Snapshot:
         try:
-            return (await self._newest(self.calls, self._weights.step - lag, False)).snapshot
+            return (await self._newest(self.calls, self._weights.oldest(lag), False)).snapshot
         except CannotCopy as error:
             raise CannotCopy(
                 f"a snapshot is a copy of the model, and {error}. Keep that out of the model, or "
@@ -296,10 +313,10 @@ class Server:
         lane = self.batches
         if pinned is None:
             return await self._do(lane, job, lag, is_private=True)
-        return await lane.run(partial(job, partial(lane.call, Entry(pinned))))
+        return await lane.run(partial(job, partial(Entry(pinned).call, lane.forward)))
 
     async def _do(self, lane: Lane, job: Job[T], lag: int, is_private: bool) -> T:
-        oldest = self._weights.step - lag
+        oldest = self._weights.oldest(lag)
         try:
             await self._newest(lane, oldest, is_private)  # Not in its turn, which others may use.
         except CannotCopy as error:
@@ -313,7 +330,7 @@ class Server:
         async with lane.turn:
             entry = lane.store.in_use = await self._newest(lane, oldest, is_private)
             try:
-                return await lane.run(partial(job, partial(lane.call, entry)))
+                return await lane.run(partial(job, partial(entry.call, lane.forward)))
             finally:
                 lane.store.in_use = None
 
@@ -326,7 +343,8 @@ class Server:
                 if supervisor.failure is None:
                     raise
         if (entry := self.last_whole) is None:
-            raise supervisor.failure
+            supervisor.raise_the_failure()
+        assert entry is not None
         entry.mirror = None
         return entry
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
@@ -66,7 +67,7 @@ class NotFinite(NonFiniteError):
 
 
 class DryRunOver(BaseException):
-    """Unwinds a dry run of an update, which has come to its first step."""
+    """Unwinds a dry run of the default update, which has come to its step."""
 
 
 class _Skipped(BaseException):
@@ -97,7 +98,7 @@ class Replica:
         self._second_thread = bus.supervisor.executor(f"replica-{self.number}-offload", last=True)
         self.awaited: set[Future[Any]] = set()
         """It gets no batches until these are done."""
-        self.samples = 0
+        self.samples, self.stepped_at = 0, 0.0
         self.update_state: dict[str, Any] = {}
         self.plugin_states: dict[str, dict[str, Any]] = {}
         self.retry: SampleRetry | None = None
@@ -214,7 +215,7 @@ class Replica:
         is_skipped = retry.attempt_until_good() if retry else self.attempt(may_be_undone)
 
         report = self._conclude(is_skipped, notes)
-        steps[self.index] = step
+        steps[self.index], self.stepped_at = step, monotonic()
         is_read = not self.device.is_async or (
             self._recipe.skip_nonfinite
             and not report.skipped
@@ -248,7 +249,8 @@ class Replica:
     ) -> None:
         """These three serve the methods of `Update`, for `only` one optimizer or for all."""
         alone = only or (self.first_optimizer if len(self.optimizers) == 1 else None)
-        if alone is not None and alone.needs_a_closure and not self.is_a_dry_run:
+        takes_steps = self.is_custom or not self.is_a_dry_run
+        if alone is not None and alone.needs_a_closure and takes_steps:
             self._step_with_a_closure(
                 call, alone, partial(self.backward, call, loss, only, batches)
             )
@@ -278,10 +280,12 @@ class Replica:
             _add(earlier)
             raise
         # Before any hook or sync sees the gradients, which could not be undone.
-        is_checked = self.checks_each_pass and not self.is_committed
-        if is_checked and not self._are_finite(gradients.values(), parts):
-            self.overflowed = [each.name for each in chosen]
-            raise Retry(NotFinite("the loss or its gradients are not finite with this sample"))
+        if self.checks_each_pass and self.retry and (self.is_custom or not self.is_committed):
+            if not self._are_finite(gradients.values(), parts):
+                self.overflowed = [each.name for each in chosen]
+                raise Retry(NotFinite("the loss or its gradients are not finite with this sample"))
+            if why := self.retry.why_too_large(only, self._buffers):
+                raise Retry(NotFinite(why))
         weight = 0.0
         for part in parts:
             weight += part.weight
@@ -304,7 +308,7 @@ class Replica:
 
     def apply(self, call: str, only: Optimization | None) -> None:
         """For each optimizer that has gradients: the hooks, and so the sync, and then the step."""
-        if self.is_a_dry_run:
+        if self.is_a_dry_run and not self.is_custom:
             raise DryRunOver
         done, has_stepped = len(self.applied), False
         for each in (only,) if only else self.optimizers.values():
@@ -320,6 +324,8 @@ class Replica:
             self._count(each)
             if not applied.skipped:
                 self.is_committed = has_stepped = True
+                if self.retry and self.retry.journal:
+                    self.retry.journal.before_a_step(each)
                 try:
                     each.step()
                 except Exception as error:
@@ -339,13 +345,18 @@ class Replica:
 
     def undo(self) -> bool:
         """Forget an update that has failed, unless it has gone too far. Returns whether it has."""
-        if self.is_committed or self._weights_before not in (None, self._fingerprint()):
+        journal, before = self.retry and self.retry.journal, self._weights_before
+        if not journal and (self.is_committed or (before and before != self._fingerprint())):
             return False
         self.gradients.refresh()
         self.gradients.clear()
         self._clear_the_gradients()
         if self.batches:
             self._buffers.restore()
+        if self.retry and journal:
+            journal.rewind()
+            self.retry.journal, self.is_committed = None, False
+            self._buffers.save()
         # The rates that it has taken up hold for the next try.
         self.batches, self.applied, self.recorded = (), [], {}
         self._weights_before, self._first_measured = None, math.inf
@@ -502,8 +513,6 @@ class Replica:
             draws = Draws(self.random, probes=self._is_new(self.function))
             call_the_function(self.function, Update(self, batches, draws))
             self.agree("the end of the function", None)
-        if self.is_a_dry_run:
-            raise DryRunOver
         self._weights_before = None
         return is_skipped
 
@@ -695,7 +704,7 @@ class Replica:
         if self.must_agree:
             self.agree(call, None)
         self.skips_together = False
-        if GradientsReady in self.bus.delivery.wanted:
+        if GradientsReady in self.bus.delivery.wanted and not self.is_a_dry_run:
             where = {"replica": self.number, "step": self.updating, "epoch": self.epoch}
             self.emit(GradientsReady(**where, weight=pending.weight, optimizer=name))
             gradients.refresh()
@@ -754,7 +763,7 @@ class Replica:
         return bool(finite) and math.isfinite(total)
 
     def _note_finite(self, optimization: Optimization, is_finite: bool | None) -> None:
-        if is_finite is None:
+        if is_finite is None or self.is_a_dry_run:
             return
         if optimization.loss_scale is not None:
             optimization.loss_scale.update(is_finite)
@@ -799,6 +808,8 @@ class Replica:
 
         self.is_stepping = True
         self._count(optimization)
+        if self.retry and self.retry.journal:
+            self.retry.journal.before_a_step(optimization)
         try:
             optimization.step_with(closure)
         except _Skipped:

@@ -1,26 +1,30 @@
 """Updates from an `Inbox`, in which a bad sample fails alone and the rest are trained."""
 
-import copy
 import math
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, cast
 
-from torch.utils.data import default_collate
+import torch
 
-from ..batch import Staged, copy_batch, leaves_of, refuse_a_mask
+from ..batch import Staged, copy_batch
+from ..collating import ALONE, UNLIKE, NumberTypes, collate_samples
 from ..distributed.team import RETRY, Retry
 from ..errors import NonFiniteError, StateError, blame
 from ..models.losses import own_state
+from ..models.members import BufferBackup
 from ..models.memory import keep
+from .optimizers import Optimization
 from .replica import DryRunOver, NotFinite, Replica
 from .reports import Report
+from .undoing import Journal
 
 _Sample = tuple[int, Any]
 _LONG_SERIES = 100
+_BUFFERS_LEAP, _GRADIENTS_LEAP = 100.0, 1000.0
+_SETTLED, _EARLY_SLACK = 16, 1e4  # The first few samples say little of how large others may be.
 
 
 class Intake:
@@ -49,25 +53,31 @@ class Intake:
 class SampleRetry:
     """Each replica tries the full batch, and searches for bad samples only after a failure.
 
-    If an update fails before any weight has changed, all that it did is undone, in every replica
-    that is in lock-step. Dry runs then find the samples to blame, and it is made without them.
+    If an update fails, all that it did is undone, in every replica that is in lock-step. Dry runs
+    then find the samples to blame, and it is made without them.
     """
 
     def __init__(self, intake: Intake, replica: Replica) -> None:
         self._intake, self._replica = intake, replica
         self._stateful = own_state(replica.function, replica.model)
         self._batches: list[list[_Sample]] = []
-        self._failed: list[tuple[int, Exception | None]] = []
-        """Those without an error go back to the inbox."""
-        self._series = 0
-        self._before: tuple[Any, dict[str, Any], list[Any]] = (None, {}, [])
+        self._failed: list[tuple[int, Exception | str]] = []
+        """Those that have a reason in place of an error go back to the inbox."""
+        self._series = self._samples = 0
+        self._before: tuple[Any, list[Any]] = (None, [])
+        self.journal: Journal | None = None
+        """Only an update function needs one, since it may fail after a step."""
+        self._norms: dict[object, float] = {}
+        self._largest: dict[object, float] = {}
+        is_double = any(p.dtype is torch.float64 for p in replica.model.parameters())
+        self._numbers = NumberTypes(torch.float64 if is_double else torch.float32)
 
     def collate(self, staged: Sequence[Staged]) -> tuple[Any, ...]:
         """The update's batches, without the samples that cannot be collated."""
         replica = self._replica
         self._batches, self._failed = [s.batch.samples for s in staged if s.batch.samples], []
         losses = [keep(part.state_dict()) for part in self._stateful]
-        self._before = (replica.random.states, _one_level_deep(replica.update_state), losses)
+        self._before = (replica.random.states, losses)
         if losses:  # The replicas share these, and none may have begun to change them.
             replica.agree("the start of an update", None)
         try:
@@ -83,11 +93,11 @@ class SampleRetry:
         replica.checks_each_pass = True
         while True:
             try:
-                return replica.attempt(may_be_undone=True)
+                return self._attempt()
             except Retry as retry:
                 error = retry.error
             except Exception as caught:
-                if replica.is_in_a_hook or replica.is_committed:
+                if replica.is_in_a_hook or (replica.is_committed and not self.journal):
                     raise
                 error = caught
             if error is not None:
@@ -101,22 +111,48 @@ class SampleRetry:
         if report.skipped and not self._replica.has_stepped:
             why = f"update {report.step} was skipped, by a hook or for not being finite"
             trained, failed = [], failed + [(number, StateError(why)) for number in trained]
-        errors = [error for _, error in self._failed if error is not None]
-        self._series = 0 if trained else self._series + len(errors)
-        self._intake.add_a_verdict(self._replica, trained, failed)
-        self._batches, self._before = [], (None, {}, [])
-        if self._series >= max(_LONG_SERIES, 2 * self._intake.batch_size + 1):
-            cause = errors[-1]
-            kind = NonFiniteError if isinstance(cause, NonFiniteError) else RuntimeError
-            error = kind(
-                f"{self._series} samples in a row were bad, so the fault is likely to be in the "
-                f"loss, collate or the model. The last one's error was {cause!r}"
+        errors = [error for _, error in self._failed if isinstance(error, Exception)]
+        before, self._series = self._series, 0 if trained else self._series + len(errors)
+        if before < _LONG_SERIES <= self._series:
+            self._replica.supervisor.log().error(
+                f"{self._series} samples in a row were bad, so the fault may be in the loss, "
+                f"collate or the model. The last one's error was {errors[-1]!r}"
             )
-            raise blame(error, f"the Inbox {self._replica.where()}") from cause
+        if trained:
+            self._numbers.settle()
+            self._samples += len(trained)
+            for key, norm in self._norms.items():
+                self._largest[key] = max(norm, self._largest.get(key, 1.0))
+        self._intake.add_a_verdict(self._replica, trained, failed)
+        self._batches, self._before, self.journal = [], (None, []), None
+
+    def why_too_large(self, optimization: Optimization | None, buffers: BufferBackup) -> str | None:
+        """Call after a backward pass that is finite. One huge number is enough to ruin a model."""
+        replica, seen = self._replica, self._samples
+        slack = 1 if seen >= _SETTLED else _EARLY_SLACK if seen else math.inf
+        if name := buffers.find_a_leap(_BUFFERS_LEAP * slack):
+            return f"this sample makes the buffer {name} not finite, or far larger than it was"
+        chosen = [optimization] if optimization else replica.optimizers.values()
+        if all(each.clip_norm is not None for each in chosen):
+            return None
+        gradients = optimization.gradients if optimization else replica.gradients
+        if not (values := gradients.values()):
+            return None
+        key = optimization and optimization.name
+        norm = self._norms[key] = gradients.total_norm(values).item()
+        if not norm < _GRADIENTS_LEAP * slack * self._largest.get(key, math.inf):
+            return f"this sample makes the gradients' norm {norm:.3g}, far more than any before it"
+        return None
+
+    def _attempt(self) -> bool:
+        self._norms = {}
+        self.journal = Journal(self._replica) if self._replica.is_custom else None
+        return self._replica.attempt(may_be_undone=False)
 
     def _undo(self, error: Exception | None) -> None:
         if not self._replica.undo():
-            raise error or StateError("an update has moved weights by hand, and cannot be retried")
+            raise error or StateError("an update has gone too far to be made again")
+        self._rewind()
 
     def _prepare_a_retry(self, error: Exception | None) -> None:
         replica = self._replica
@@ -136,18 +172,28 @@ class SampleRetry:
         replica.batches = self._collate(self._batches)
 
     def _drop_the_bad(self) -> bool:
-        known, kept = len(self._failed), []
+        """Returns whether another try may go otherwise."""
+        known, floats, kept = len(self._failed), self._numbers.floats, []
         for samples in self._batches:
-            bad, lonely = find_bad_samples(samples, self._dry_run)
-            for place, error in bad.items():
-                can_wait = place == lonely and self._intake.batch_size > 1
-                self._failed.append((samples[place][0], None if can_wait else error))
+            bad = find_bad_samples(samples, self._dry_runs, self._intake.batch_size - 1)
+            self._failed += [(samples[place][0], why) for place, why in sorted(bad.items())]
             kept.append([sample for place, sample in enumerate(samples) if place not in bad])
         self._batches = list(filter(None, kept))
-        return len(self._failed) > known
+        return len(self._failed) > known or floats != self._numbers.floats
+
+    def _dry_runs(self, samples: list[_Sample]) -> Exception | None:
+        """If they fail, their whole numbers may have been meant as floats."""
+        numbers, floats = self._numbers, self._numbers.floats
+        if (error := self._dry_run(samples)) is not None:
+            for reading in numbers.other_readings():
+                numbers.floats = reading
+                if self._dry_run(samples) is None:
+                    return None
+            numbers.floats = floats
+        return error
 
     def _dry_run(self, samples: list[_Sample]) -> Exception | None:
-        """Make the update up to its first step, with nobody else hearing of it."""
+        """Make the update, or the default one up to its step, with nobody else hearing of it."""
         replica = self._replica
         error: Exception | None = None
         self._rewind()
@@ -156,7 +202,7 @@ class SampleRetry:
         replica.checks_each_pass = replica.is_a_dry_run = True
         try:
             replica.batches = self._collate([samples])
-            replica.attempt(may_be_undone=True)
+            self._attempt()
         except DryRunOver:
             pass
         except Retry as retry:
@@ -174,54 +220,58 @@ class SampleRetry:
     def _collate(self, batches: list[list[_Sample]]) -> tuple[Any, ...]:
         collate = self._intake.collate
         lists = [[value for _, value in samples] for samples in batches]
-        if collate is not default_collate:  # It may change them, and may be given them again.
+        if collate is not collate_samples:  # It may change them, and may be given them again.
             lists = [list(map(copy_batch, samples)) for samples in lists]
-        else:
-            for leaf in leaves_of(lists):
-                refuse_a_mask(leaf)
         with self._replica.random if batches else nullcontext():
             collated = list(map(collate, lists))
-        return self._replica.to_the_device(collated)
+        return self._replica.to_the_device(self._numbers(collated))
 
     def _rewind(self) -> None:
-        replica, (random, state, losses) = self._replica, self._before
+        replica, (random, losses) = self._replica, self._before
         if random is not None:
             replica.random.restore(random)
-        replica.update_state.clear()
-        replica.update_state.update(_one_level_deep(state))
         for part, saved in zip(self._stateful, losses, strict=True):
             part.load_state_dict(keep(saved))
 
 
 def find_bad_samples(
-    samples: list[_Sample], dry_run: Callable[[list[_Sample]], Exception | None]
-) -> tuple[dict[int, Exception], int | None]:
-    """Their errors by their places, and the place of a good one that fails only for being alone.
+    samples: list[_Sample], dry_run: Callable[[list[_Sample]], Exception | None], room: int
+) -> dict[int, Exception | str]:
+    """By their places, the errors of the bad ones, and why others have to be tried again later.
 
     A sample is judged beside good ones, since a batch of one may fail for its size alone, as with
-    batch norm, and since one of another shape may pass alone. The majority counts as good.
+    batch norm, and since one of another shape may pass alone. The majority is trained first.
+    Those that each lack a partner wait for one, but only the newest `room` of them.
     """
 
     def error_of(places: list[int]) -> Exception | None:
         return dry_run([samples[place] for place in sorted(places)])
 
+    def fits_its_like(place: int) -> bool:
+        """Batch norm would hide a huge value from a sample and its twin."""
+        is_finite = not isinstance(bad[place], NonFiniteError)
+        return error_of([place]) is None or (is_finite and error_of([place, place]) is None)
+
     everyone = list(range(len(samples)))
     if error_of(everyone) is None:
-        return {}, None
+        return {}
     groups = sorted(_passing_groups(everyone, error_of), key=len, reverse=True)
     good = groups.pop(0) if groups else _largest_kind(everyone, error_of)
     for group in groups:
         if error_of(good + group) is None:
             good += group
-    bad = {}
+    bad: dict[int, Exception | str] = {}
     for place in [place for place in everyone if place not in good]:
         if (error := error_of([*good, place])) is None:
             good.append(place)
-        else:
-            bad[place] = error
+        else:  # With none beside it, its error might be only that of a batch of one.
+            bad[place] = (not good and error_of([place, place])) or error
+    is_a_group = len(bad) > 1 and error_of(list(bad)) is None
+    unlike = [place for place in bad if is_a_group or fits_its_like(place)]
     if len(good) == 1 and (error := error_of(good)) is not None:
-        return bad | {good[0]: error}, good[0]
-    return bad, None
+        waiting = sorted(good + unlike, reverse=True)[:room]
+        return bad | {good[0]: error} | dict.fromkeys(waiting, ALONE)
+    return bad | dict.fromkeys(unlike, UNLIKE)
 
 
 def _passing_groups(failing: list[int], error_of: Callable[..., object]) -> list[list[int]]:
@@ -242,10 +292,3 @@ def _largest_kind(places: list[int], error_of: Callable[..., object]) -> list[in
                 kinds.append(kind := [])
             kind.append(place)
     return max(kinds, key=len, default=[])
-
-
-def _one_level_deep(state: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: copy.copy(value) if isinstance(value, list | dict | set | deque) else value
-        for name, value in state.items()
-    }

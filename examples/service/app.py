@@ -1,6 +1,7 @@
 """A service that learns digits from the samples it is sent, and predicts from the same model."""
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -27,9 +28,9 @@ from asynctrain import (
     Overloaded,
     PostUpdate,
     Recipe,
-    RunStarted,
     StateError,
     Ticket,
+    TrainerStarted,
     Validation,
     accuracy,
     observer,
@@ -107,6 +108,8 @@ def make_app(
     version_folder = folder.absolute() / "versions"
     versions, held_out = Versions(version_folder, recipe, keep), held_out_digits()
     curve: deque[tuple[int, float]] = deque(maxlen=500)
+    accepted: deque[tuple[list[float], int]] = deque(maxlen=capacity)
+    pause_file = folder.absolute() / "paused.json"
     shown: dict[str, Any] = {"lr": None, "rejected": 0, "why": None, "predictions": 0, "passes": 0}
 
     def split(scores: Tensor) -> list[list[float]]:
@@ -114,9 +117,17 @@ def make_app(
         shown["passes"] += 1
         return scores.softmax(1).tolist()
 
-    @observer(RunStarted, PostUpdate)
-    async def watch(event: RunStarted | PostUpdate, ctx: Context) -> None:
-        if isinstance(event, RunStarted):
+    def put(sample: tuple[list[float], int]) -> Ticket:
+        accepted.append(sample)
+        return inbox.put_nowait(sample)
+
+    def keep_the_queue(samples: list[tuple[list[float], int]]) -> None:
+        (new := pause_file.with_suffix(".new")).write_text(json.dumps(samples))
+        new.replace(pause_file)
+
+    @observer(TrainerStarted, PostUpdate)
+    async def watch(event: TrainerStarted | PostUpdate, ctx: Context) -> None:
+        if isinstance(event, TrainerStarted):
             shown["lr"] = ctx.learning_rate
         elif not event.skipped:
             curve.append((event.step, event.loss))
@@ -130,13 +141,20 @@ def make_app(
         async with orchestrator.open_run(inbox, validation, resume_from=folder, paused=True) as run:
             app.state.run, app.state.predictor = run, run.predictor(split=split)
             await versions.start(run, app.state.predictor, held_out)
-            await run.resume()
+            if await asyncio.to_thread(pause_file.exists):  # It was shut down while paused.
+                for pixels, label in json.loads(await asyncio.to_thread(pause_file.read_bytes)):
+                    put((pixels, label))
+            else:
+                await run.resume()
             first_step = run.step
             yield
-            # What was accepted is learned and scored. The run saves however it ends.
-            if run.state != "failed" and (inbox.waiting or run.step > first_step):
+            # What was accepted is kept or learned. The run saves however it ends.
+            if run.state == "paused":
+                await asyncio.to_thread(
+                    keep_the_queue, list(accepted)[len(accepted) - inbox.waiting :]
+                )
+            elif run.state != "failed" and (inbox.waiting or run.step > first_step):
                 inbox.close()
-                await run.resume()
                 await run.wait()
 
     app = FastAPI(title="asynctrain service", lifespan=lifespan, docs_url=None, redoc_url=None)
@@ -146,6 +164,12 @@ def make_app(
         if (state := app.state.run.state) not in ("running", "paused"):
             raise HTTPException(503, f"training is {state}; see /health")
         return app.state.run
+
+    async def failure() -> str | None:
+        if app.state.run.state != "failed":
+            return None
+        (error,) = await asyncio.gather(app.state.run.wait(), return_exceptions=True)
+        return f"training has failed: {error!r}"
 
     def check_room(count: int) -> None:
         live_run()
@@ -181,6 +205,10 @@ def make_app(
     async def too_late(request: Request, error: StateError) -> JSONResponse:
         return JSONResponse({"detail": str(error)}, 503)
 
+    @app.exception_handler(Exception)
+    async def broken(request: Request, error: Exception) -> JSONResponse:
+        return JSONResponse({"detail": f"the service raised {error!r}"}, 500)
+
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:
         return FileResponse(Path(__file__).with_name("index.html"))
@@ -188,9 +216,8 @@ def make_app(
     @app.get("/health")
     async def health() -> dict[str, Any]:
         run = app.state.run
-        if run.state == "failed":
-            (error,) = await asyncio.gather(run.wait(), return_exceptions=True)
-            raise HTTPException(503, f"training has failed: {error!r}")
+        if why := await failure():
+            raise HTTPException(503, why)
         return {"state": live_run().state, "step": run.step}
 
     @app.get("/status")
@@ -198,11 +225,13 @@ def make_app(
         run = app.state.run
         return {
             "state": run.state,
+            "failure": await failure(),
             "step": run.step,
             "queued": inbox.waiting,
             **shown,
             "loss": curve,
             "versions": [each._asdict() for each in versions.passed],
+            "ahead": versions.ahead,
             "served": versions.served.name,
             "refused": versions.refused and versions.refused._asdict(),
         }
@@ -212,7 +241,7 @@ def make_app(
         """Take all of these samples or none, and answer at once."""
         check_room(len(body.samples))
         for sample in body.samples:
-            inbox.put_nowait((sample.pixels, sample.label))
+            put((sample.pixels, sample.label))
         return {"accepted": len(body.samples), "queued": inbox.waiting}
 
     @app.post("/learn")
@@ -226,8 +255,11 @@ def make_app(
             except ValidationError as error:
                 entries.append(error)
             else:
-                entries.append(inbox.put_nowait((sample.pixels, sample.label)))
-        return {"samples": await asyncio.gather(*map(outcome_of, entries))}
+                entries.append(put((sample.pixels, sample.label)))
+        outcomes = await asyncio.gather(*map(outcome_of, entries))
+        if all(each["outcome"] == "saved" for each in outcomes):
+            shown["why"] = None
+        return {"samples": outcomes}
 
     @app.post("/predict")
     async def predict(body: Question) -> dict[str, Any]:
@@ -254,6 +286,7 @@ def make_app(
     @app.post("/resume")
     async def resume() -> dict[str, Any]:
         await live_run().resume()
+        await asyncio.to_thread(pause_file.unlink, missing_ok=True)
         return await health()
 
     @app.post("/rate")

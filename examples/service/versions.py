@@ -55,6 +55,8 @@ class Versions(Plugin):
         self.passed: list[Version] = []
         self.refused: Version | None = None
         """The newest version, if that did not pass."""
+        self.ahead: list[str] = []
+        """Those that were scored after the checkpoint from which a killed service has restarted."""
         self._folder, self._recipe, self._index = folder, recipe, folder / "index.json"
         self._keep, self._undone_up_to = keep, -math.inf
         self._rolling_back, self._writing = asyncio.Lock(), asyncio.Lock()
@@ -65,6 +67,7 @@ class Versions(Plugin):
         if await asyncio.to_thread(self._index.exists):
             index = json.loads(await asyncio.to_thread(self._index.read_bytes))
             self.passed = [Version(*each) for each in index["passed"]]
+            self.ahead = [each.name for each in self.passed if each.step > run.step]
             version = Version(*index["served"])
             await self._serve(version, await asyncio.to_thread(self._load, version))
             return

@@ -6,6 +6,7 @@ import itertools
 import math
 import threading
 import time
+import warnings
 import weakref
 from collections import Counter, deque
 from concurrent.futures import Future
@@ -110,10 +111,10 @@ async def test_so_it_does_in_another_process_even_if_it_cannot_get_there():
     assert kinds == [1, IndexError, 1, TypeError, NonFiniteError, 1]
 
 
-async def test_of_samples_that_pass_alone_and_not_together_the_majority_is_trained():
+async def test_of_samples_that_pass_alone_and_not_together_the_majority_is_trained_first():
     samples = [torch.ones(size) for size in (3, 2, 2, 3, 2)]
     _, steps = await learn(scalar_recipe(), samples, 8)
-    assert [step == 1 for step in steps] == [False, True, True, False, True]
+    assert steps == [2, 1, 1, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -160,11 +161,7 @@ async def test_a_retry_undoes_what_the_function_and_the_loss_have_kept():
     assert seen[-1] == [0, 1, 2] and loss.calls == 2
 
 
-async def test_a_failure_after_a_step_or_in_a_hook_or_of_no_sample_fails_the_run():
-    def late(update):
-        update.minimize(tally_recipe().loss)
-        raise Boom
-
+async def test_a_failure_in_a_hook_or_of_no_sample_fails_the_run():
     calls = []
 
     def once(model, batch):
@@ -174,7 +171,6 @@ async def test_a_failure_after_a_step_or_in_a_hook_or_of_no_sample_fails_the_run
         return tally_recipe().loss(model, batch)
 
     for recipe, plugins in [
-        (tally_recipe(update=late), []),
         (tally_recipe(), [Fail(GradientsReady, Boom())]),
         (tally_recipe(loss=once), []),
     ]:
@@ -185,11 +181,104 @@ async def test_a_failure_after_a_step_or_in_a_hook_or_of_no_sample_fails_the_run
         assert {type(each) for each in await outcomes(tickets)} == {Boom}
 
 
-async def test_a_long_series_of_bad_samples_fails_the_run():
-    _, steps = await learn(tally_recipe(), [*[99] * 96, 1, *[99] * 96], 8)
-    assert steps[96] == 13
-    with pytest.raises(RuntimeError, match=r"104 samples in a row were bad.*IndexError"):
-        await learn(tally_recipe(), [99] * 200, 8)
+async def test_a_long_series_of_bad_samples_fails_only_their_tickets_and_is_logged(logs):
+    _, steps = await learn(tiny_recipe(), [*[BAD["label"][0]] * 120, *GOOD[:8]], 8)
+    assert {type(each) for each in steps[:120]} == {IndexError} and steps[120:] == [16] * 8
+    (error,) = messages(logs, "error")
+    assert "104 samples in a row were bad" in error
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_a_sample_that_fails_after_a_step_leaves_no_trace(sparse, replicas):
+    def model():
+        parts = nn.ModuleList([nn.Embedding(9, 2, sparse=sparse), nn.Linear(2, 1), nn.Linear(2, 1)])
+        parts.register_buffer("mean", torch.zeros(()), persistent=False)
+        parts[2].requires_grad_(False)
+        return parts
+
+    def update(update):
+        def loss(model, ids):
+            return model[1](model[0](ids)).square().mean()
+
+        model, (ids,) = update.model, update.batches
+        update.minimize(loss, "table")
+        model[2].weight.data.lerp_(model[1].weight.data, 0.5)
+        model.mean.lerp_(ids.float().mean(), 0.5)
+        kept = update.state.setdefault("kept", {"ids": deque(), "sum": torch.zeros(())})
+        kept["ids"].extend(ids.tolist())
+        kept["sum"] += ids.sum()
+        if 8 in ids:
+            raise Boom
+        update.minimize(loss, "head")
+        ends[update.replica] = list(kept["ids"]), kept["sum"].item(), model.mean.item()
+
+    optimizers = {
+        "table": lambda model: torch.optim.Adagrad(model[0].parameters(), 0.1),
+        "head": lambda model: torch.optim.Adam(model[1].parameters(), 0.1),
+    }
+    halving = {"scheduler": lambda each: torch.optim.lr_scheduler.StepLR(each, 1, 0.5)}
+    recipe, ends = tiny_recipe(model=model, optimizer=optimizers, update=update, **halving), {}
+    size = 4 // replicas
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse invariant checks")
+        samples, sync = [0, 1, 2, 3, 4, 5, 6], ParameterAveraging(every=9)
+        clean, _ = await learn(recipe, samples, size, sync, replicas=replicas)
+        expected = ends.copy()
+        spoiled, steps = await learn(recipe, [*samples, 8], size, sync, replicas=replicas)
+    assert isinstance(steps[-1], Boom) and ends == expected
+    assert_same(spoiled.model, clean.model)
+
+
+@pytest.mark.parametrize("size", [1e6, 1e25])
+@pytest.mark.parametrize("model", [tiny_recipe().model, lambda: nn.Linear(4, 3)])
+async def test_one_huge_number_fails_its_own_ticket(model, size):
+    outlier = (torch.tensor([size, 0, 0, 0]), Y[0])
+    recipe = tiny_recipe(model=model, loss=lambda model, batch: model(batch[0]).square().mean())
+    result, steps = await learn(recipe, [*GOOD[:20], outlier, *GOOD[20:23]], 8)
+    assert isinstance(steps.pop(20), NonFiniteError) and set(steps) == {1, 2, 3}
+    assert_same(result.model, (await learn(recipe, GOOD[:23], 8))[0].model)
+
+
+async def test_features_that_are_all_large_are_no_outliers():
+    _, steps = await learn(tiny_recipe(), [(1e6 * x, y) for x, y in GOOD * 2], 8)
+    assert set(steps) == {1, 2, 3, 4, 5, 6}
+
+
+JSON = {
+    "floats": lambda x, y: (x.tolist(), y.item()),
+    "a list of fields": lambda x, y: [x.tolist(), y.item()],
+    "whole numbers": lambda x, y: (x.long().tolist(), y.item()),
+    "some tensors": lambda x, y: (x.tolist(), y) if y else (x, y.item()),
+}
+
+
+@pytest.mark.parametrize("form", JSON)
+async def test_numbers_and_lists_train_as_tensors_do(form, isolation):
+    whole = [((3 * x).round(), y) for x, y in GOOD]
+    samples = [JSON[form](*each) for each in whole]
+    result, steps = await learn(tiny_recipe(), samples, 8, isolation=isolation)
+    assert set(steps) == {1, 2, 3}
+    assert_same(result.model, (await learn(tiny_recipe(), whole, 8))[0].model)
+
+
+async def test_a_model_of_doubles_gets_a_dicts_numbers_whole():
+    def loss(model, batch):
+        return model(batch["x"]).sum()
+
+    recipe = scalar_recipe(model=lambda: scalar_recipe().model().double(), loss=loss)
+    result, steps = await learn(recipe, [{"x": [[0.1]], "id": "a"}, {"x": [[1], []], "id": "b"}], 2)
+    assert result.model.w.item() == -0.1 and isinstance(steps[1], Exception)
+
+
+async def test_those_who_wait_for_room_get_it_in_their_order_even_if_one_is_cancelled():
+    inbox = Inbox(batch_size=1, capacity=1)
+    inbox.put_nowait(0)
+    putters = [asyncio.create_task(inbox.put(number)) for number in range(1, 6)]
+    await turns()
+    putters.pop(1).cancel()
+    async with Orchestrator(tally_recipe()).open_run(inbox):
+        assert [await (await each).trained() for each in putters] == [2, 3, 4, 5]
 
 
 async def test_an_overflow_of_the_loss_scale_is_retried_and_a_hooks_skip_is_not():

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import json
 import re
 import shutil
 import signal
@@ -15,6 +16,7 @@ from children import forked_script
 from helpers import ROOT, Boom, names_in
 from playwright.async_api import async_playwright, expect
 
+from asynctrain import list_checkpoints
 from asynctrain.testing import failing
 
 SERVICE = ROOT / "examples" / "service"
@@ -32,11 +34,13 @@ def service(folder, *options, ending=signal.SIGTERM):
                 assert line, said
             assert found[1].startswith("http://127.0.0.1:")
             with httpx.Client(base_url=found[1], trust_env=False, timeout=30) as client:
+                client.process = process
                 yield client
         finally:
             process.send_signal(ending)
             said = process.stderr.read()
-    assert "Application shutdown complete" in said and "Traceback" not in said, said
+    is_killed = ending == signal.SIGKILL
+    assert is_killed or ("Application shutdown complete" in said and "Traceback" not in said), said
 
 
 @pytest.mark.sampled(2)
@@ -55,12 +59,14 @@ def test_it_learns_serves_saves_on_shutdown_and_resumes(isolation, tmp_path):
         waiting = sum(answer.json().get("accepted", 0) for answer in answers)
     with service(tmp_path, ending=signal.SIGINT) as client:
         status = client.get("/status").json()
-        assert status["step"] >= paused["step"] + waiting // 32 > paused["step"]
+        assert status.items() >= (paused | {"lr": 0.002}).items()
         answer = client.post("/predict", json=SAMPLE).json()
         assert answer["step"] == status["versions"][-1]["step"] >= served["step"] > 0
-        assert status["lr"] == 0.002
+        assert status["queued"] >= waiting and client.post("/resume").status_code == 200
     assert [name[:4] for name in names_in(tmp_path)] == ["step", "step", "vers"]
-    kept = sorted(each["name"] for each in status["versions"])
+    assert list_checkpoints(tmp_path)[-1].step >= paused["step"] + waiting // 32 > paused["step"]
+    index = json.loads((tmp_path / "versions" / "index.json").read_text())
+    kept = sorted(name for name, *_ in index["passed"])
     assert [name for name in names_in(tmp_path / "versions") if name[:4] in "best step"] == kept
 
 
@@ -81,13 +87,13 @@ async def open_the_page(client):
 
 async def test_bad_requests_do_no_harm_and_the_page_steers_the_run(tmp_path):
     with service(tmp_path) as client:
-        json = {"Content-Type": "application/json"}
+        as_json = {"Content-Type": "application/json"}
         nan = b'{"samples": [{"label": 1, "pixels": [%s NaN]}]}' % (b"0," * 63)
         for status, request in [
             (413, {"content": b" " * (2**20 + 1)}),
             (413, {"content": iter([b"{}"])}),
-            (422, {"content": b"{", "headers": json}),
-            (422, {"content": nan, "headers": json}),
+            (422, {"content": b"{", "headers": as_json}),
+            (422, {"content": nan, "headers": as_json}),
             (422, {"json": {"samples": [SAMPLE, SAMPLE | {"label": 10}]}}),
             (422, {"json": {"samples": [SAMPLE | {"pixels": [1]}]}}),
             (422, {"json": {"samples": [SAMPLE] * 257}}),
@@ -101,15 +107,74 @@ async def test_bad_requests_do_no_harm_and_the_page_steers_the_run(tmp_path):
             await page.get_by_role("button", name="Pause").click()
             await expect(page.locator("#state")).to_have_text("paused")
             client.post("/samples", json={"samples": [SAMPLE] * 96})
-            for rate, shown, text in (("7", "#error", "less than"), ("0.004", "#lr", "0.004")):
+            for rate, shown, text in [
+                ("7", "#error", "less than"),
+                ("1,000", "#error", "as a number"),
+                ("0,004", "#lr", "0.004"),
+            ]:
                 await page.get_by_label("New rate").fill(rate)
                 await page.get_by_role("button", name="Set rate").click()
                 await expect(page.locator(shown)).to_contain_text(text)
+            await expect(page.locator("#error")).to_be_empty()
             await expect(page.locator("#step")).to_have_text("0")
             await page.get_by_role("button", name="Resume").click()
             await expect(page.locator("#curve")).to_have_attribute(
                 "points", re.compile(r"^\S+ \S+ \S+$")
             )
+
+            client.process.send_signal(signal.SIGSTOP)
+            try:
+                await expect(page.locator("#state")).to_have_text("no answer", timeout=20_000)
+            finally:
+                client.process.send_signal(signal.SIGCONT)
+            await expect(page.locator("#state")).to_have_text("running")
+            await expect(page.locator("#messages")).to_have_text("")
+
+            await rows_stay_under_the_pointer(page, client.get("/status").json())
+            await page.route(
+                "**/status", lambda route: route.fulfill(status=500, body="<b>why</b>")
+            )
+            await expect(page.locator("#trouble")).to_have_text(
+                "The service answered 500: <b>why</b>"
+            )
+
+
+async def rows_stay_under_the_pointer(page, status):
+    """The page is given a status of the test's making, so that versions come when it says."""
+
+    def add_a_version(step):
+        status["versions"].append({"name": f"v{step}", "step": step, "accuracy": 0.5})
+        status["step"] = step
+
+    status |= {"versions": [], "ahead": ["v1"], "failure": "training has failed: Boom"}
+    add_a_version(1)
+    await page.route("**/status", lambda route: route.fulfill(json=status))
+    await expect(page.locator("#trouble")).to_have_text(status["failure"])
+    await expect(page.locator("#ahead")).to_contain_text("after the last checkpoint")
+    await page.get_by_role("button", name="Roll back").hover()
+    add_a_version(2)
+    await expect(page.locator("#step")).to_have_text("2")
+    async with page.expect_request("**/rollback") as request:
+        await page.mouse.down()
+        await page.mouse.up()
+    assert (await request.value).post_data_json == {"version": "v1"}
+    await page.mouse.move(0, 0)
+    await expect(page.get_by_role("button", name="Roll back")).to_have_count(2)
+
+
+@pytest.mark.slow
+def test_after_a_kill_the_versions_that_are_ahead_of_the_step_are_named(tmp_path):
+    with service(tmp_path, ending=signal.SIGKILL) as client:
+        while client.post("/predict", json=SAMPLE).json()["step"] == 0:
+            client.post("/rate", json={"lr": 1e-9})
+            client.post("/samples", json={"samples": [SAMPLE]})
+        while len(json.loads((tmp_path / "versions" / "index.json").read_text())["passed"]) < 2:
+            client.get("/health")
+    for checkpoint in list_checkpoints(tmp_path):  # As if the first had not been due yet.
+        checkpoint.delete()
+    with service(tmp_path) as client:
+        status = client.get("/status").json()
+        assert status["ahead"] == [each["name"] for each in status["versions"][1:]] != []
 
 
 @pytest.mark.slow
@@ -154,11 +219,15 @@ async def test_the_health_route_fails_when_training_has(tmp_path, monkeypatch):
 
     recipe = dataclasses.replace(RECIPE, loss=failing(RECIPE.loss, Boom("why"), call=2))
     app = make_app(tmp_path, recipe=recipe)
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    client = httpx.AsyncClient(transport=transport, base_url="http://localhost")
     async with app.router.lifespan_context(app), client:
         await client.post("/samples", json={"samples": [SAMPLE]})
         await asyncio.gather(app.state.run.wait_for_step(1), return_exceptions=True)
         health = await client.get("/health")
         assert health.status_code == 503 and "Boom('why')" in health.text
+        assert "Boom('why')" in (await client.get("/status")).json()["failure"]
         assert (await client.post("/samples", json={"samples": [SAMPLE]})).status_code == 503
         assert (await client.post("/predict", json=SAMPLE)).json()["step"] == 0
+        app.state.predictor = None
+        assert "TypeError" in (await client.post("/predict", json=SAMPLE)).json()["detail"]

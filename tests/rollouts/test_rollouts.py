@@ -65,9 +65,8 @@ def test_in_any_order_of_events_the_schedule_keeps_the_bound_and_ends(size, boun
                 playing.append(schedule.start(version))
             case "end":  # The newest most often, which makes stragglers.
                 rollout = playing.pop(draw.choice([-1, -1, draw.randrange(len(playing))]))
-                rollout.batch = 1
-                if draw.random() < 0.2:
-                    schedule.rollouts.remove(rollout)
+                rollout.batch = None if draw.random() < 0.2 else 1
+                schedule.finish(rollout)
             case "take":
                 assert 0 <= schedule.take(possible["take"]) <= bound
             case "train":

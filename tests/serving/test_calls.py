@@ -107,21 +107,20 @@ async def test_a_snapshot_does_not_wait_for_the_other_replicas():
 async def test_memory_is_reused_only_where_nobody_can_see_it():
     class Showing(nn.Linear):
         def forward(self, x):
+            if not self.training and not held:
+                seen.add(self.weight.data_ptr())
             return super().forward(x) if self.training else self.weight.view(1)[: len(x)]
 
-    seen = set()
+    seen, held, snapshots = set(), [], []
     recipe = scalar_recipe(model=lambda: Showing(1, 1))
     async with Trainer(recipe) as trainer:
-        held, snapshots = [], []
         for step in range(12):
             await trainer.feed(ONE)
             output = (await trainer.predict(ONE)).output
             assert output == (await trainer.get_model()).weight
-            if step < 6:
-                seen.add(output.data_ptr())
-            elif step < 9:
+            if 6 <= step < 9:
                 held.append((output, output.clone()))
-            else:
+            elif step >= 9:
                 snapshots.append(((await trainer.snapshot()).model.weight, output.clone()))
             del output
     assert len(seen) == 2

@@ -76,8 +76,8 @@ async def test_waiting_calls_share_a_pass_of_at_most_max_batch_rows():
     async with serving(lambda w, x: shapes.append(tuple(x.shape)) or x) as run:
         inputs = [torch.zeros(shape) for shape in [(2, 1), (1, 5), (2, 1), (1, 1), (9, 1), (1, 5)]]
         await asyncio.gather(*map(run.predictor(max_batch=4), inputs))
-    assert shapes.pop(1) == (2, 1)  # This shows, once, that the output does have a row for each.
-    assert shapes == [(4, 1), (2, 5), (1, 1), (9, 1)]
+    checked = [(4, 1), (2, 1), (2, 1), (2, 5), (1, 5), (1, 5)]  # Two callers are tried alone.
+    assert shapes == [*checked, (1, 1), (9, 1)]
 
 
 async def test_a_call_waits_for_others_until_the_batch_is_full():
@@ -92,7 +92,7 @@ async def test_a_call_waits_for_others_until_the_batch_is_full():
         await turns()
         cancelled.cancel()
         await turns()
-    assert sizes == [2, 1, 1]
+    assert sizes == [2, 1, 1, 1]
 
 
 class Output(NamedTuple):
@@ -118,7 +118,7 @@ async def test_any_nest_is_joined_and_split():
         )
     assert [each.output.scores.tolist() for each in answers] == [[3], [6, 6], [30]]
     assert [each.output.names for each in answers] == [["1"], ["2", "2"], ["1"]]
-    assert passes == [3, 1, 1]
+    assert passes == [3, 1, 2, 1]
 
 
 async def test_inputs_without_rows_are_served_alone():
@@ -154,7 +154,8 @@ async def test_collate_and_split_join_inputs_of_other_lengths(orchestrate):
         await run.wait_for_step(1)
         predictor = run.predictor(collate=collate, split=split, max_batch=2)
         answers = await asyncio.gather(predictor(torch.ones(2)), predictor(torch.ones(3)))
-        assert [each.output.tolist() for each in answers] == [[-1] * 2, [-1] * 3] and sizes == [2]
+        assert [each.output.tolist() for each in answers] == [[-1] * 2, [-1] * 3]
+        assert sizes == [2, 1, 1]
         with pytest.raises(ValueError, match="one output for each of the 1 input"):
             await run.predictor(split=lambda output: [])(ONE)
 

@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from ...batch import copy_batch
 from ...callables import is_plain
+from ...collating import collate_samples
 from ...errors import Overloaded, StateError, check_count, check_seconds
 from ...runtime.supervisor import Supervisor
 from ..source import END, Pass, Reading, Source
@@ -24,8 +23,8 @@ class Inbox:
         batch_size: How many samples make a batch.
         max_wait: How many seconds a sample waits for its batch to fill. A short one then trains.
         capacity: How many samples may be in it, counting those that are being trained.
-        collate: A function from a list of samples to a batch. The default is torch's
-            `default_collate`. It runs on the replica's thread.
+        collate: A function from a list of samples to a batch. It runs on the replica's thread. The
+            default is like torch's, and also makes numbers and lists of them into tensors.
 
     Raises:
         TypeError: If an argument is of the wrong kind.
@@ -42,7 +41,7 @@ class Inbox:
     ) -> None:
         if collate is not None and not is_plain(collate, 1):
             raise TypeError(f"collate must be a plain function (samples) -> batch; got {collate!r}")
-        self._collate = default_collate if collate is None else collate
+        self._collate = collate_samples if collate is None else collate
         self._ledger = Ledger(
             check_count("batch_size", batch_size),
             check_seconds("max_wait", max_wait),
@@ -60,8 +59,7 @@ class Inbox:
         Raises:
             StateError: If the inbox has been closed, or its run has ended.
         """
-        ledger = self._ledger
-        await ledger.until(lambda: ledger.refusal or len(ledger.open) < ledger.capacity)
+        await self._ledger.until_there_is_room()
         return self.put_nowait(sample)
 
     def put_nowait(self, sample: Any) -> Ticket:
@@ -84,6 +82,7 @@ class Inbox:
     def close(self) -> None:
         """Take no more samples. Those that are in it are trained, and then the run finishes."""
         self._ledger.is_closed, self._ledger.refusal = True, "it has been closed"
+        self._ledger.let_in()
         self._ledger.wake()
 
 
@@ -115,7 +114,7 @@ class InboxSource(Source):
             )
         super().__init__(None, "training")
         self.ledger, self.collate = parts_of_an_inbox(inbox)
-        self.batch_size = self.ledger.batch_size
+        self.batch_size = min(self.ledger.batch_size, self.ledger.capacity)
 
     def begin(self, supervisor: Supervisor) -> None:
         async def end() -> None:

@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
+import math
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from ...errors import StateError
+from ...collating import ALONE
+from ...errors import Failure, StateError
 from ...storage import Location
 
 T = TypeVar("T")
@@ -22,8 +24,8 @@ _NO_CHECKPOINTER = (
 class _Fact(Generic[T]):
     """A value or an error that is known later. It is for the loop alone, and so costs little."""
 
-    def __init__(self, value: T | BaseException | None = None) -> None:
-        self.value = value
+    def __init__(self, value: T | None = None) -> None:
+        self.value: T | Failure | None = value
         self.waiters: list[asyncio.Future[None]] = []
 
     def add_a_waiter(self) -> asyncio.Future[None]:
@@ -31,15 +33,15 @@ class _Fact(Generic[T]):
         return waiter
 
     def settle(self, value: T | BaseException) -> None:
-        self.value = value
+        self.value = Failure(value) if isinstance(value, BaseException) else value
         for waiter in self.waiters:
             if not waiter.done():
                 waiter.set_result(None)
         self.waiters.clear()
 
     def result(self) -> T:
-        if isinstance(self.value, BaseException):
-            raise self.value
+        if isinstance(self.value, Failure):
+            raise self.value.again()
         return cast(T, self.value)
 
 
@@ -59,7 +61,8 @@ class Ticket:
         """Wait until the sample has been trained on, and return that update's step.
 
         Raises:
-            NonFiniteError: If the sample made the loss or its gradients not finite.
+            NonFiniteError: If the sample made the loss, its gradients or a buffer not finite, or
+                far larger than any before it.
             StateError: If a hook skipped its update, or the run ended first.
             Exception: What `collate` or the loss raised for this sample, or the run's failure.
         """
@@ -110,6 +113,7 @@ class Ledger:
         """The next checkpoint, for the samples that have been trained since the last one."""
         self._being_saved: dict[Location, _Fact[Location]] = {}
         self._sleepers: dict[asyncio.Future[None], Callable[[], object]] = {}
+        self._putters: OrderedDict[asyncio.Future[None], None] = OrderedDict()
 
     def add(self, value: Any) -> Ticket:
         number = next(self._numbers)
@@ -131,6 +135,26 @@ class Ledger:
         for sleeper, condition in self._sleepers.items():
             if not sleeper.done() and condition():
                 sleeper.set_result(None)
+
+    async def until_there_is_room(self) -> None:
+        """In the order of the calls. It also returns once no more samples are taken."""
+        has_waited = False
+        while self.refusal is None and len(self.open) >= self.capacity:
+            self._putters[turn := asyncio.get_running_loop().create_future()] = None
+            self._putters.move_to_end(turn, last=not has_waited)
+            try:
+                await turn
+            except asyncio.CancelledError:
+                self._putters.pop(turn, None)
+                self.let_in(int(not turn.cancelled()))
+                raise
+            has_waited = True
+
+    def let_in(self, count: float = math.inf) -> None:
+        while count > 0 and self._putters:
+            if not (turn := self._putters.popitem(last=False)[0]).done():
+                turn.set_result(None)
+                count -= 1
 
     def when_saved(self, saved: _Fact[Location]) -> asyncio.Future[None]:
         if self.can_save is False:
@@ -194,8 +218,8 @@ class Ledger:
         self.wake()
 
     def on_verdict(self, step: int, good: list[int], bad: list[tuple[int, Any]]) -> None:
-        """A bad one without an error only cannot make a batch by itself, as under batch norm."""
-        trained = _Fact(step)
+        """A `bad` one has an error, or else the reason why it is to be tried again."""
+        trained, before = _Fact(step), len(self.open)
         for number in good:
             del self._taken[number]
             ticket = self.open.pop(number)
@@ -205,15 +229,17 @@ class Ledger:
                 self._is_a_save_wanted |= bool(ticket._saved.waiters)
                 self._unsaved.waiters += ticket._saved.waiters
                 ticket._saved = self._unsaved
-        for number, error in bad:
+        for number, why in reversed(bad):
             sample = self._taken.pop(number)
-            if error is None and self.capacity > 1:
-                self._waiting.appendleft((time.monotonic(), sample))
-                self._least = 2
+            if isinstance(why, BaseException):
+                self.open.pop(number)._fail(why)
             else:
-                self.open.pop(number)._fail(
-                    error or StateError("the model needs capacity=2 or more")
-                )
+                self._waiting.appendleft((time.monotonic(), sample))
+        if alone := sum(why == ALONE for _, why in bad):  # These need another sample to come.
+            self._least = min(2 if good else alone + 1, self.batch_size, self.capacity)
+        elif good:
+            self._least = min(self._least, 2)
+        self.let_in(before - len(self.open))
         self.wake()
 
     def on_checkpoint_taken(self, path: Location) -> None:
@@ -246,4 +272,5 @@ class Ledger:
         self._waiting.clear()
         self._taken.clear()
         self._unsaved, self._being_saved = _Fact(), {}
+        self.let_in()
         self.wake()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ...batch import leaves_of
 from ...errors import StateError, blame, check_count
 from ...runtime.executor import run_once
 from ...runtime.native import Freed
@@ -47,7 +48,7 @@ class SharedState:
         self._parts: dict[int, Part] = {}
         self._forms: Forms = (Election(), Election())
         self._failed = False
-        # One part is moved at a time, or all of them would be in memory twice.
+        # One part is copied at a time, or all of them would be in memory twice.
         self._turn = threading.Lock()
         self._freed = Freed()
 
@@ -67,7 +68,9 @@ class SharedState:
         try:
             if index not in range(self._count) or self._names.setdefault(index, claim) is not claim:
                 raise ValueError(f"add each of the parts 0 to {self._count - 1} once; got {index}")
-            part = loaded if isinstance(loaded, Part) else Part(loaded)
+            with self._turn:
+                part = loaded if isinstance(loaded, Part) else Part(loaded)
+                self._freed.add(sum(getattr(each, "nbytes", 0) for each in leaves_of(part.data)))
             if part.rows:
                 self._check(index, part)
                 self._parts[index] = part

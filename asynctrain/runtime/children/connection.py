@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from ...errors import StateError
+from ...errors import StateError, as_an_error
 from ...signals import Election
 from ..executor import Executor
+from ..supervisor import is_being_cancelled
 from .packing import pack, unpack
 
 _SIZES = struct.Struct("<QQ")
@@ -167,6 +168,10 @@ class Connection:
             self._send("answer", number, name, await self._find(name)(*args))
         except Exception as error:
             self._send("error", number, name, error)
+        except asyncio.CancelledError as cause:
+            if is_being_cancelled():
+                raise
+            self._send("error", number, name, as_an_error(cause, name.rpartition("/")[2]))
 
     def _find(self, name: str, prefix: str = "") -> Any:
         target, _, method = name.rpartition("/")

@@ -23,7 +23,7 @@ def check_for_children(option: str, instead: str) -> None:
 
 
 class ChildProcess:
-    """Runs the `main` of a module. Its methods block, but for `kill`."""
+    """Runs the `main` of a module. Its methods block, but for `kill` and `is_stopped`."""
 
     def __init__(self, module: str) -> None:
         command = [sys.executable, "-c", _START.format(module)]
@@ -47,6 +47,14 @@ class ChildProcess:
             return f"exited with status {code}"
         memory = ", as happens when memory runs out" * (-code == signal.SIGKILL)
         return f"was killed by signal {-code} ({signal.strsignal(-code)}){memory}"
+
+    def is_stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP holds it. This does not block."""
+        with suppress(AttributeError, ChildProcessError):  # macOS has no waitid before Python 3.13.
+            return bool(
+                os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
+            )
+        return False
 
     def kill(self) -> None:
         if not self._gone:
