@@ -232,7 +232,7 @@ def _check_rows(value: Any, rows: int, name: str) -> None:
 def _split_rows(value: Any, rows: list[int]) -> list[Any]:
     """Each part has memory of its own."""
     if isinstance(value, Tensor):
-        return list(torch.split_with_sizes_copy(value, rows) or ())
+        return list(torch.ops.aten.split_with_sizes_copy(value, rows))
     if _is_a_column(value):
         ends = np.cumsum(rows).tolist()
         return [copy(value[end - count : end]) for end, count in zip(ends, rows, strict=True)]
