@@ -38,17 +38,20 @@ from .events.types import (
     TrainerStarted,
     ValidationEnded,
 )
+from .following import Follower, follow
 from .loss import Loss
 from .models.copying import Snapshot
+from .models.copying import independent_copy as copy_model
 from .models.members import Members
 from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .orchestrator import Orchestrator
-from .rollouts.players import Policy, Rollouts
+from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.logs import get_logger
 from .scores import accuracy
+from .serving.forward import Prediction
+from .serving.policy import Policy
 from .serving.predictor import Predictor
-from .serving.server import Prediction
 from .signals import Election, Latch
 from .storage import locate
 from .trainer import Trainer
@@ -73,6 +76,7 @@ __all__ = [
     "EpochStarted",
     "Event",
     "FolderLock",
+    "Follower",
     "GradientsReady",
     "Inbox",
     "Latch",
@@ -116,6 +120,8 @@ __all__ = [
     "ValidationEnded",
     "WorkerError",
     "accuracy",
+    "copy_model",
+    "follow",
     "get_logger",
     "hook",
     "list_checkpoints",

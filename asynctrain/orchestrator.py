@@ -1,7 +1,7 @@
 """The way in to whole runs."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any, Literal, cast
 from weakref import WeakValueDictionary
 
@@ -14,8 +14,8 @@ from .distributed.rendezvous import Rank, find_rank
 from .engine.lifecycle import Lifecycle, Phase, Result
 from .engine.plan import Plan
 from .engine.session import Session
-from .errors import StateError
 from .events.plugin_set import PluginEntry
+from .opening import Opening
 from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.children.process import check_for_children
@@ -114,7 +114,7 @@ class Orchestrator:
         """
         counts = (epochs, max_steps, accumulate, prefetch)
         plan = Plan(self._setup.rank, train, validation, *counts, resume_from, is_steered=False)
-        async with self._open(plan, paused=False) as run:
+        async with Opening(partial(self._start, plan, paused=False)) as run:
             return await run.wait()
 
     def open_run(
@@ -128,10 +128,11 @@ class Orchestrator:
         prefetch: int = 16,
         resume_from: PathName | None = None,
         paused: bool = False,
-    ) -> AbstractAsyncContextManager[Run]:
+    ) -> Opening[Run]:
         """Train for the length of an `async with` block. Leaving it stops the run, and waits.
 
-        It takes the arguments of `fit`, and one more.
+        Or await this, and the run lives until `run.aclose()` or the end of the event loop. It takes
+        the arguments of `fit`, and one more.
 
         Args:
             paused: Whether to wait for `run.resume()` before the first update.
@@ -141,7 +142,8 @@ class Orchestrator:
             `run.wait()` already has.
         """
         counts = (epochs, max_steps, accumulate, prefetch)
-        return self._open(Plan(self._setup.rank, train, validation, *counts, resume_from), paused)
+        plan = Plan(self._setup.rank, train, validation, *counts, resume_from)
+        return Opening(partial(self._start, plan, paused))
 
     async def evaluate(
         self, source: Validations, *, model: nn.Module | None = None
@@ -193,15 +195,12 @@ class Orchestrator:
                 f"was trained. Pass model=result.model or, for a new one, model=recipe.model()"
             )
 
-    @asynccontextmanager
-    async def _open(self, plan: Plan, paused: bool) -> AsyncIterator[Run]:
+    async def _start(self, plan: Plan, paused: bool) -> Run:
         setup = self._setup
         for validation in plan.validations.values():
             scoring_function(validation, setup.recipe)  # Before anything is built.
         session = self._kind(setup, plan, paused)
-        async with session.supervisor.owning(session.run):
-            if not await session.take_over():
-                raise session.supervisor.failure or StateError("the run ended before it was ready")
-            _trained[id(setup.recipe)] = setup.recipe
-            session.enter(Phase.STARTING)
-            yield Run(session)
+        await session.supervisor.start_and_wait(session.run, lambda: session.phase >= Phase.READY)
+        _trained[id(setup.recipe)] = setup.recipe
+        session.enter(Phase.STARTING)
+        return Run(session)

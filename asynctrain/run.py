@@ -12,7 +12,7 @@ from .events.delivery import EventStream
 from .events.plugin import check_kinds
 from .events.types import PostUpdate
 from .models.base import Weights, check_weights
-from .serving.served import Served
+from .opening import Handle
 from .serving.server import Serving
 from .storage import Location, PathName, locate
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 State = Literal["running", "paused", "stopping", "finished", "stopped", "failed"]
 
 
-class Run(Served):
+class Run(Handle):
     """Made by `Orchestrator.open_run`. Cancelling one of its calls affects that caller alone.
 
     Its async methods raise the run's failure if it has failed, except that the last whole snapshot
@@ -31,6 +31,15 @@ class Run(Served):
 
     def __init__(self, session: Lifecycle) -> None:
         self._session, self._supervisor, self._bus = session, session.supervisor, session.bus
+
+    def __repr__(self) -> str:
+        numbers = "".join(f", {name}={value:.4g}" for name, value in self.metrics.items())
+        return f"<Run {self.state} at step {self.step}{numbers}>"
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The newest numbers, under such names as "train/loss" and "validation/accuracy"."""
+        return self._session.metrics()
 
     @property
     def step(self) -> int:

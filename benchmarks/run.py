@@ -21,7 +21,7 @@ PAGE = HERE.parent / "docs" / "figures.md"
 START, END = "<!-- make bench writes from here -->\n", "<!-- to here -->\n"
 SCRIPTS = [
     *("steps", "gan", "job", "overlap", "networks", "gpu", "importing", "memory", "scale"),
-    *("snapshots", "isolation", "responsiveness", "partitions", "stages", "averaging"),
+    *("snapshots", "tenants", "isolation", "responsiveness", "partitions", "stages", "averaging"),
     *("staleness", "strategies", "sharding", "slow_link", "wire", "churn", "serving", "service"),
     *("saving", "rollouts", "cartpole", "grpo"),
 ]

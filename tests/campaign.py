@@ -70,10 +70,16 @@ def run_campaign(make_loop, isolation, sequences, seed=None, device="cpu"):
             on_the_loop(self.session.call("awaited", self.session.resume))
 
         @rule(
-            way=WAYS, lag=st.sampled_from([0, 3]), how=st.sampled_from(["predict", "call", "join"])
+            way=WAYS,
+            lag=st.sampled_from([0, 3]),
+            how=st.sampled_from(["predict", "call", "join", "policy"]),
         )
         def predict(self, way, lag, how):
             on_the_loop(self.session.call(way, lambda: self.session.predict(lag, how)))
+
+        @rule()
+        def ask_the_follower(self):
+            on_the_loop(self.session.ask_the_follower())
 
         @rule(way=WAYS)
         def edit(self, way):

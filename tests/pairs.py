@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import random
 import re
 import tempfile
 
@@ -23,6 +24,7 @@ from asynctrain import (
     Rollouts,
     StateError,
     Validation,
+    follow,
     hook,
     load_checkpoint,
 )
@@ -30,6 +32,7 @@ from asynctrain.testing import Recorder
 from asynctrain_plugins import (
     Checkpointer,
     GradientAveraging,
+    KeepState,
     ParameterServer,
     ParameterServerHook,
     Sharding,
@@ -41,6 +44,11 @@ FEATURES = {
     "predictor": "Predictions",
     "inbox": "`Inbox`",
     "rollouts": "`Rollouts`",
+    "items": "`items`",
+    "judge": "An async `score`",
+    "policy": "`run.policy`",
+    "follow": "`follow`",
+    "keep": "`KeepState`",
     "edit": "`edit`",
     "restore": "`restore`",
     "validation": "Validation",
@@ -55,6 +63,7 @@ FEATURES = {
 WORKS, REFUSED, EITHER, NOT_RUN = "yes", "**no**", "one", "?"
 NOT_TRIED = {
     ("inbox", "rollouts"): EITHER,
+    ("inbox", "items"): EITHER,
     ("replicas", "stale"): EITHER,
     ("sharding", "device"): NOT_RUN,
 }
@@ -90,9 +99,13 @@ def install_the_device():
     return WithTheDevice()
 
 
-async def play(policy):
+async def play(policy, item=None):
     await policy.predict(SAMPLES)
     return SAMPLES
+
+
+async def judge(policy, batches):
+    return {"loss": (await policy.predict(batches[0])).output.sum(1).mean()}
 
 
 async def train(pair, folder, updates, steps):
@@ -101,6 +114,8 @@ async def train(pair, folder, updates, steps):
     syncs = [Sharding(blocks=nn.Linear)] if "sharding" in pair else []
     syncs += [ParameterServerHook(ParameterServer(staleness=1))] if "stale" in pair else []
     syncs = syncs or ([GradientAveraging()] if is_a_job or "replicas" in pair else [])
+    (generator := random.Random(steps)).random()
+    syncs += [KeepState(generator=generator)] if "keep" in pair else []
     recipe = Recipe(
         model=make_model,
         optimizer=lambda model: torch.optim.SGD(model.parameters(), 1.0),
@@ -110,14 +125,16 @@ async def train(pair, folder, updates, steps):
     orchestrator = Orchestrator(
         recipe,
         replicas=2 if {"replicas", "stale"} & pair else 1,
-        device="sim" if "device" in pair else "cpu",
+        device=(device := "sim" if "device" in pair else "cpu"),
         isolation="process" if "isolation" in pair else "thread",
         distributed=is_a_job,
         plugins=[*syncs, updates, Checkpointer(folder), *[install_the_device] * ("device" in pair)],
     )
     source = Rollouts(play) if "rollouts" in pair else Arrays(SAMPLES.repeat(99, 1), batch_size=8)
+    source = Rollouts(play, items=range(4), shuffle=True) if "items" in pair else source
     source = Inbox(batch_size=8) if "inbox" in pair else source
     validation = Validation([SAMPLES] * 2, every=1) if "validation" in pair else None
+    validation = Validation([SAMPLES], every=1, score=judge) if "judge" in pair else validation
     options = {"max_steps": steps, "resume_from": folder, "paused": True}
     async with orchestrator.open_run(source, validation, **options) as run:
         before, edits = run.step, 0
@@ -128,6 +145,9 @@ async def train(pair, folder, updates, steps):
         if saved:
             await run.restore(saved)
             edits = 0
+        if "policy" in pair:
+            async with run.policy() as policy:
+                assert (await policy.predict(SAMPLES)).step == before
         if "predictor" in pair:
             assert (await (predictor := run.predictor(max_lag=0))(SAMPLES)).step == before
         for sample in SAMPLES.repeat(99, 1) if "inbox" in pair else ():
@@ -140,6 +160,12 @@ async def train(pair, folder, updates, steps):
         weight = model[0].weight.detach().cpu()
         if "predictor" in pair:
             assert torch.equal((await predictor(SAMPLES)).output.cpu(), weight.T)
+    if "follow" in pair:
+        async with follow(folder, model=make_model, device=device) as served:
+            assert torch.equal((await served.predict(SAMPLES)).output.cpu(), weight.T)
+    if "keep" in pair:
+        (first := random.Random(STEPS)).random()
+        assert generator.random() == first.random()
     assert (before, result.steps) == (steps - STEPS, steps)
     assert weight[1].max() < 0 and (weight[1] == weight[1, 0]).all()
     assert "stale" in pair or weight[1].sum() == -steps
@@ -156,7 +182,7 @@ async def attempt(parent, pair, folder):
         for runs in (1, 2) if "resume" in pair else (1,):
             await train(pair, folder, updates, runs * STEPS)
         parent.send(WORKS)
-    except (ValueError, StateError) as error:
+    except (ValueError, TypeError, StateError) as error:
         if updates.events:
             raise
         parent.send(f"{REFUSED}: {error}")

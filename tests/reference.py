@@ -18,7 +18,7 @@ Every public name and method, with its signature. No other module or name is for
 other pages explain them and their attributes, and `asynctrain COMMAND --help` gives each command's
 flags. `python tests/reference.py` writes this page.
 """
-MADE_FOR_YOU = {"Run", "Context", "DeltaGroup", "Update", "Predictor", "Ticket"}
+MADE_FOR_YOU = {"Run", "Context", "DeltaGroup", "Update", "Predictor", "Ticket", "Follower"}
 
 
 def signature(function):

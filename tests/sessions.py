@@ -23,6 +23,7 @@ from asynctrain import (
     StateError,
     StepEnded,
     ValidationEnded,
+    follow,
     hook,
     load_checkpoint,
 )
@@ -57,7 +58,7 @@ class Session:
         self.scenario, self.folder = scenario, folder
         self.model, self.updates = scenario.first_model(), Recorder(PostUpdate)
         self.scores, self.snapshots = Recorder(ValidationEnded), []
-        self.calls, self.answers, self.saves = [], [], []
+        self.calls, self.answers, self.followed, self.saves = [], [], [], []
         self.cancelled, self.interrupted, self.stopped_at = 0, False, None
         self.stack, self.plugins = AsyncExitStack(), [self.updates, self.scores]
 
@@ -80,6 +81,9 @@ class Session:
         self.owner, self.is_paused = asyncio.create_task(own()), paused
         await asyncio.wait([opened, self.owner], return_when=asyncio.FIRST_COMPLETED)
         self.run = opened.result() if opened.done() else await self.owner
+        self.follower = await follow(
+            self.folder / "saved", model=self.scenario.first_model, every=0.02, device="cpu"
+        )
         self.predictors = {lag: self.run.predictor(max_lag=lag) for lag in (0, 3)}
 
     async def call(self, way, control):
@@ -112,10 +116,18 @@ class Session:
             answer = await run.call(
                 lambda model: model(inputs.to(device)) + 0 * torch.rand(()), max_lag=lag
             )
+        elif how == "policy":
+            async with run.policy(max_lag=lag) as policy:
+                answer = await policy.predict(inputs)
+                assert (await policy.call(id)).step == answer.step == policy.step
         else:
             answer = await self.predictors[lag](inputs)
         self.answers.append(answer)
         assert (answer.step >= oldest and answer.revision >= revision) or run.state == "failed"
+
+    async def ask_the_follower(self):
+        if self.follower.checkpoint is not None and self.scenario.device == "cpu":
+            self.followed.append(await self.follower.predict(self.inputs))
 
     async def edit(self):
         """It changes nothing, so the run must still equal the oracle."""
@@ -147,6 +159,9 @@ class Session:
         replies = await asyncio.gather(*self.calls, return_exceptions=True)
         (self.result,) = await asyncio.gather(self.run.wait(), return_exceptions=True)
         self.failed = isinstance(self.result, BaseException)
+        await self.ask_the_follower()
+        await self.follower.aclose()
+        assert (steps := [each.step for each in self.followed]) == sorted(steps)
         await self.stack.aclose()  # 1: nothing of the run is left.
         self.check_the_errors(outcome, replies)
         changed = [part for part, now in host_state().items() if now != self.host[part]]
@@ -212,7 +227,7 @@ class Session:
         states = {0: [weights(self.scenario.first_model())]}
 
         @hook(PreUpdate)
-        def follow(event, ctx):
+        def set_the_rates(event, ctx):
             for name in ctx.optimizers:
                 ctx.set_learning_rate(rates[event.step], optimizer=name)
 
@@ -220,7 +235,7 @@ class Session:
         def look(event, ctx):
             states[event.step] = [weights(ctx.model)]
 
-        orchestrator, arguments = self.scenario.make(plugins=[follow, look])
+        orchestrator, arguments = self.scenario.make(plugins=[set_the_rates, look])
         undisturbed = await orchestrator.fit(**arguments, max_steps=self.steps)
         oracle = undisturbed.model
         # A source's error may cut the last update short, even if a stop comes before it is raised.
@@ -237,7 +252,7 @@ class Session:
         for path in self.saves[-1:] + saved[:1]:  # 5
             if may_be_short and f"{self.steps:08d}" in path.name:
                 continue
-            orchestrator, arguments = self.scenario.make(plugins=[follow])
+            orchestrator, arguments = self.scenario.make(plugins=[set_the_rates])
             resumed = await orchestrator.fit(**arguments, max_steps=self.steps, resume_from=path)
             assert_same(resumed.model, oracle)
 
@@ -254,7 +269,7 @@ class Session:
                 yield model.eval()
 
         inputs, batches = X[:4].to(self.scenario.device), self.batches()
-        seen = [(answer.step, answer.output) for answer in self.answers]
+        seen = [(answer.step, answer.output) for answer in self.answers + self.followed]
         seen += [(snapshot.step, snapshot.model(inputs)) for snapshot, _ in self.snapshots]
         for step, output in (each for each in seen if each[0] != short_step):
             assert any(torch.equal(output.cpu(), model(inputs).cpu()) for model in models(step))

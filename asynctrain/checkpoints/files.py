@@ -197,7 +197,7 @@ def newest_in(
     One that is pruned while it is being read is no fault: there is a newer one by then.
     """
     channel, passed_over = readers or Channel(), set[str]()
-    while name := _ask_the_first(channel, partial(_newest_name, folder, passed_over)):
+    while name := _ask_the_first(channel, partial(newest_name, folder, passed_over)):
         path = folder / name
         try:
             return _read_together(channel, partial(_read_resumable, path, read_one))
@@ -234,7 +234,7 @@ def _read_resumable(path: Location, read_one: Callable[[Checkpoint], T]) -> tupl
     return checkpoint, read_one(checkpoint)
 
 
-def _newest_name(folder: Location, passed_over: Container[str]) -> str | None:
+def newest_name(folder: Location, passed_over: Container[str], kind: str = "step") -> str | None:
     """A live run may commit one checkpoint and prune the one before while this is looking.
 
     So if it meets one that is not there, it looks again until it sees the same twice.
@@ -243,7 +243,7 @@ def _newest_name(folder: Location, passed_over: Container[str]) -> str | None:
     while True:
         absent, newest = [], None
         for name in reversed(checkpoint_names(folder)):
-            if name.startswith("step-") and name not in passed_over:
+            if name.startswith(f"{kind}-") and name not in passed_over:
                 if not is_committed(folder / name, inside := entries(folder / name)):
                     absent.append(name)
                 elif SET_ASIDE not in inside:

@@ -124,6 +124,8 @@ class Source:
     """Whether the user's object has a `state_dict()` that says where it is."""
     may_be_empty = False
     """Whether it is no error if it gives no batch at all."""
+    may_drop_all = False
+    """Whether an epoch that gives no batch is an epoch like any other."""
     most_rounds_ahead: int | None = None
     """A limit on reading ahead, besides the run's `prefetch`."""
     has_a_fixed_length = True

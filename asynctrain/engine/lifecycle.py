@@ -174,6 +174,9 @@ class Lifecycle(ABC):
         """The step and the revision."""
 
     @abstractmethod
+    def metrics(self) -> dict[str, float]: ...
+
+    @abstractmethod
     def is_paused(self) -> bool: ...
 
     @abstractmethod

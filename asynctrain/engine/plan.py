@@ -15,6 +15,7 @@ from ..distributed.rendezvous import Rank
 from ..errors import check_count
 from ..events.plugin_set import PluginSet
 from ..events.types import Setting
+from ..rollouts.items import Items
 from ..rollouts.players import LocalPlayers, Rollouts
 from ..rollouts.source import RolloutSource
 from ..runtime.randomness import RandomStream, derive_seed
@@ -25,7 +26,7 @@ from ..training.replica import Replica
 from ..training.reports import with_prefix
 from ..validation.scorer import Validations, as_sets, source_of
 
-_DIVIDED = "their Arrays or Partitions, which are divided among them"
+_DIVIDED = "their Arrays, Partitions or items, which are divided among them"
 
 
 class Plan:
@@ -49,7 +50,8 @@ class Plan:
         self.resume_from = None if resume_from is None else locate(resume_from)
         source: Source
         if isinstance(train, Rollouts):
-            source = RolloutSource(LocalPlayers(train.play), train.workers, train.max_staleness)
+            items = None if train.items is None else Items(len(train.items), train.shuffle)
+            source = RolloutSource(LocalPlayers(train), train.workers, train.max_staleness, items)
         else:
             source = make_source(train, "training", rank.share())
         self.source = source
@@ -197,6 +199,8 @@ class DataSeed:
 
 
 def _outline(source: object) -> str | None:
+    if isinstance(source, Rollouts) and source.items is not None:
+        return f"{len(source.items)} items"
     if isinstance(source, Partitions):
         return f"{len(source.parts)} parts"
     return outline(source) if isinstance(source, Arrays) else None

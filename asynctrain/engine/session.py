@@ -44,7 +44,7 @@ from ..storage import Location, give_up_when
 from ..training.recipe import Setup, optimizer_names, steps_by_epoch
 from ..training.replica import Replica
 from ..training.replica_set import ReplicaSet
-from ..training.reports import merge_means, merge_totals, with_the_inherited
+from ..training.reports import merge_means, merge_totals, with_prefix, with_the_inherited
 from ..training.retry import Intake
 from ..training.schedule import Rates
 from ..validation.scorer import Scorer
@@ -260,6 +260,12 @@ class Session(Lifecycle):
     def position(self) -> tuple[int, int]:
         return self.replicas.step, self.replicas.revision
 
+    def metrics(self) -> dict[str, float]:
+        scores = with_prefix("validation", self.validator.metrics)
+        if (last := self.replicas.first.reports.last_trained) is None:
+            return scores
+        return with_prefix("train", {"loss": last.loss, **last.metrics}) | scores
+
     def is_paused(self) -> bool:
         return self.supervisor.pausing and (self._is_at_rest() or self.phase < Phase.TRAINING)
 
@@ -389,7 +395,7 @@ class Session(Lifecycle):
             )
             if stopping:
                 return False
-            if not had_data:
+            if not (had_data or plan.source.may_drop_all):
                 is_spent = progress.epoch > 1 and (plan.goes_on or plan.epochs == math.inf)
                 if is_spent or plan.source.may_be_empty:
                     return True  # A stream that has no more to give.
@@ -482,7 +488,7 @@ class Session(Lifecycle):
         while (batches := dispatcher.take(index, before_idling, replica.awaited)) is not None:
             if asked:
                 self.model_requests.serve()
-            replica.update(batches, epoch, notes[replica.step + 1] if notes else None)
+            replica.update(batches, epoch, notes.get(replica.step + 1) if notes else None)
             track.switch(DATA)
             del batches
             if dispatcher.finish(index) and StepEnded in bus.delivery.observed:

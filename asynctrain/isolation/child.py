@@ -17,7 +17,7 @@ from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack
 from ..runtime.children.process import die, watch_the_host
 from ..runtime.executor import run_once
-from ..serving.server import Prediction
+from ..serving.forward import Prediction
 from ..signals import Election
 from ..training.recipe import Name
 from .messages import Outcome, Request, Status, pack_result, refusal, unpack_request
@@ -88,8 +88,13 @@ class Child:
         supervisor = self._session.supervisor
         stop = supervisor.stop_message if supervisor.stopping and not supervisor.aborted else None
         if self._session.phase < Phase.READY:
-            return 0, 0, {}, stop
-        return *self._session.position(), self._session.rates.current(), stop
+            return 0, 0, {}, {}, stop
+        return (
+            *self._session.position(),
+            self._session.rates.current(),
+            self._session.metrics(),
+            stop,
+        )
 
     async def _forward_events(self) -> None:
         tap, bus = self._tap, self._session.bus

@@ -1,8 +1,9 @@
 """The host's side of an isolated run: its own plugins and streams, and its child."""
 
+import asyncio
 import dataclasses
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -26,7 +27,9 @@ from ..runtime.children.process import ChildProcess
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import await_on_loop, run_once
 from ..runtime.supervisor import Supervisor
-from ..serving.server import Entry, Job, Live, Prediction, Reader, Server
+from ..serving.forward import Job, Prediction
+from ..serving.policy import LocalVersion, Version
+from ..serving.server import Entry, Live, Reader, Server
 from ..signals import Election
 from ..storage import Location
 from ..training.recipe import Name, Setup, check_name
@@ -48,6 +51,7 @@ class ChildView:
         self.step, self.revision, self.is_paused = 0, 0, supervisor.pausing
         self.result: Result | None = None
         self.rates: Mapping[Name, float] = {}
+        self.metrics: dict[str, float] = {}
         self.resumed_plugins: dict[str, Any] | None = None
         """Set when it is ready."""
         self.connection: Connection | None = None
@@ -72,7 +76,7 @@ class ChildView:
         self.tell("rate", check_rate(lr), optimizer)
 
     def note(self, status: Status) -> None:
-        step, revision, self.rates, stop = status
+        step, revision, self.rates, self.metrics, stop = status
         self.step, self.revision = max(self.step, step), max(self.revision, revision)
         if stop is not None and not self._supervisor.stopping:
             self._supervisor.stop(stop)
@@ -107,14 +111,17 @@ class ChildView:
             self.connection.tell(name, *args)
 
 
+def _nothing(model: object) -> None:
+    pass
+
+
 class RemoteServing:
-    """Asks the child while it lives. The host's own server has what is pinned, and what is left.
+    """Asks the child while it lives. The host's own server has what is pinned, and what is left."""
 
-    `ask(name, *args)` raises Over once the child is gone and its outcome has been taken.
-    """
-
-    def __init__(self, ask: Callable[..., Awaitable[Any]], own: Server) -> None:
-        self._ask, self._own = ask, own
+    def __init__(self, child: ChildView, own: Server) -> None:
+        self._ask, self._own = child.serve, own
+        self._version: Version | None = None
+        self._copying = asyncio.Lock()
         self.answered: tuple[int, int] | None = None
         """The step and revision of the last answer."""
 
@@ -131,6 +138,16 @@ class RemoteServing:
             return await self._own.snapshot(0)
         self.keep(snapshot)
         return snapshot
+
+    async def version(self, lag: int) -> Version:
+        """It is served in the host, and copied there only if the last one is too old."""
+        now = await self.call(_nothing, (), lag)
+        async with self._copying:
+            held = self._version
+            if held is None or held.step < now.step or held.revision < now.revision:
+                snapshot = await self.snapshot(lag)
+                held = self._version = LocalVersion(Entry(snapshot), self._own.calls)
+        return held
 
     def reserve(self, snapshot: Snapshot) -> None:
         self._own.reserve(snapshot)
@@ -185,10 +202,13 @@ class IsolatedRun(Lifecycle):
         """A snapshot that has answered lately, to be served if the child is killed."""
         self._why_killed: str | None = None
         self._server = Server(setup, self.supervisor, child)
-        self.serving = RemoteServing(child.serve, self._server)
+        self.serving = RemoteServing(child, self._server)
 
     def position(self) -> tuple[int, int]:
         return self._child.step, self._child.revision
+
+    def metrics(self) -> dict[str, float]:
+        return self._child.metrics.copy()
 
     def is_paused(self) -> bool:
         return self._child.is_paused
@@ -271,6 +291,7 @@ class IsolatedRun(Lifecycle):
         self._connection = Connection(
             process.sock, self, self._lose_the_child, supervisor.fail, refusal
         )
+        self._connection.spawn = supervisor.spawn
         for source in (each for each in self.plan.sources if each.read_by == "task"):
             end = hosts_end_of(source, self._connection, self._thread, self._server.rollouts)
             self._connection.offered[source.name] = self._ends[source.name] = end

@@ -27,7 +27,7 @@ from ..training.recipe import Name, Recipe, Setup, make_model
 from ..validation.scorer import Validation
 from .sources import StandIn, stand_in_for
 
-Status = tuple[int, int, Mapping[Name, float], str | None]
+Status = tuple[int, int, Mapping[Name, float], dict[str, float], str | None]
 """The child's step, revision and learning rates, and why it is stopping if it is."""
 # The older names for precision come first, since setting one of them also sets the newer ones.
 _FLAGS = [

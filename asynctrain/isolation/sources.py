@@ -12,13 +12,16 @@ from ..data.kinds import AsyncStream, close_async_iterator
 from ..data.source import Source
 from ..errors import blame
 from ..models.copying import Snapshot
-from ..rollouts.players import Players, Version
+from ..rollouts.items import Items
+from ..rollouts.players import Players
 from ..rollouts.source import RolloutSource
 from ..runtime.children.connection import Connection, ConnectionEnded, Proxy
 from ..runtime.children.packing import pack, unpack
 from ..runtime.executor import Executor, await_on_loop
 from ..runtime.supervisor import Supervisor
-from ..serving.server import Job, Lane, Prediction
+from ..serving.forward import Job, Prediction
+from ..serving.policy import Version
+from ..serving.server import Lane
 
 T = TypeVar("T")
 
@@ -36,7 +39,7 @@ def stand_in_for(source: Source) -> StandIn | None:
     if isinstance(source, InboxSource):
         make = partial(_RemoteInbox, source.collate, source.batch_size)
     elif isinstance(source, RolloutSource):
-        make = partial(_remote_rollouts, source.workers, source.max_staleness)
+        make = partial(_remote_rollouts, source.workers, source.max_staleness, source.items)
     elif isinstance(source, AsyncStream):
         kind = _OneShotInlet if source.is_one_shot else Inlet
         make = partial(kind, source.has_state, source.saved_state())
@@ -176,8 +179,8 @@ def _collate(collate: Callable[[list[Any]], Any], packed: list[Any]) -> Any:
     return collate(list(map(unpack, packed)))
 
 
-def _remote_rollouts(workers: int, max_staleness: int, players: Proxy) -> RolloutSource:
-    return RolloutSource(_RemotePlayers(players), workers, max_staleness)
+def _remote_rollouts(workers: int, bound: int, items: Items | None, players: Proxy) -> Source:
+    return RolloutSource(_RemotePlayers(players), workers, bound, items)
 
 
 class _RemotePlayers:
@@ -189,9 +192,10 @@ class _RemotePlayers:
     def begin(self, supervisor: Supervisor) -> None:
         pass
 
-    async def play(self, worker: int, version: Version, seed: int | None) -> Any:
+    async def play(self, worker: int, version: Version, seed: int | None, item: int | None) -> Any:
         self._players.connection.offered[name := f"version {id(version)}"] = version
-        return await self._players.ask("play", worker, (name, version.step, version.revision), seed)
+        key = (name, version.step, version.revision)
+        return await self._players.ask("play", worker, key, seed, item)
 
     async def stop(self) -> None:
         with suppress(ConnectionEnded):
@@ -206,14 +210,15 @@ class _PlayersInTheHost:
         self._versions: WeakValueDictionary[tuple[str, int, int], Version] = WeakValueDictionary()
         self.stop = players.stop
 
-    async def play(self, worker: int, key: tuple[str, int, int], seed: int | None) -> Any:
+    async def play(self, worker: int, key: tuple[str, int, int], *rest: Any) -> Any:
         new = _RemoteVersion(Proxy(self._connection, key[0]), self._lane, *key[1:])
-        return await self._players.play(worker, self._versions.setdefault(key, new), seed)
+        return await self._players.play(worker, self._versions.setdefault(key, new), *rest)
 
 
-class _RemoteVersion:
+class _RemoteVersion(Version):
     def __init__(self, version: Proxy, lane: Lane, step: int, revision: int) -> None:
-        self._version, self._lane, self.step, self.revision = version, lane, step, revision
+        super().__init__(step, revision, lane.joiner)
+        self._version, self._lane = version, lane
 
     async def call(self, function: Callable[..., Any], args: Any) -> Prediction:
         return cast(Prediction, await self._version.ask("call", function, args))

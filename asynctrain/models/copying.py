@@ -11,13 +11,14 @@ import types
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import StateError
+from ..runtime.claims import refuse_if_claimed
 from ..torch_compat import TorchCriterion, add_gradient_hooks, base_of, gradient_hooks
 from .graph import (
     IMMUTABLE,
@@ -33,6 +34,8 @@ from .graph import (
 from .losses import bypass, held_by, is_a_setting, own_state, places_of_hooks, stateful_parts
 from .memory import Block, find_blocks
 from .sharded import is_sharded_model
+
+M = TypeVar("M", bound=nn.Module)
 
 _SPECIAL = (*LINKS, types.CellType, Tensor)
 
@@ -213,6 +216,25 @@ class Snapshot:
 
 class CannotCopy(TypeError):
     """There can be no independent copy of this model. The message says why."""
+
+
+def independent_copy(model: M) -> M:
+    """Copy a model, so that nothing done to either changes the other. Keep this off the loop.
+
+    Large frozen tensors are held once, until one side writes to them. So freeze a base with
+    `requires_grad_(False)` before you copy it for each of its adapters.
+
+    Args:
+        model: The module. Its tied weights stay tied, and its hooks work on the copy.
+
+    Raises:
+        TypeError: If there can be no independent copy. The message says why.
+        StateError: If the model is in a live run.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"copy_model takes a module; got {type(model)}")
+    refuse_if_claimed(model)
+    return cast(M, copy_model(model).model)
 
 
 def _no_loss() -> None:

@@ -1,80 +1,24 @@
 """`Rollouts` as users see them, and running their `play` on the loop of whoever gave it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakSet
 
 import anyio
 
-from ..batch import copy_batch
+from ..batch import copy_batch, describe
 from ..callables import accepts
-from ..errors import StateError, blame, check_count
+from ..errors import blame, check_count, check_positive
 from ..runtime.randomness import RandomStream
 from ..runtime.supervisor import Supervisor
-from ..serving.joining import Joiner
-from ..serving.predictor import Predictor
-from ..serving.served import check_call
-from ..serving.server import Batching, Prediction
+from ..serving.policy import Policy, Version, expire
 
-
-class Version(Batching, Protocol):
-    """One snapshot, here or in a child process."""
-
-    step: int
-    revision: int
-
-    async def call(self, function: Callable[..., Any], args: Any) -> Prediction: ...
-
-
-class Policy:
-    """What a `play` is given: one version of the weights, for as long as that `play` lasts.
-
-    Attributes:
-        step: How many updates that version had made.
-        worker: The number of the worker that is playing, from 0. It plays one rollout at a time.
-    """
-
-    def __init__(self, version: Version, predictor: Predictor, worker: int) -> None:
-        self.step, self.worker = version.step, worker
-        self._held: tuple[Version, Predictor] | None = version, predictor
-
-    async def predict(self, inputs: Any) -> Prediction:
-        """Call the model, in one forward pass with the other workers that have this version.
-
-        Args:
-            inputs: A tensor, an array or any nest of them, with one or more rows.
-
-        Returns:
-            These inputs' rows of the `output`, computed in eval mode and without gradients.
-        """
-        return await self._version()[1](inputs)
-
-    async def call(self, function: Callable[..., Any], /, *args: Any) -> Prediction:
-        """Run `function(model, *args)` off the loop, as `run.call` does, such as to `generate`.
-
-        Returns:
-            What the function returned, as `output`.
-        """
-        check_call(function, args)
-        return await self._version()[0].call(function, args)
-
-    def _version(self) -> tuple[Version, Predictor]:
-        if self._held is None:
-            raise StateError("this policy's play has ended; use the one that each play is given")
-        return self._held
-
-
-def expire(policy: Policy) -> None:
-    """So that a policy that users keep does not keep its snapshot."""
-    policy._held = None
-
-
-Play = Callable[[Policy], Awaitable[Any]]
+Play = Callable[..., Awaitable[Any]]
 
 
 class Rollouts:
-    """An endless training source, whose batches are played with the model while it trains.
+    """A training source whose batches are played with the model while it trains.
 
     Args:
         play: An async function of a `Policy`, which returns one batch, or None to give nothing.
@@ -82,27 +26,49 @@ class Rollouts:
         workers: How many plays may be under way at once.
         max_staleness: By how many updates a batch's version may be older than the weights that
             train on it. With 0, every update is on-policy, and playing and training take turns.
+        items: A sequence, such as of prompts. In each epoch, `play(policy, item)` is called once
+            for each. Without them, there is one epoch, which has no end.
+        shuffle: Whether each epoch takes the items in another order.
+        timeout: After so many seconds a play is cancelled, and gives nothing.
 
     Raises:
         TypeError: If an argument is of the wrong kind.
         ValueError: If an argument is out of range.
     """
 
-    def __init__(self, play: Play, *, workers: int = 1, max_staleness: int = 0) -> None:
-        if not (callable(play) and accepts(play, None)):
-            raise TypeError(f"Rollouts takes a function `async def play(policy)`; got {play!r}")
-        self.play = play
+    def __init__(
+        self,
+        play: Play,
+        *,
+        workers: int = 1,
+        max_staleness: int = 0,
+        items: Sequence[Any] | None = None,
+        shuffle: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        names = ["policy"] if items is None else ["policy", "item"]
+        if not (callable(play) and accepts(play, *names)):
+            form = f"async def play({', '.join(names)})"
+            raise TypeError(f"Rollouts takes a function `{form}`; got {play!r}")
+        if items is not None:
+            is_indexed = isinstance(items, Sized) and hasattr(items, "__getitem__")
+            # A data frame's indices are those of its columns.
+            if not is_indexed or isinstance(items, str | bytes | Mapping) or hasattr(items, "iloc"):
+                raise TypeError(f"items must be a sequence, such as a list; got {describe(items)}")
+            if not len(items):
+                raise ValueError("items is empty; give at least one")
+        elif shuffle:
+            raise ValueError("shuffle=True is for items=; give those, or leave it out")
+        self.play, self.items, self.shuffle = play, items, shuffle
         self.workers = check_count("workers", workers)
         self.max_staleness = check_count("max_staleness", max_staleness, least=0)
-
-
-_UNLIMITED = 2**62
+        self.timeout = None if timeout is None else check_positive("timeout", timeout)
 
 
 class Players(Protocol):
     def begin(self, supervisor: Supervisor) -> None: ...
 
-    async def play(self, worker: int, version: Version, seed: int | None) -> Any:
+    async def play(self, worker: int, version: Version, seed: int | None, item: int | None) -> Any:
         """The batch, or None if there is none. An error fails the run."""
 
     async def stop(self) -> None:
@@ -114,64 +80,74 @@ class LocalPlayers:
 
     _supervisor: Supervisor
 
-    def __init__(self, play: Play) -> None:
-        self._play = play
+    def __init__(self, rollouts: Rollouts, name: str = "the play of rollout worker {}") -> None:
+        self._rollouts, self._name = rollouts, name
         self._plays: dict[asyncio.Task[Any], anyio.Event] = {}
-        self._predictors: WeakKeyDictionary[Version, Predictor] = WeakKeyDictionary()
-        self._joiner, self._is_stopped = Joiner(None, None), False
+        self._cancelled: WeakSet[asyncio.Task[Any]] = WeakSet()
+        self._is_stopped = False
 
     def begin(self, supervisor: Supervisor) -> None:
         self._supervisor, self._thread = supervisor, supervisor.executor("plays")
         supervisor.defer(self.stop)
 
-    async def play(self, worker: int, version: Version, seed: int | None) -> Any:
-        random = await self._thread.run(RandomStream, seed, self._supervisor.name, "a play")
+    async def play(self, worker: int, version: Version, seed: int | None, item: int | None) -> Any:
+        random, given = await self._thread.run(self._prepare, seed, item)
         if self._is_stopped:
             return None
-        policy = Policy(version, self._predictor_of(version), worker)
-        task = asyncio.create_task(self._call(policy, random))
+        policy = Policy(version, worker)
+        task = self._supervisor.spawn(self._call(policy, given, random))
         is_over = self._plays[task] = anyio.Event()
         task.add_done_callback(lambda task: self._plays.pop(task).set())
-        await is_over.wait()
+        with anyio.move_on_after(self._rollouts.timeout) as limit:
+            await is_over.wait()
+        if limit.cancelled_caught:
+            await self._cancel([task])
         expire(policy)
-        if not task.done() or task.cancelled() or task.result() is None:
+        if limit.cancelled_caught or not task.done() or task.cancelled() or task.result() is None:
             return None
         # The worker's next play may write to the same buffers.
         return await self._thread.run(copy_batch, task.result())
 
     async def stop(self) -> None:
-        if self._is_stopped:
-            return
-        self._is_stopped, supervisor = True, self._supervisor
-        for task in self._plays:
-            task.cancel()
+        if not self._is_stopped:
+            self._is_stopped = True
+            await self._cancel(list(self._plays))
+
+    def _prepare(self, seed: int | None, item: int | None) -> tuple[RandomStream, list[Any]]:
+        items = self._rollouts.items
+        given = [] if items is None or item is None else [items[item]]  # That may read a file.
+        return RandomStream(seed, self._supervisor.name, "a play"), given
+
+    async def _cancel(self, tasks: list[asyncio.Task[Any]]) -> None:
+        supervisor, endings = self._supervisor, [self._plays[t] for t in tasks if t in self._plays]
+        for task in tasks:
+            if task not in self._cancelled:
+                self._cancelled.add(task)
+                task.cancel()
         with anyio.move_on_after(supervisor.grace, shield=True):
-            for is_over in list(self._plays.values()):
+            for is_over in endings:
                 await is_over.wait()
-        for task, is_over in self._plays.items():
+        for task in filter(self._plays.__contains__, tasks):
             supervisor.warn_once(
                 f"a play was cancelled, did not return within {supervisor.grace} s, and was "
                 "abandoned; let CancelledError pass, and keep its clean-up short"
             )
             task.cancel()
-            is_over.set()
+            self._plays[task].set()
 
-    async def _call(self, policy: Policy, random: RandomStream) -> Any:
+    async def _call(self, policy: Policy, given: list[Any], random: RandomStream) -> Any:
         def start() -> Awaitable[Any]:
-            if not hasattr(playing := self._play(policy), "__await__"):
+            if not hasattr(playing := self._rollouts.play(policy, *given), "__await__"):
                 raise TypeError("play must be async: write `async def play(policy)`")
             return playing
 
         try:
             return await random.on_the_loop(start)
         except BaseException as error:
-            if not (self._is_stopped and isinstance(error, asyncio.CancelledError)):
-                where = f"the play of rollout worker {policy.worker} (step {policy.step}'s weights)"
+            if not (isinstance(error, asyncio.CancelledError) and self._is_meant_to_end()):
+                where = f"{self._name.format(policy.worker)} (step {policy.step}'s weights)"
                 self._supervisor.fail(blame(error, where))
             return None
 
-    def _predictor_of(self, version: Version) -> Predictor:
-        if version not in self._predictors:
-            limits = (_UNLIMITED, 0.0, 0, _UNLIMITED)  # The number of workers limits it.
-            self._predictors[version] = Predictor(proxy(version), bool, *limits, self._joiner)
-        return self._predictors[version]
+    def _is_meant_to_end(self) -> bool:
+        return self._supervisor.stopping or asyncio.current_task() in self._cancelled

@@ -3,23 +3,29 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
-from ..data.source import Pass, Reading, Source
-from ..models.copying import CannotCopy, Snapshot
+from ..data.progress import DataProgress
+from ..data.source import END, Bookmark, Pass, Position, Reading, Source
+from ..distributed.rendezvous import Rank
+from ..errors import CheckpointError
+from ..models.copying import CannotCopy
 from ..runtime.clock import PLAYING, WAITING, WORKER
+from ..runtime.executor import run_once
 from ..runtime.randomness import derive_seed
 from ..runtime.supervisor import Supervisor, Work
 from ..serving.forward import Forward
-from ..serving.server import Entry, Job, Lane, ModelRequests, Prediction
+from ..serving.policy import LocalVersion
+from ..serving.server import Lane, ModelRequests
 from ..signals import Bell
+from .items import Done, Items, done_at, done_by_all, saved
 from .players import Players
 
-T = TypeVar("T")
 if TYPE_CHECKING:
     from ..engine.session import Session
 
@@ -29,6 +35,7 @@ _LONG = 10.0  # Seconds, after which a run says what it is waiting for.
 @dataclass(eq=False)
 class Rollout:
     version: int
+    item: int | None = None
     batch: Any = None
     """None while it is being played."""
 
@@ -49,11 +56,15 @@ class Schedule:
         """The last update that has taken its `size` rollouts."""
         self._size, self._max_staleness, self._last_step = size, max_staleness, last_step
 
+    @property
+    def playing(self) -> int:
+        return len(self.rollouts) - self.finished
+
     def may_start(self, version: int) -> bool:
         return self._fits(len(self.rollouts), version, self.step)
 
-    def start(self, version: int) -> Rollout:
-        self.rollouts[rollout := Rollout(version)] = None
+    def start(self, version: int, item: int | None = None) -> Rollout:
+        self.rollouts[rollout := Rollout(version, item)] = None
         return rollout
 
     def finish(self, rollout: Rollout) -> None:
@@ -63,10 +74,10 @@ class Schedule:
         else:
             self.finished += 1
 
-    def next_round(self) -> list[Rollout] | None:
-        """What the next update would take, or None if it has to wait."""
+    def next_round(self, is_ending: bool = False) -> list[Rollout] | None:
+        """What the next update would take, or None if it has to wait. The last may be short."""
         if self.finished < self._size:
-            return None
+            return list(self.rollouts) if is_ending and not self.playing else None
         chosen = [each for each in self.rollouts if each.batch is not None][: self._size]
         left = enumerate(self._without(chosen))
         return chosen if all(self._fits(i, r.version, self.step + 1) for i, r in left) else None
@@ -88,19 +99,6 @@ class Schedule:
         return step + 1 + ahead // self._size <= due
 
 
-class LocalVersion:
-    def __init__(self, entry: Entry, forward: Forward, lane: Lane) -> None:
-        self.step, self.revision = entry.snapshot.step, entry.snapshot.revision
-        self.entry, self._call, self._lane = entry, partial(entry.call, forward), lane
-
-    async def call(self, function: Callable[..., Any], args: Any) -> Prediction:
-        return await self.batch(lambda call: call(function, *args), 0, None)
-
-    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
-        async with self._lane.turn:
-            return await self._lane.run(partial(job, self._call))
-
-
 class Versions:
     """Has replica 0 copy its model after each update, so that no play waits for the next one."""
 
@@ -120,7 +118,7 @@ class Versions:
             name = f"rollouts {setup.rank.number} {snapshot.step} {snapshot.revision}"
             if name != self._forward.name:
                 self._forward, self._plays = Forward(setup, self._supervisor, name), 0
-            self._newest = LocalVersion(entry, self._forward, self._lane)
+            self._newest = LocalVersion(entry, self._lane, self._forward)
         return self._newest
 
     def seed_for_a_play(self) -> int | None:
@@ -150,21 +148,27 @@ class Learner(NamedTuple):
     steps: list[int]
     """Each replica's, as they go on."""
     last_step: float
+    progress: DataProgress
+    rank: Rank
+    seed: int | None
 
 
 class RolloutSource(Source):
     """It can be opened only in the form that `attach` returns."""
 
     read_by = "task"
-    is_stream = is_one_shot = True
+    is_stream = may_drop_all = True
     most_rounds_ahead = 1
+    learner: Learner
 
     def __init__(
-        self, players: Players, workers: int, max_staleness: int, learner: Learner | None = None
+        self, players: Players, workers: int, max_staleness: int, items: Items | None
     ) -> None:
         super().__init__(None, "training")
         self.players, self.workers, self.max_staleness = players, workers, max_staleness
-        self._learner = learner
+        self.items, self.is_one_shot, self.has_state = items, items is None, items is not None
+        self.dropped = 0
+        """How many plays have given nothing since the last round."""
 
     def begin(self, supervisor: Supervisor) -> None:
         self.players.begin(supervisor)
@@ -190,45 +194,77 @@ class RolloutSource(Source):
 
     def attach(self, session: "Session") -> Source:
         versions = Versions(session.serving.rollouts, session.model_requests, session.supervisor)
-        learner = Learner(session.supervisor, versions, session.team.steps, session.plan.max_steps)
-        source = RolloutSource(self.players, self.workers, self.max_staleness, learner)
-        source.notes = self.notes
+        source, setup = copy(self), session.setup
+        steps = (session.team.steps, session.plan.max_steps)
+        source.learner = Learner(
+            session.supervisor, versions, *steps, session.progress, setup.rank, setup.seed
+        )
         return source
 
     def open(self, reading: Reading) -> Pass:
-        assert self._learner is not None
-        return _Playing(self, self._learner, reading.round_size)
+        return _Playing(self, reading)
+
+    def saved_state(self) -> None:
+        return None
+
+    def to_save(self, state: Any) -> Any:
+        return self.items and saved(state, self.items.total)
+
+    def rewind(self, bookmark: Bookmark, in_epoch: bool) -> None:
+        state, now = bookmark.state, self.items and self.items.total
+        if not (isinstance(state, dict) and "total" in state):
+            bookmark.state = None
+        elif in_epoch and now and state["total"] > now:
+            raise CheckpointError(
+                f"the checkpoint is in the middle of an epoch of {state['total']} items, and "
+                f"Rollouts has {now} now. Give it the same items; new ones may follow them"
+            )
+
+    def rows_done(self, places: list[Bookmark]) -> Any:
+        return done_by_all(places) if self.items and places[0].state else None
 
 
 class _Playing(Pass):
-    def __init__(self, source: RolloutSource, learner: Learner, size: int) -> None:
+    def __init__(self, source: RolloutSource, reading: Reading) -> None:
+        learner, size = source.learner, reading.round_size
         self._source, self._learner, self._supervisor = source, learner, learner.supervisor
         self._schedule = Schedule(size, source.max_staleness, learner.steps[0], learner.last_step)
         self._round: deque[Any] = deque()
         self._changed, self._turn = Bell(), asyncio.Lock()
-        self._empty = 0
-        """How many plays have given nothing since the last round."""
         self._waits: set[anyio.CancelScope] = set()
-        self._is_closed = False
-        works: list[Work] = [partial(self._work, worker) for worker in range(source.workers)]
-        self._tasks = list(map(self._supervisor.start_service, works))
-        self._tasks.append(self._supervisor.start_service(self._follow))
+        self._is_closed, self._start = False, reading.start
+        self._left: deque[int] | None = None
+        """The items that have not been started, once they are known."""
+        self._done: list[int] = []
+        self._position: Position | None = None
+        self._has_given = bool(reading.start.batches)
+        self._seed = derive_seed(learner.seed, "items", learner.progress.epoch)
+        self._tasks = [self._supervisor.start_service(self._lead)]
 
     async def read(self) -> Any:
         if not self._round:
-            schedule, notes = self._schedule, self._source.notes
-            self._empty, slow = 0, asyncio.get_running_loop().call_later(_LONG, self._say_why)
+            schedule, source = self._schedule, self._source
+            slow = asyncio.get_running_loop().call_later(_LONG, self._say_why)
             try:
-                await self._changed.until(schedule.next_round)
+                await self._changed.until(lambda: self._next_round() is not None)
             finally:
                 slow.cancel()
-            chosen = schedule.next_round() or []
-            staleness = schedule.take(chosen)
-            notes[schedule.step] = {"staleness": float(staleness)}
+            if not (chosen := self._next_round()):
+                if not (self._has_given or self._supervisor.stopping) and source.dropped:
+                    self._supervisor.warn_once("every play of an epoch has given nothing")
+                return END
+            staleness, notes = schedule.take(chosen), source.notes
+            notes[schedule.step] = {"staleness": float(staleness), "dropped": float(source.dropped)}
             for step in [step for step in notes if step <= min(self._learner.steps)]:
                 del notes[step]
             self._round += (each.batch for each in chosen)
+            self._done += (each.item for each in chosen if each.item is not None)
+            self._position = source.items and Position(Done(self._done, len(self._done)))
+            self._has_given, source.dropped = True, 0
         return self._round.popleft()
+
+    def position(self) -> Position | None:
+        return self._position
 
     async def close(self) -> None:
         pass
@@ -238,18 +274,25 @@ class _Playing(Pass):
         for scope in self._waits:
             scope.cancel()
         with anyio.CancelScope(shield=True):
-            await self._source.players.stop()
+            if self._schedule.playing:  # If not, another epoch may follow.
+                await self._source.players.stop()
             for task in self._tasks:
                 await task.wait()
         self._learner.versions.drop()
         return [*self._round, *(each.batch for each in self._schedule.rollouts)]
 
+    def _next_round(self) -> list[Rollout] | None:
+        return self._schedule.next_round(is_ending=self._is_spent())
+
+    def _is_spent(self) -> bool:
+        return self._left is not None and not self._left
+
     def _say_why(self) -> None:
         if not self._supervisor.pausing:
-            playing = len(self._schedule.rollouts) - self._schedule.finished
             self._supervisor.warn_once(
-                f"training has waited {_LONG:g} s for rollouts. In that time {self._empty} plays "
-                f"have returned None, and {playing} are under way. Check that play returns a batch",
+                f"training has waited {_LONG:g} s for rollouts. In that time "
+                f"{self._source.dropped} plays have returned None or timed out, and "
+                f"{self._schedule.playing} are under way. Check that play returns a batch",
                 topic="no rollouts",
             )
 
@@ -262,33 +305,48 @@ class _Playing(Pass):
                 self._waits.discard(scope)
         return None
 
-    async def _follow(self) -> None:
+    async def _lead(self) -> None:
+        """Start the workers, and keep them supplied with versions."""
+        source, learner = self._source, self._learner
+
         async def follow() -> None:
             step = self._schedule.step
-            while step < self._learner.last_step:
-                step = await self._learner.versions.take(step) + 1
+            while step < learner.last_step and not self._is_spent():
+                step = await learner.versions.take(step) + 1
                 self._changed.ring_on_loop()
 
+        if source.items is not None:
+            self._done = await run_once(done_at, self._start)
+            self._left = await run_once(source.items.left, self._start, learner.rank, self._seed)
+            self._changed.ring_on_loop()
+        works: list[Work] = [partial(self._work, worker) for worker in range(source.workers)]
+        self._tasks += map(self._supervisor.start_service, works)
         await self._unless_closed(follow)
 
     async def _work(self, worker: int) -> None:
         track = self._supervisor.clock[f"{WORKER} {worker}"]
         track.switch(WAITING)
         while (version := await self._unless_closed(self._until_one_may_start)) is not None:
-            rollout = self._schedule.start(version.step)
-            seed = self._learner.versions.seed_for_a_play()
+            if self._left is None:
+                item, seed = None, self._learner.versions.seed_for_a_play()
+            else:
+                seed = derive_seed(self._seed, item := self._left.popleft())
+            rollout = self._schedule.start(version.step, item)
             track.switch(PLAYING)
             try:
-                rollout.batch = await self._source.players.play(worker, version, seed)
+                rollout.batch = await self._source.players.play(worker, version, seed, item)
             finally:
                 self._schedule.finish(rollout)
-                self._empty += rollout.batch is None
+            if rollout.batch is None and not self._supervisor.stopping:
+                self._source.dropped += 1
+                self._done += [] if item is None else [item]
             del version, rollout
             track.switch(WAITING)
             self._changed.ring_on_loop()
         track.switch(None)
 
-    async def _until_one_may_start(self) -> LocalVersion:
+    async def _until_one_may_start(self) -> LocalVersion | None:
+        """None once every item has been started."""
         versions, supervisor = self._learner.versions, self._supervisor
 
         def has_news() -> bool:
@@ -299,7 +357,9 @@ class _Playing(Pass):
 
         async with self._turn:  # Only the first of the waiting workers is woken by each change.
             while True:
-                await self._changed.until(has_news)
+                await self._changed.until(lambda: self._is_spent() or has_news())
+                if self._is_spent():
+                    return None
                 if (version := versions.newest()) is not None:
                     return version
                 await versions.take()

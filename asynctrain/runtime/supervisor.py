@@ -4,9 +4,9 @@ import asyncio
 import inspect
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -24,7 +24,11 @@ if TYPE_CHECKING:
 
 Work: TypeAlias = Callable[[], Awaitable[object]]
 
+T = TypeVar("T")
+
 GRACE = 2.0
+
+_running: set[asyncio.Task[None]] = set()  # The loop would let an idle one be collected.
 
 
 def is_being_cancelled() -> bool:
@@ -93,7 +97,6 @@ class Supervisor:
     """
 
     _workers: TaskGroup
-    _task: asyncio.Task[None]
 
     def __init__(self, grace: float) -> None:
         keep_tracing_to_its_thread()
@@ -109,6 +112,9 @@ class Supervisor:
         self.aborted = False
         self.ended = False
         self.reported = False
+        self.is_in_a_block = True
+        """If not, nobody may ever come to ask for its failure."""
+        self._has_lost_its_loop = False
         self._loop = asyncio.get_running_loop()
         self._stop: Election[str] = Election()
         self._failure: Election[Failure] = Election()
@@ -198,6 +204,11 @@ class Supervisor:
         self._cleanups.insert(0 if last else len(self._cleanups), executor.close)
         return executor
 
+    def spawn(self, work: Coroutine[Any, Any, T], name: str | None = None) -> asyncio.Task[T]:
+        """Start a task that the run itself will bring to an end, even when its loop is ending."""
+        self._shelter(task := self._loop.create_task(work, name=name))
+        return task
+
     def start_worker(self, work: Work) -> None:
         """Start a task that is cancelled when the run's own work ends, however it does."""
         self._workers.start_soon(self._contain, work)
@@ -207,7 +218,7 @@ class Supervisor:
 
         The latch opens when the task has ended, even if it was cancelled before it began.
         """
-        ended, task = Latch(), self._loop.create_task(self._contain(service))
+        ended, task = Latch(), self.spawn(self._contain(service))
         self._services.add(task)
         task.add_done_callback(self._services.discard)
         task.add_done_callback(lambda task: ended.count_down())
@@ -233,8 +244,18 @@ class Supervisor:
 
     def start(self, work: Work) -> None:
         # A task of its own, so that the owner may leave from another task than it came in by.
-        self._task = self._loop.create_task(self._host(work), name=f"asynctrain-{self.name}")
-        self._task.add_done_callback(self._end)
+        _running.add(task := self.spawn(self._host(work), f"asynctrain-{self.name}"))
+        task.add_done_callback(self._end)
+
+    async def start_and_wait(self, work: Work, is_ready: Callable[[], bool]) -> None:
+        """If this raises, even by a cancellation, `work` has ended."""
+        self.start(work)
+        try:
+            if not await self.until(is_ready):
+                raise StateError("the run ended before it was ready")
+        except BaseException as error:
+            await self.leave(error)
+            raise
 
     @asynccontextmanager
     async def owning(self, work: Work) -> AsyncIterator[None]:
@@ -304,7 +325,29 @@ class Supervisor:
             while self._cleanups:
                 await self._contain(self._cleanups.pop())
 
+    def _shelter(self, task: Any) -> None:
+        """`asyncio.run` ends by cancelling every task, which would leave nothing to save the run.
+
+        Only then is a task cancelled while the loop is not running. That is taken for a stop.
+        """
+
+        def cancel(msg: object = None) -> bool:
+            if self._loop.is_running():
+                return bool(type(task).cancel(task, msg))
+            if not self._has_lost_its_loop:
+                self._has_lost_its_loop = True
+                self.stop("the event loop has ended")
+                if self.hurried:
+                    self.abort()
+                self._loop.call_later(self.grace, lambda: None if self.hurried else self.hurry())
+            return False
+
+        if not inspect.isfunction(task.cancel):
+            task.cancel = cancel
+            task.add_done_callback(lambda done: delattr(done, "cancel"))
+
     async def _contain(self, work: Callable[[], object]) -> None:
+        self._shelter(asyncio.current_task())
         try:
             if inspect.isawaitable(result := work()):
                 await result
@@ -314,6 +357,9 @@ class Supervisor:
     def _end(self, task: asyncio.Task[None]) -> None:
         if task.cancelled():
             self.fail(asyncio.CancelledError())
+        _running.discard(task)
+        if self.failure is not None and not self.is_in_a_block:
+            self.log().error("the run failed", error=repr(self.failure))
         self.ended = True
         self._watchers = [self.changed.ring]
         self.changed.ring()

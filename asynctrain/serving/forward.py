@@ -4,7 +4,8 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +19,29 @@ from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast
 from ..runtime.supervisor import Supervisor
 from ..training.recipe import Setup, autocast
 
+T = TypeVar("T")
+
 _locks: weakref.WeakKeyDictionary[nn.Module, threading.Lock] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What the model or a function returned, and which weights it had.
+
+    Attributes:
+        output: The return value, computed in eval mode and without gradients.
+        step: How many updates the model had made.
+        revision: How many edits and restores there had been.
+    """
+
+    output: Any
+    step: int
+    revision: int = 0
+
+
+Caller: TypeAlias = Callable[..., Prediction]
+"""Calls `function(model, *args)` on some snapshot, and blocks until that has returned."""
+Job: TypeAlias = Callable[[Caller], T]
 
 
 def predict(model: nn.Module, inputs: Any) -> Any:

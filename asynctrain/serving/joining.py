@@ -15,8 +15,7 @@ from ..batch import count_rows, describe, leaves_of, map_leaves, map_tensors, pa
 from ..callables import accepts, is_plain
 from ..runtime.logs import get_logger
 from .comparing import differ, gap_between, is_finite, models_tolerance, tolerance
-from .forward import predict, with_its_own_memory
-from .server import Caller, Prediction
+from .forward import Caller, Prediction, predict, with_its_own_memory
 
 _SETTINGS = (type(None), bool, int, float, str)
 _FIRST_CHECKS, _BETWEEN_CHECKS, _MOST_FORMS = 8, 0.25, 1024

@@ -6,12 +6,21 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from ..errors import Overloaded, StateError, blame, check_count, check_seconds
 from ..models.copying import Snapshot
+from .forward import Job, Prediction
 from .joining import Form, Joiner
-from .server import Batching, Prediction
+
+T = TypeVar("T")
+
+
+class Batching(Protocol):
+    """What a predictor needs. `lag` is how many updates old the weights may be."""
+
+    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
+        """Do a predictor's `job` off the loop."""
 
 
 class _Call(NamedTuple):

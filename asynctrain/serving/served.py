@@ -1,24 +1,17 @@
-"""The ways of using a model while it trains, which a `Run` and a `Trainer` have in common."""
+"""The ways of using a model while it trains, which a `Run`, a `Trainer` and a follower share."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from ..callables import accepts, is_async
 from ..errors import check_count
 from ..models.copying import Snapshot
-from .forward import predict
+from .forward import Prediction, predict
 from .joining import Joiner
+from .policy import Policy, check_call, expire
 from .predictor import Predictor
-from .server import Prediction, Serving
-
-
-def check_call(function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    if not callable(function) or is_async(function) or not accepts(function, None, *args):
-        raise TypeError(
-            "call takes a plain function of the model and any further arguments, as in "
-            f"call(lambda model, ids: model.generate(ids), ids); got {function!r}"
-        )
+from .server import Serving
 
 
 class Served:
@@ -85,6 +78,23 @@ class Served:
         check_call(function, args)
         return await self._serving("call").call(function, args, lag)
 
+    @asynccontextmanager
+    async def policy(self, *, max_lag: int = 0) -> AsyncIterator[Policy]:
+        """Hold one version of the weights for an `async with` block, as a play does.
+
+        Args:
+            max_lag: How many updates older than this call the weights may be.
+
+        Raises:
+            TypeError: If the model cannot be copied. The message says why.
+        """
+        lag = check_count("max_lag", max_lag, least=0)
+        policy = Policy(await self._serving("policy").version(lag))
+        try:
+            yield policy
+        finally:
+            expire(policy)
+
     def predictor(
         self,
         *,
@@ -111,12 +121,6 @@ class Served:
             split: A function `(output, inputs)` that returns a list of each caller's output.
                 Without it, every tensor of the output is divided by rows.
         """
-        options = (
-            max_batch,
-            max_wait,
-            max_lag,
-            max_queue,
-            Joiner(collate, split),
-            self._server().reserve,
-        )
-        return Predictor(self._server(), partial(self._refuse_in_a_hook, "predictor"), *options)
+        server, check = self._server(), partial(self._refuse_in_a_hook, "predictor")
+        limits = (max_batch, max_wait, max_lag, max_queue)
+        return Predictor(server, check, *limits, Joiner(collate, split), server.reserve)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +18,15 @@ from ..models.mirror import Mirror
 from ..models.scratch import Scratch
 from ..models.showing import showing
 from ..runtime.claims import refuse_if_claimed
-from ..runtime.executor import run_once
+from ..runtime.executor import Executor, run_once
 from ..runtime.requests import Request, Requests
 from ..runtime.supervisor import Supervisor
 from ..training.recipe import Setup, training_function
 from ..training.replica_set import ReplicaSet
-from .forward import Forward, predict
+from .forward import Forward, Job, Prediction, predict
+from .joining import Joiner
+from .policy import LocalVersion, Version
+from .predictor import Batching
 
 T = TypeVar("T")
 
@@ -120,7 +124,7 @@ class Entry:
     is_shown: bool = True
     scratch: Scratch | None = None
 
-    def call(self, forward: Forward, function: Callable[..., Any], *args: Any) -> "Prediction":
+    def call(self, forward: Forward, function: Callable[..., Any], *args: Any) -> Prediction:
         """A function of the user's gets a copy, which is made again if it has been changed."""
         snapshot, scratch = self.snapshot, self.scratch
         if function is predict:
@@ -187,39 +191,14 @@ class Store:
         return entry
 
 
-@dataclass(frozen=True, kw_only=True)
-class Prediction:
-    """What the model or a function returned, and which weights it had.
-
-    Attributes:
-        output: The return value, computed in eval mode and without gradients.
-        step: How many updates the model had made.
-        revision: How many edits and restores there had been.
-    """
-
-    output: Any
-    step: int
-    revision: int = 0
-
-
-Caller: TypeAlias = Callable[..., Prediction]
-"""Calls `function(model, *args)` on some snapshot, and blocks until that has returned."""
-Job: TypeAlias = Callable[[Caller], T]
-
-
-class Batching(Protocol):
-    """What a predictor needs. `lag` is how many updates old the weights may be."""
-
-    async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
-        """Do a predictor's `job` off the loop."""
-
-
 class Serving(Batching, Protocol):
     """A `Server`, here or in a child process."""
 
     async def snapshot(self, lag: int) -> Snapshot: ...
 
     async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction: ...
+
+    async def version(self, lag: int) -> Version: ...
 
     def reserve(self, snapshot: Snapshot) -> None:
         """Give later calls another, since a slow one would hold up the predictor that pins this."""
@@ -246,10 +225,12 @@ def warn_of_no_copy(supervisor: Supervisor, error: CannotCopy) -> None:
 class Lane:
     """A thread with snapshots of its own, so that no other lane's work can hold it up."""
 
-    def __init__(self, setup: Setup, supervisor: Supervisor, weights: Weights, name: str) -> None:
-        self.forward = Forward(setup, supervisor, name)
-        self.store = Store(self.forward, weights.read)
-        self.thread = supervisor.executor(name)
+    store: Store
+
+    def __init__(self, forward: Forward, thread: Executor) -> None:
+        self.forward, self.thread = forward, thread
+        self.joiner = Joiner(None, None)
+        """For its versions."""
         self.turn = asyncio.Lock()
         """Callers wait for this, where a cancelled one leaves no job behind."""
 
@@ -272,10 +253,13 @@ class Server:
 
     def __init__(self, setup: Setup, supervisor: Supervisor, weights: Weights) -> None:
         self._supervisor, self._weights = supervisor, weights
-        self.calls = Lane(setup, supervisor, weights, "predict")
-        self.batches = Lane(setup, supervisor, weights, "predictor")
-        self.rollouts = Lane(setup, supervisor, weights, "rollouts")
-        self._stores = [lane.store for lane in (self.calls, self.batches, self.rollouts)]
+        names = ("predict", "predictor", "rollouts")
+        lanes = [Lane(Forward(setup, supervisor, n), supervisor.executor(n)) for n in names]
+        for lane in lanes:
+            lane.store = Store(lane.forward, weights.read)
+        self.calls, self.batches, self.rollouts = lanes
+        self._version: Callable[[], LocalVersion | None] = lambda: None
+        self._stores = [lane.store for lane in lanes]
 
     @property
     def last_whole(self) -> Entry | None:
@@ -292,8 +276,17 @@ class Server:
             store.clear()
 
     async def snapshot(self, lag: int) -> Snapshot:
+        return (await self._shared_entry(lag)).snapshot
+
+    async def version(self, lag: int) -> Version:
+        entry, version = await self._shared_entry(lag), self._version()
+        if version is None or version.entry is not entry:
+            self._version = weakref.ref(version := LocalVersion(entry, self.calls))
+        return version
+
+    async def _shared_entry(self, lag: int) -> Entry:
         try:
-            return (await self._newest(self.calls, self._weights.oldest(lag), False)).snapshot
+            return await self._newest(self.calls, self._weights.oldest(lag), False)
         except CannotCopy as error:
             raise CannotCopy(
                 f"a snapshot is a copy of the model, and {error}. Keep that out of the model, or "

@@ -185,6 +185,8 @@ class Reports:
         self.epoch: EpochScores | None = None
         """None until an epoch begins, and so always for a Trainer."""
         self.last: PostUpdate | None = None
+        self.last_trained: PostUpdate | None = None
+        """The last one that had a loss, and was not skipped."""
         self._bus = bus
         self._device = device
         self._replica = replica
@@ -248,5 +250,7 @@ class Reports:
             skipped=skipped,
             grad_norm=grad_norm,
         )
+        if weight and not skipped:
+            self.last_trained = self.last
         if PostUpdate in self._bus.delivery.wanted:
             self._bus.delivery.post(self.last)

@@ -1,7 +1,7 @@
 """What is to be validated, and one pass of a model over such a source."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
@@ -13,10 +13,11 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from ..batch import describe
-from ..callables import is_plain
+from ..callables import accepts, is_async
 from ..checkpoints.weights import weights_of
 from ..data.dispatcher import Dispatcher, Rounds
 from ..data.kinds import check_batches, make_source
+from ..data.partitions.partitions import Partitions
 from ..data.prefetch import Order
 from ..data.progress import measure
 from ..data.source import Batches, Source
@@ -30,11 +31,13 @@ from ..models.borrowing import borrowed
 from ..models.copying import CannotCopy, Snapshot, copy_model, move_criteria
 from ..models.losses import metric_objects
 from ..models.showing import Shown, showing, shown_entries
+from ..rollouts.players import LocalPlayers, Rollouts
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..serving.forward import Forward
-from ..serving.server import warn_of_no_copy
+from ..serving.policy import LocalVersion, Policy
+from ..serving.server import Entry, Lane, warn_of_no_copy
 from ..sharding.shards import Shards, shards_of
 from ..training.recipe import Recipe, Setup, autocast, training_function
 from ..training.reports import with_prefix
@@ -53,7 +56,8 @@ class Validation:
         background: Whether a snapshot is scored while training goes on. If not, training waits
             while the model itself is scored.
         score: A function `(model, batches) -> dict` of numbers that takes the loss's place, for
-            scores that are not means over the batches.
+            scores that are not means over the batches. An `async def` one is called on the loop,
+            with a `Policy` and `source` itself.
         check: How many batches to try before the first update. That reports nothing but an error.
 
     Raises:
@@ -65,16 +69,23 @@ class Validation:
     _: KW_ONLY
     every: int | timedelta | None = None
     background: bool = True
-    score: Callable[[Any, Iterator[Any]], Mapping[str, Any]] | None = None
+    score: Callable[[Any, Any], Mapping[str, Any] | Awaitable[Mapping[str, Any]]] | None = None
     check: int = 0
 
     def __post_init__(self) -> None:
         check_batches(self.source, "validation")
         check_every(self.every)
         check_count("check", self.check, least=0)
-        if self.score is not None and not is_plain(self.score, 2):
+        if self.score is not None and not (callable(self.score) and accepts(self.score, 1, 2)):
             raise TypeError(
-                f"score must be a plain function (model, batches) -> dict; got {self.score!r}"
+                "score must be a plain function (model, batches) -> dict, or an async one "
+                f"(policy, source) -> dict; got {self.score!r}"
+            )
+        is_odd = self.check or isinstance(self.source, Partitions)
+        if self.score is not None and is_async(self.score) and is_odd:
+            raise ValueError(
+                "an async score reads its source by itself, so it takes neither check= nor "
+                "Partitions. Give it a list, or anything else that it can read"
             )
 
 
@@ -171,7 +182,14 @@ class Scorer:
         self._coordinator = coordinator
         self._setup = setup
         self._sources = dict(zip(sets, sources, strict=True))
-        self._functions = {n: scoring_function(each, setup.recipe) for n, each in sets.items()}
+        functions = {name: scoring_function(each, setup.recipe) for name, each in sets.items()}
+        self._functions = {name: each for name, each in functions.items() if not is_async(each)}
+        self.judges = {
+            name: LocalPlayers(Rollouts(partial(_judge, each, sets[name].source)), "the score")
+            for name, each in functions.items()
+            if is_async(each)
+        }
+        """An async score is played as a rollout is."""
         self._prefetch = prefetch
         self._dispatcher: Dispatcher | None = None
         supervisor.watch(lambda: None if self._dispatcher is None else self._dispatcher.halt())
@@ -184,6 +202,9 @@ class Scorer:
         self._supervisor.defer(partial(self.thread.submit, self.device.close))
         for source in self._sources.values():
             await measure(source, self._coordinator, self.thread)
+        for judge in self.judges.values():
+            judge.begin(self._supervisor)
+            self._supervisor.start_worker(partial(self._stop_with_the_run, judge))
 
     def subject(self, model: nn.Module, on_a_copy: bool, shown: Shown) -> Subject:
         """Call off the loop, while nothing trains `model`. If it cannot be copied, it is not.
@@ -233,10 +254,31 @@ class Scorer:
             options = self.sets[name]
             most = options.check if is_a_check else math.inf
             chosen = _Set(name, self._sources[name], options.score is not None, step, most)
-            if (found := await self._score_a_set(subject, weights, chosen)) is None:
+            if name in self.judges:
+                found = await self._ask_the_judge(subject, chosen)
+            else:
+                found = await self._score_a_set(subject, weights, chosen)
+            if found is None:
                 return None
             scores |= with_prefix(name, found)
         return scores
+
+    async def _ask_the_judge(self, subject: Subject, chosen: _Set) -> dict[str, float] | None:
+        """In a job, rank 0 does."""
+        scores, name = None, f"validation {chosen.name} {chosen.step}"
+        if not self._coordinator.rank:
+            forward = Forward(self._setup, self._supervisor, name)
+            snapshot = await self.thread.run(self.snapshot, subject, chosen.step, 0)
+            await self.thread.run(forward.enter_eval_mode, snapshot.model, chosen.step)
+            version = LocalVersion(Entry(snapshot), Lane(forward, self.thread))
+            seed = chosen.seed(self._setup, "validation")
+            scores = await self.judges[chosen.name].play(0, version, seed, None)
+        self._supervisor.raise_the_failure()
+        return (await self._coordinator.all_gather(scores))[0]
+
+    async def _stop_with_the_run(self, judge: LocalPlayers) -> None:
+        await self._supervisor.changed.until(lambda: self._supervisor.stopping)
+        await judge.stop()
 
     async def _score_a_set(
         self, subject: Subject, weights: dict[str, Any] | None, chosen: _Set
@@ -370,6 +412,10 @@ class Scorer:
             raise _Stopped
         if not dispatcher.batches and chosen.is_custom:  # Before it computes from no batches.
             raise chosen.source.emptiness()
+
+
+async def _judge(score: Callable[..., Any], source: Any, policy: Policy) -> dict[str, float]:
+    return _as_numbers(await score(policy, source))
 
 
 def _no_function(*functions: object) -> None:

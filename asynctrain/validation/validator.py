@@ -12,10 +12,11 @@ import anyio
 from ..checkpoints.files import Contents
 from ..checkpoints.weights import load_weights, weights_of, without_the_base
 from ..checkpoints.writer import Writer
-from ..errors import check_every
+from ..errors import StateError, check_every
 from ..events.bus import Bus
 from ..events.context import Place, SaveOptions, Scope
 from ..events.types import ValidationEnded
+from ..models.copying import CannotCopy, copy_model
 from ..models.forms import take_the_forms
 from ..models.memory import keep
 from ..models.showing import Shown
@@ -103,7 +104,12 @@ class Validator:
             self._bus.supervisor.start_worker(self._serve)
 
     async def check(self) -> None:
-        """Try the first batches of the sets that ask for it."""
+        """Try the first batches of the sets that ask for it, and the copy that a judge needs."""
+        if self._scorer is not None and self._scorer.judges:
+            try:
+                await self._replicas.thread.run(copy_model, self._replicas.model, "stand-in")
+            except (CannotCopy, StateError) as error:
+                raise type(error)(f"an async score gets a copy of the model, and {error}") from None
         if self._scorer is not None and (names := [n for n, s in self._sets.items() if s.check]):
             replicas = self._replicas
             with replicas.track.doing(VALIDATION):

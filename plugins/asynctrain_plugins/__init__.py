@@ -6,6 +6,7 @@ from .averaging.sharding import Sharding
 from .checkpointer import Checkpointer
 from .compression import Compression, Quantize, Threshold, TopK
 from .early_stopping import EarlyStopping
+from .keep_state import KeepState
 from .metrics_log import MetricsLog
 from .parameter_server.hook import ParameterServerHook
 from .parameter_server.server import ParameterServer
@@ -25,6 +26,7 @@ __all__ = [
     "Compression",
     "EarlyStopping",
     "GradientAveraging",
+    "KeepState",
     "MLflow",
     "MetricsLog",
     "ParameterAveraging",

@@ -310,7 +310,7 @@ async def test_only_the_versions_in_use_are_held():
     finally:
         gc.enable()
     assert max(most) <= 4 and not models
-    with pytest.raises(StateError, match="play has ended"):
+    with pytest.raises(StateError, match="has ended"):
         await policies[0].predict(ONE)
 
 

@@ -220,7 +220,9 @@ class Preparation:
                 return
             queue, first = enumerate(numbers, first), first + len(numbers)
             for worker in range(max(1, min(pool.partitions.workers, len(numbers)))):
-                task = asyncio.create_task(self._work(pool, worker, queue), name="asynctrain-load")
+                task = pool.site.supervisor.spawn(
+                    self._work(pool, worker, queue), "asynctrain-load"
+                )
                 pool.tasks[task] = self, worker
                 self._tasks.add(task)
                 self._working += 1

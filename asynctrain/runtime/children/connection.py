@@ -59,6 +59,7 @@ class Connection:
         self._fail = fail
         self._refusal = refusal
         self._loop = asyncio.get_running_loop()
+        self.spawn: Callable[[Any], asyncio.Task[None]] = self._loop.create_task
         self._numbers = itertools.count(1)
         self._asked: dict[int, Election[Any]] = {}
         self._serving: dict[int, asyncio.Task[None]] = {}
@@ -145,11 +146,11 @@ class Connection:
     def _dispatch(self, kind: str, number: int, name: str, value: Any) -> None:
         if kind in ("tell", "cancel"):
             # In a task, as an `ask` is, or it would overtake one whose task has not begun.
-            self._loop.create_task(self._hear(kind, number, name, value))
+            self.spawn(self._hear(kind, number, name, value))
         elif kind == "fail":
             self._fail(value)
         elif kind == "ask" and not self._ended:
-            task = self._serving[number] = self._loop.create_task(self._answer(number, name, value))
+            task = self._serving[number] = self.spawn(self._answer(number, name, value))
             task.add_done_callback(partial(self._serving.pop, number))
         elif kind in ("answer", "error") and (answer := self._asked.get(number)) is not None:
             answer.fail(value) if kind == "error" else answer.nominate(value)
