@@ -85,6 +85,11 @@ class Follower(Handle):
         """That of the version in service, or 0 before the first."""
         return self.checkpoint.step if self.checkpoint else 0
 
+    @property
+    def revision(self) -> int:
+        """How many edits and restores the version in service has had."""
+        return self.checkpoint.revision if self.checkpoint else 0
+
     async def wait_for_step(self, step: int) -> None:
         """Wait until a version of that step or a later one is in service.
 

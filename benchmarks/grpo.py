@@ -1,11 +1,10 @@
-"""GRPO with LoRA on distilgpt2.
+"""GRPO with LoRA on SmolLM2-135M-Instruct.
 
-The model, sampling and loss of `examples/grpo.py`, with one group of 8 completions of 12 tokens
-in each update. Each contender runs in a new process. For speed, the reward waits as long as a
-hand-written loop takes to sample and train, and 10 updates are timed after 2 of warm-up. asynctrain
-has two workers and `max_staleness=1`, and TRL's `GRPOTrainer` has the same settings, without
-gradient checkpointing. For memory, the reward does not wait, and asynctrain also validates and
-saves every 4 updates.
+The adapter, sampling and loss of `examples/grpo.py`, with two groups of 8 completions of 12 tokens
+in each update. Each contender runs in a new process, and 6 updates are timed after 2 of warm-up.
+asynctrain has `max_staleness=3` and eight workers, and TRL's `GRPOTrainer` has no gradient
+checkpointing. The reward that waits takes twice as long as TRL's update does without it. For
+memory, the reward does not wait, and asynctrain also validates and saves every 4 updates.
 """
 
 import asyncio
@@ -17,7 +16,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import torch
 from common import peak_mb, report
 
 from asynctrain import Orchestrator, PostUpdate, Rollouts, Validation, hook, list_checkpoints
@@ -26,20 +24,7 @@ from asynctrain_plugins import Checkpointer
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import grpo
 
-MODEL, WARM_UP, UPDATES, ROUNDS = "distilbert/distilgpt2", 2, 12, 2
-
-
-def by_hand(task, note, folder):
-    optimizer = task.recipe.optimizer(model := task.recipe.model())
-    for _ in range(UPDATES):
-        with torch.no_grad():
-            tokens, log_chances, texts = task.attempt(model.eval())
-        rewards = torch.tensor(asyncio.run(grpo.judge(texts, task.delay)), dtype=torch.float)
-        optimizer.zero_grad()
-        grpo.grpo_loss(model.train(), (tokens, log_chances, rewards)).value.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        note()
+MODEL, WARM_UP, UPDATES, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 8, 1
 
 
 def ours(task, note, folder, validation=None, plugins=()):

@@ -23,7 +23,7 @@ SCRIPTS = [
     *("steps", "gan", "job", "overlap", "networks", "gpu", "importing", "memory", "scale"),
     *("snapshots", "tenants", "isolation", "responsiveness", "partitions", "stages", "averaging"),
     *("staleness", "strategies", "sharding", "slow_link", "wire", "churn", "serving", "service"),
-    *("saving", "rollouts", "cartpole", "grpo"),
+    *("saving", "rollouts", "cartpole", "sampling", "grpo"),
 ]
 # For the short table: what it says, and the script and the row that its figure comes from.
 HEADLINES = [

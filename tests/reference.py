@@ -10,7 +10,7 @@ from pathlib import Path
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 MODULES = [
     *("asynctrain", "asynctrain.testing", "asynctrain.perf"),
-    *("asynctrain_plugins", "asynctrain_plugins.stages"),
+    *("asynctrain_plugins", "asynctrain_plugins.stages", "asynctrain_plugins.llm"),
 ]
 OPENING = """# Reference
 
@@ -18,7 +18,16 @@ Every public name and method, with its signature. No other module or name is for
 other pages explain them and their attributes, and `asynctrain COMMAND --help` gives each command's
 flags. `python tests/reference.py` writes this page.
 """
-MADE_FOR_YOU = {"Run", "Context", "DeltaGroup", "Update", "Predictor", "Ticket", "Follower"}
+MADE_FOR_YOU = {
+    "Run",
+    "Context",
+    "DeltaGroup",
+    "Update",
+    "Predictor",
+    "Ticket",
+    "Follower",
+    "Episode",
+}
 
 
 def signature(function):

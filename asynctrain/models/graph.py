@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -48,12 +48,13 @@ class Graph:
         self, roots: Iterable[object], leads_on: Callable[[object], bool] = lambda node: True
     ) -> None:
         self.nodes: dict[int, Any] = {id(root): root for root in roots}
-        self._holders: defaultdict[int, list[int]] = defaultdict(list)
+        self._edges: list[int] = []
+        """Each object's id and its holder's, in turn. A list for each would cause collections."""
         self._globals: Counter[int] = Counter()
         self.tables: set[int] = set()
         """The ids of the large containers that hold only numbers and text, such as a vocabulary."""
         waiting = list(self.nodes.values())
-        nodes, holders = self.nodes, self._holders
+        nodes, edges = self.nodes, self._edges
         for node in waiting:
             if not leads_on(node):
                 continue
@@ -69,11 +70,18 @@ class Graph:
                 kind, key = type(child), id(child)
                 if kind in _VALUES or (kind not in _DICTS and issubclass(kind, _NOT_DATA)):
                     continue
-                holders[key].append(holder)
+                edges += (key, holder)
                 if key not in nodes:
                     nodes[key] = child
                     if kind not in _DICTS or child:  # Most of a module's dicts of hooks are empty.
                         waiting.append(child)
+
+    @cached_property
+    def _holders(self) -> dict[int, list[int]]:
+        holders = defaultdict(list)
+        for key, holder in zip(self._edges[::2], self._edges[1::2], strict=True):
+            holders[key].append(holder)
+        return holders
 
     def of_type(self, kind: Any) -> list[Any]:
         return [node for node in self.nodes.values() if issubclass(type(node), kind)]

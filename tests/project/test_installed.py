@@ -52,7 +52,7 @@ def bare(tmp_path_factory):
 @pytest.fixture(scope="module")
 def full(bare):
     bare.run("pip", "uninstall", "-y", "asynctrain")
-    bare.run("pip", "install", f"{bare.wheel}[examples,transformers]")
+    bare.run("pip", "install", f"{bare.wheel}[examples,llm]")
     return bare
 
 
@@ -82,7 +82,8 @@ def test_a_missing_extra_names_the_command(bare):
         ["digits.py", "tables.py", "search.py", "service", "stream.py", "deploy"], "examples"
     )
     extras |= {"service/send_digits.py": "examples", "finetune.py": "transformers"}
-    extras |= {"ppo.py": "examples", "grpo.py": "transformers"}
+    extras |= {"ppo.py": "examples", "grpo.py": "llm", "agent.py": "examples,llm"}
+    extras |= {"chat.py": "examples,llm"}
     for example, extra in extras.items():
         said = bare.run("python", f"examples/{example}", status=1).stderr
         assert f'pip install ".[{extra}]"' in said and "Traceback" not in said

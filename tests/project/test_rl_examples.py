@@ -1,7 +1,6 @@
 """examples/ppo.py and examples/grpo.py."""
 
 import re
-import runpy
 
 import pytest
 import torch
@@ -53,24 +52,6 @@ def test_grpo_resumes_and_writes_an_adapter_that_peft_opens(tmp_path, monkeypatc
     before = model(tokens := torch.tensor([[1, 2, 3]])).logits
     adapted = PeftModel.from_pretrained(model, tmp_path / "grpo-checkpoints/adapter")
     assert not torch.equal(adapted(tokens).logits, before)
-
-
-def test_grpo_samples_in_float32_from_the_models_own_chances(tmp_path, monkeypatch):
-    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)
-    example = runpy.run_path(GRPO)
-    config = GPT2Config(
-        vocab_size=16, n_embd=8, n_layer=1, n_head=1, eos_token_id=0, bos_token_id=0
-    )
-    (base := GPT2LMHeadModel(config).half()).generation_config.update(
-        do_sample=True, temperature=0.3, top_p=0.5, repetition_penalty=2.0
-    )
-    base.save_pretrained(tmp_path)
-    model = example["adapted"](tmp_path)
-    tokens, log_chances = example["sample"](model, torch.tensor([[1, 2]]))
-    own = model(tokens[:, :-1]).logits[:, 1:].log_softmax(2).gather(2, tokens[:, 2:, None])[..., 0]
-    before_the_end = (tokens[:, 2:] == 0).cumsum(1) == 0
-    assert own.dtype is torch.float32
-    torch.testing.assert_close(own[before_the_end], log_chances[before_the_end])
 
 
 @pytest.mark.slow
