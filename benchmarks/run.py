@@ -36,7 +36,7 @@ HEADLINES = [
     ("A predictor gives 256 callers {} times the rate of `predict`", "serving", "Against `pre"),
     ("The example service answers {} times as fast as LitServe", "service", "Against its rate"),
     ("PPO whose environments wait takes {} of Stable-Baselines3's time", "cartpole", "Against St"),
-    ("GRPO whose reward waits makes {} times TRL's samples a second", "grpo", "Samples a second"),
+    ("GRPO whose reward waits makes {} times TRL's samples a second", "grpo", "The same with"),
 ]
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..batch import leaves_of
 from ..errors import StateError
 from ..runtime.claims import refuse_if_claimed
 from ..torch_compat import TorchCriterion, add_gradient_hooks, base_of, gradient_hooks
@@ -468,7 +469,7 @@ def _check_the_classes(
         read = global_variables(held.of_type(types.FunctionType), "LOAD")
         places = places_of_hooks(graph, model, with_settings=False) | held.nodes.keys()
         for node in (value for each in variables.values() for value in each.values()):
-            if id(node) in places and isinstance(node, dict) and not is_a_setting(node):
+            if id(node) in places and isinstance(node, dict) and _may_be_filled_in(node):
                 names[id(node)] = "a dict that a hook or the loss uses too"
     for function, own in variables.items():
         found = [(name, names[id(value)]) for name, value in own.items() if id(value) in names]
@@ -480,6 +481,12 @@ def _check_the_classes(
                 f"{function.__qualname__} refers to {what} through the variable {name!r}, so in a "
                 "copy it would use the original's"
             )
+
+
+def _may_be_filled_in(table: dict[Any, Any]) -> bool:
+    """Settings are only read, and so is a registry of functions or classes."""
+    is_a_registry = all(isinstance(v, types.FunctionType | type) for v in leaves_of(table))
+    return not (is_a_setting(table) or is_a_registry)
 
 
 def _functions_of_the_classes(model: nn.Module) -> list[types.FunctionType]:

@@ -10,7 +10,7 @@ import anyio
 from ..batch import copy_batch, describe
 from ..callables import accepts
 from ..errors import blame, check_count, check_positive
-from ..runtime.randomness import RandomStream
+from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
 from ..serving.policy import Policy, Version, expire
 
@@ -94,7 +94,7 @@ class LocalPlayers:
         random, given = await self._thread.run(self._prepare, seed, item)
         if self._is_stopped:
             return None
-        policy = Policy(version, worker)
+        policy = Policy(version, worker, derive_seed(seed, "policy"))
         task = self._supervisor.spawn(self._call(policy, given, random))
         is_over = self._plays[task] = anyio.Event()
         task.add_done_callback(lambda task: self._plays.pop(task).set())

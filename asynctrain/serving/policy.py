@@ -60,10 +60,13 @@ class Policy:
         step: How many updates that version had made.
         version: A hashable value, which is equal for policies whose calls get the same model.
         worker: The number of the worker that is playing, from 0. It plays one rollout at a time.
+        seed: In a seeded run, a number for seeding an environment or a sampler, which repeats with
+            the run and differs for each play and score. Otherwise it is None.
     """
 
-    def __init__(self, version: Version, worker: int = 0) -> None:
+    def __init__(self, version: Version, worker: int = 0, seed: int | None = None) -> None:
         self.step, self.version, self.worker = version.step, version.token, worker
+        self.seed = seed
         self._held: Version | None = version
 
     async def predict(self, inputs: Any) -> Prediction:

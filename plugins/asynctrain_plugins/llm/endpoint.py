@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
-import torch
 import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -27,7 +26,7 @@ from asynctrain import Follower, Overloaded, Policy, Run, StateError, get_logger
 from .chat import encode_chat
 from .protocol import Answer, ChatRequest, Refusal, event, parse_request
 from .recent import Recent
-from .sampler import PromptTooLong, Sampler
+from .sampler import PromptTooLong, Sampler, next_seed
 from .sequences import Completion
 
 _MAX_BODY, _KEPT = 2**20, 4096
@@ -101,10 +100,10 @@ class ChatEndpoint:
     async def episode(self, policy: Policy) -> AsyncIterator[Episode]:
         """Make a key for the block. Requests that bear it are answered by `policy`, and recorded.
 
-        Their seeds come from torch's generator, which in a play is the run's.
+        Their seeds come from `policy.seed`.
         """
         episode = Episode(f"sk-{secrets.token_urlsafe(24)}", [])
-        seeds = random.Random(int(torch.randint(2**62, (), device="cpu")))
+        seeds = random.Random(next_seed(policy))
         account = _Account(lambda: nullcontext(policy), episode.completions.append, seeds, set())
         self._accounts[key := _digest(episode.api_key)] = account
         try:

@@ -5,12 +5,12 @@ import contextvars
 import itertools
 import math
 import operator
+import random
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
-
-import torch
+from weakref import WeakKeyDictionary
 
 from asynctrain import NonFiniteError, Overloaded, Policy, StateError
 
@@ -20,6 +20,15 @@ from .decoding import Limits, advance, limits_of
 from .sequences import Completion, Growing, Settings, Token
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+
+_seeds: WeakKeyDictionary[Policy, random.Random] = WeakKeyDictionary()
+
+
+def next_seed(policy: Policy) -> int:
+    if policy not in _seeds:
+        _seeds[policy] = random.Random(policy.seed)
+    return _seeds[policy].getrandbits(62)
 
 
 class PromptTooLong(ValueError):
@@ -87,7 +96,7 @@ class Sampler:
             temperature: What the logits are divided by. With 0, the likeliest token is taken.
             top_p: Only the likeliest tokens are drawn from, whose chances add up to this.
             stop: Texts that end a completion.
-            seed: By default it is drawn from torch's generator, which in a play is the run's.
+            seed: By default it comes from `policy.seed`, and from how many were asked for before.
 
         Raises:
             ValueError: If an option is out of range, or the prompt is empty or too long.
@@ -127,7 +136,7 @@ class Sampler:
             raise ValueError(f"n={n} is more than max_batch and max_queue together allow")
         if self._admitted + n > self._capacity:
             raise Overloaded(f"{self._admitted} completions are under way. Try again later")
-        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        seed = next_seed(policy) if seed is None else seed
         numbers = list(itertools.islice(self._numbers, n))
         self._admitted += n
         try:
@@ -148,9 +157,8 @@ class Sampler:
             queue = self._queues.get(policy.version, {})
             for number in numbers:
                 queue.pop(number, None)
-            if not queue and policy.version in self._queues:  # Its task is freeing the cache.
-                with suppress(Exception):
-                    await policy.call(id)
+            if not queue and policy.version in self._queues:
+                await self._free_the_cache(policy)  # While this policy is sure to be valid.
 
     async def _limits_of(self, policy: Policy) -> Limits:
         if self._limits is None or self._limits[0] != policy.version:
@@ -188,23 +196,32 @@ class Sampler:
                 policy = next(iter(batch.values())).policy
                 await self._advance(queue, batch)
                 if not queue:
-                    with suppress(Exception):  # The policy may have ended.
-                        await policy.call(advance, self._name, {})
+                    await self._free_the_cache(policy)
         finally:
             del self._queues[version], self._tasks[version]
             for entry in queue.values():
                 entry.outbox.put_nowait(StateError("the sampler was interrupted"))
 
+    async def _free_the_cache(self, policy: Policy) -> None:
+        with suppress(Exception):  # Then it goes with its version.
+            await policy.call(advance, self._name, {})
+
     async def _advance(self, queue: dict[int, _Entry], batch: dict[int, _Entry]) -> None:
         wanted = {number: entry.sequence.wanted() for number, entry in batch.items()}
-        newest = batch[next(reversed(batch))]
+        first = next(iter(batch.values()))
         try:
-            tokens = (await newest.policy.call(advance, self._name, wanted)).output
+            tokens = (await first.policy.call(advance, self._name, wanted)).output
         except Exception as error:
-            # The newest request has most likely brought it, and the others are tried again.
-            for number in [n for n, entry in queue.items() if entry.outbox is newest.outbox]:
-                del queue[number]
-            newest.outbox.put_nowait(error)
+            requests: dict[object, dict[int, _Entry]] = {}
+            for number, entry in batch.items():
+                requests.setdefault(entry.outbox, {})[number] = entry
+            if len(requests) > 1:  # Each is tried alone, so that only the one at fault fails.
+                for request in requests.values():
+                    await self._advance(queue, request)
+            else:
+                first.outbox.put_nowait(error)
+                for number in batch:
+                    queue.pop(number, None)
             return
         for (number, entry), chosen in zip(batch.items(), tokens, strict=True):
             token = entry.sequence.add(chosen) if math.isfinite(chosen.log_prob) else None
