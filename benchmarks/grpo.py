@@ -2,7 +2,7 @@
 
 The adapter, sampling and loss of `examples/grpo.py`, with two groups of 8 completions of 12 tokens
 in each update. Each contender runs in a new process, and 8 updates are timed after 4 of warm-up.
-asynctrain has `max_staleness=3`, eight workers and `threads=1`, and TRL's `GRPOTrainer` has no gradient
+asynctrain has `max_staleness=3` and eight workers, and TRL's `GRPOTrainer` has no gradient
 checkpointing. The reward that waits takes twice as long as TRL's update does without it. For
 memory, the reward does not wait, and asynctrain also validates and saves every 4 updates.
 """
@@ -62,9 +62,7 @@ def ours(task, note, folder, validation=None, plugins=()):
             ctx.stop()
 
     plugins = [count, *plugins]
-    orchestrator = Orchestrator(
-        task.recipe, device="cpu", plugins=plugins, threads=int(sys.argv[3])
-    )
+    orchestrator = Orchestrator(task.recipe, device="cpu", plugins=plugins)
     rollouts = Rollouts(task.play, items=grpo.PROMPTS * 9, workers=8, max_staleness=3)
     return asyncio.run(orchestrator.fit(rollouts, validation, accumulate=2))
 

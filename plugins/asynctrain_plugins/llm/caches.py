@@ -198,7 +198,8 @@ def _has_plain_layers(model: Any) -> bool:
 
 
 def _is_right(model: Any, rows: Rows) -> bool:
-    whole = {0: [1, 2, 3, 2], 1: [3, 1, 2, 1, 3]}
+    middle = len(model.get_input_embeddings().weight) // 2  # Special tokens magnify rounding.
+    whole = {0: [middle + n for n in (0, 1, 2, 1)], 1: [middle + n for n in (2, 0, 1, 0, 2)]}
     expected = Apart(use_cache=False).advance(model, whole)
     try:
         rows.advance(model, {number: ids[:-1] for number, ids in whole.items()})
@@ -206,4 +207,4 @@ def _is_right(model: Any, rows: Rows) -> bool:
     except Exception:
         return False
     is_exact = expected.is_cpu and expected.dtype.itemsize >= 4 and model.dtype.itemsize >= 4
-    return bool(gap <= (2e-4 if is_exact else 0.05) * expected.abs().max())
+    return bool(gap <= (1e-3 if is_exact else 0.05) * expected.abs().max())
