@@ -19,6 +19,7 @@ test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
 
 test-two-machines: $(READY)
+	command -v nft || { $(APT) update && $(APT) install -y nftables; }
 	$(BIN)/python tests/two_machines.py
 
 lint: $(READY)
@@ -32,6 +33,7 @@ soak: $(READY)
 
 bench: $(READY) fashion-mnist wrk
 	$(BIN)/pip install -q -e ".[bench]"
+	test -d .venv/flower || { $(PYTHON) -m venv .venv/flower && .venv/flower/bin/pip install -q flwr==1.42.0; }
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 chromium:

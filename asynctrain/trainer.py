@@ -238,9 +238,11 @@ class Trainer(Served):
         try:
             await session.start_the_replicas()
             self._running.count_down()
-            await session.rest(lambda: self._closing and not session.requests.waiting, ending=True)
+            is_shut_down = await session.rest(
+                lambda: self._closing and not session.requests.waiting, ending=True
+            )
             session.supervisor.stop("shut down")
-            await session.end_the_replicas()
+            await session.end_the_replicas("finished" if is_shut_down else "stopped")
             await session.writer.drain()
             await session.bus.catch_up()
         except Exception as error:

@@ -22,7 +22,17 @@ START, END = "<!-- make bench writes from here -->\n", "<!-- to here -->\n"
 SCRIPTS = [
     *("steps", "gan", "job", "overlap", "networks", "gpu", "importing", "memory", "scale"),
     *("snapshots", "tenants", "isolation", "responsiveness", "partitions", "stages", "averaging"),
-    *("staleness", "strategies", "sharding", "slow_link", "wire", "churn", "serving", "service"),
+    *(
+        "staleness",
+        "strategies",
+        "sharding",
+        "slow_link",
+        "wire",
+        "deployed",
+        "churn",
+        "serving",
+        "service",
+    ),
     *("saving", "rollouts", "cartpole", "sampling", "grpo"),
 ]
 # For the short table: what it says, and the script and the row that its figure comes from.

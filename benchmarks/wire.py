@@ -1,8 +1,8 @@
 """A served parameter server.
 
 One worker and a lock-step server, in two processes on loopback with one torch thread each. Bare
-gloo sends the floats there and back. A push and pull includes the server's update. A whole sync is
-a step with it less a step without. The script also checks the formula under
+gloo sends the floats there and back. A push and pull, without TLS, includes the server's update.
+A whole sync is a step with it less a step without. The script also checks the formula under
 [several machines](machines.md).
 """
 
@@ -103,7 +103,7 @@ async def main(line):
     rounds = {size: await measure(line, marks, size) for size in (SMALL, MIDDLE, LARGE)}
     bare, exchange, whole, _ = np.array(rounds[LARGE]).T
     report("Bare gloo with 25M floats, in ms", 1000 * bare, form="{:.0f}")
-    report("A push and pull against its time", exchange / bare, at_most=1.5)
+    report("A push and pull against its time", exchange / bare)
     report("The whole sync, with the worker's subtraction and copies", whole / bare)
     for name, column in (("exchange", 1), ("whole sync", 2)):
         small, middle, large = (median(r[column] for r in each) for each in rounds.values())

@@ -30,9 +30,9 @@ except ImportError as error:
 
 GROUP, CLIP, RATE = 8, 0.2, 1e-3
 COLOURS = ["red", "green", "blue", "yellow", "black", "white", "purple", "brown", "pink", "orange"]
-THINGS = """bike door chair lamp boat shirt kite table fence truck coat wallet sofa scarf bucket tent
-phone kettle ladder helmet pillow bottle guitar carpet jacket basket candle towel wagon drum mirror
-blanket folder hammer piano clock plate bench glove radio""".split()  # noqa: SIM905
+THINGS = """bike door chair lamp boat shirt kite table fence truck coat wallet sofa scarf bucket
+tent phone kettle ladder helmet pillow bottle guitar carpet jacket basket candle towel wagon drum
+mirror blanket folder hammer piano clock plate bench glove radio""".split()  # noqa: SIM905
 DATABASE = {thing: random.Random(thing).choice(COLOURS) for thing in THINGS}
 TASKS, HELD_OUT = THINGS[:32], THINGS[32:]
 

@@ -236,9 +236,9 @@ class Session(Lifecycle):
         self.serving.outdate()
         await self.replicas.start()
 
-    async def end_the_replicas(self) -> None:
+    async def end_the_replicas(self, reason: Literal["finished", "stopped"]) -> None:
         self.serving.outdate()
-        await self.replicas.end()
+        await self.replicas.end(reason)
 
     async def ask_for_a_checkpoint(self, reason: Literal["ticket", "restore", "clock"]) -> None:
         await self.emit(CheckpointDue(step=self.replicas.step, reason=reason))
@@ -528,7 +528,7 @@ class Session(Lifecycle):
         await validator.let_it_stop()
         reason: Literal["finished", "stopped"] = "finished" if is_trained else "stopped"
         await self.emit(RunEnding(step=replicas.step, epoch=epoch, reason=reason))
-        await self.end_the_replicas()
+        await self.end_the_replicas(reason)
         if is_trained:
             self.is_finished = await validator.score_the_final_weights(epoch, self.rest)
         with replicas.track.doing(SAVING):

@@ -119,6 +119,11 @@ class Context:
         return self._supervisor.stopping or self._supervisor.pausing
 
     @property
+    def stopping(self) -> bool:
+        """Whether the run has been asked to stop. Any thread may read it."""
+        return self._supervisor.stopping
+
+    @property
     def learning_rate(self) -> float:
         """The first group's rate in the next update."""
         return next(iter(self.learning_rates.values()))

@@ -67,6 +67,8 @@ class TrainerStarted(ReplicaEvent):
 class TrainerEnded(ReplicaEvent):
     """A replica has made its last update. Sync plugins make their last exchange here."""
 
+    reason: Literal["finished", "stopped"] = "finished"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Revised(ReplicaEvent):

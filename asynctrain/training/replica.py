@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -379,9 +379,9 @@ class Replica:
             shown |= {name: each.detach().to(members[name]) for name, each in own.items()}
         return shown
 
-    def end(self) -> None:
+    def end(self, reason: Literal["finished", "stopped"]) -> None:
         """After the last sync, the model takes the shown weights. The other hooks then see them."""
-        event = TrainerEnded(replica=self.number, step=self.step)
+        event = TrainerEnded(replica=self.number, step=self.step, reason=reason)
         hooks = self.bus.hooks.on(TrainerEnded)
         self.reports.settle()
         self.bus.emit(event, None)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -132,8 +132,9 @@ class ReplicaSet:
         pairs = zip(self.all, events, strict=True)
         await self._supervisor.together(*(partial(r.thread.run, r.emit, e) for r, e in pairs))
 
-    async def end(self) -> None:
-        await self._supervisor.together(*(partial(each.thread.run, each.end) for each in self.all))
+    async def end(self, reason: Literal["finished", "stopped"]) -> None:
+        ends = (partial(each.thread.run, each.end, reason) for each in self.all)
+        await self._supervisor.together(*ends)
 
     def metric_objects(self) -> dict[str, Any]:
         """The loss's, by name, as patterns for scoring an epoch."""

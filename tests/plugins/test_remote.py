@@ -210,7 +210,7 @@ async def test_wherever_the_line_breaks_each_push_is_applied_once(
 
         def fragile(line, how, tensor):
             if "offload" in threading.current_thread().name and next(moves) == breaking_at:
-                line.close()
+                line.interrupt()
             return move(line, how, tensor)
 
         monkeypatch.setattr(Connection, "_transfer", fragile)
@@ -384,7 +384,9 @@ async def test_a_push_that_another_worker_brings_back_is_not_sent_again():
 
     def begin():
         for run, session in zip("ab", sessions, strict=True):
-            hello = JoinRequest(run=run, replica=0, size=4, forms={}, frozen={}, shapes={"w": [1]})
+            hello = JoinRequest(
+                run=run, name=run, replica=0, size=4, forms={}, frozen={}, shapes={"w": [1]}
+            )
             session.join(hello, lambda: pulled)
         sessions[0].push(Push(dense=torch.tensor([1000.0]), weight=1))
         pulled.dense = sessions[1].pull(True).dense.clone()

@@ -6,8 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -19,9 +17,9 @@ from torch.utils.data import DataLoader
 
 from asynctrain import CheckpointError, Orchestrator
 from asynctrain_plugins import ParameterServer, ParameterServerHook, RemoteServer
-from asynctrain_plugins.remote import client
-from asynctrain_plugins.remote.client import Connector
+from asynctrain_plugins.remote import handshake
 from asynctrain_plugins.remote.command import main
+from asynctrain_plugins.remote.connection import Connection
 
 pytestmark = pytest.mark.usefixtures("children")
 TOKEN = "correct horse"
@@ -71,25 +69,15 @@ async def test_a_wrong_token_is_refused_and_none_is_logged(logs, monkeypatch):
 
 @pytest.mark.parametrize("side", ["worker", "server"])
 async def test_another_protocol_version_is_refused_by_either_side(monkeypatch, side):
+    def send(line, fields, payload=None, plain=Connection.send):
+        is_changed = "protocol" in fields and ("proof" in fields) == (side == "worker")
+        plain(line, fields | {"protocol": 99} if is_changed else fields, payload)
+
     async with ParameterServer().serve() as address:
         with monkeypatch.context() as patched:
-            patched.setattr(client if side == "worker" else client.handshake, "PROTOCOL", 2)
-            with pytest.raises(ValueError, match=f"the {side} speaks protocol version"):
+            patched.setattr(Connection, "send", send)
+            with pytest.raises(ValueError, match=f"the {side} speaks protocol version 99"):
                 await train(address)
-        assert (await train(address)).w == -1
-
-
-async def test_a_worker_gets_in_though_its_resolver_outlasts_the_first_try(monkeypatch):
-    connect, allowed = client.dist.TCPStore, []
-
-    def look_up_and_connect(host, port, timeout):
-        allowed.append(timeout)
-        if timeout <= allowed[0]:
-            raise torch.distributed.DistNetworkError("The client socket has timed out")
-        return connect(host, port, timeout=timeout)
-
-    async with ParameterServer().serve() as address:
-        monkeypatch.setattr(client.dist, "TCPStore", look_up_and_connect)
         assert (await train(address)).w == -1
 
 
@@ -141,8 +129,9 @@ async def test_a_compression_of_ones_own_has_to_be_given_to_the_server_too():
 async def test_a_damaged_message_is_refused_and_the_server_carries_on(sizes, text, fault):
     def say(address):
         host, _, port = address.rpartition(":")
-        _, line = Connector(host, int(port), time.monotonic() + 30, threading.Event()).connect(None)
+        line = handshake.dial(host, int(port), 30)
         try:
+            handshake.greet(line, host, None, None)
             line._transfer("send", torch.tensor(sizes or [len(text), 0, 0]))
             line._transfer("send", torch.tensor(list(text), dtype=torch.uint8))
             return line.receive()[0]["error"]

@@ -40,6 +40,12 @@ def test_digits():
     assert last_number(done) >= 0.95 and "epoch 30/30" in done.stderr
 
 
+def test_the_federated_model_beats_each_sites_own():
+    done = forked_script(ROOT / "examples/federated.py")
+    *alone, shared = map(float, re.findall(r"accuracy (\d\.\d+)", done.stdout))
+    assert len(alone) == 3 and shared > max(alone) + 0.1, done.stdout + done.stderr
+
+
 def test_fashion_mnist_says_how_to_get_its_data(tmp_path):
     done = forked_script(ROOT / "examples/fashion_mnist.py", "--data", tmp_path)
     assert done.returncode == 1 and "apt-get install dataset-fashion-mnist" in done.stderr

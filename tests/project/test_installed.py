@@ -79,7 +79,8 @@ def test_the_quick_start_and_the_command_run(bare, origin):
 def test_a_missing_extra_names_the_command(bare):
     bare.run("pip", "install", bare.wheel)
     extras = dict.fromkeys(
-        ["digits.py", "tables.py", "search.py", "service", "stream.py", "deploy"], "examples"
+        ["digits.py", "tables.py", "search.py", "service", "stream.py", "deploy", "federated.py"],
+        "examples",
     )
     extras |= {"service/send_digits.py": "examples", "finetune.py": "transformers"}
     extras |= {"ppo.py": "examples", "grpo.py": "llm", "agent.py": "examples,llm"}

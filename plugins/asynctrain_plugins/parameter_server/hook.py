@@ -1,11 +1,13 @@
 """The plugin that syncs a run's replicas through a parameter server."""
 
 import copy
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, wait
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 from asynctrain import (
@@ -77,11 +79,11 @@ class SyncClient:
         elif self._reply is not None and self._reply.done():
             self._apply_reply(keep_progress=True)
 
-    def finish(self) -> None:
+    def finish(self, is_finished: bool) -> None:
         """Make the last exchange, and wait for the final weights."""
         self._is_ending = True
         self._apply_reply(keep_progress=True)
-        self._start_exchange(is_last=True)
+        self._start_exchange(is_last=True, is_finished=is_finished)
         self._apply_reply(keep_progress=False)
 
     def wait_until_pushed(self) -> None:
@@ -89,19 +91,20 @@ class SyncClient:
         if self._pushed is not None:
             wait([self._pushed])
 
-    def _start_exchange(self, is_last: bool) -> None:
+    def _start_exchange(self, is_last: bool, is_finished: bool = False) -> None:
         self._is_sync_overdue = False
-        self._pushed = self._ctx.offload(self._push, self.replica.make_push(is_last))
+        push = replace(self.replica.make_push(is_last), is_finished=is_finished)
+        self._pushed = self._ctx.offload(self._push, push)
         self._reply = self._ctx.offload(self._pull)
 
     def _wait_for_reply(self) -> bool:
         """Return whether to apply the lock-step reply within this update.
 
-        If a pause or stop is requested while a remote server is not answering, park the replica and
+        If a pause or stop is requested while the server is not answering, park the replica and
         return False, so that the run can still pause or save its last checkpoint.
         """
         assert self._reply is not None
-        if isinstance(self.session, ServerSession):
+        if isinstance(self.session, ServerSession) and self.session.never_holds_up:
             return True
         while not wait([self._reply], _POLL_SECONDS).done:
             if self._ctx.interrupted and not wait([self._reply], _GRACE_SECONDS).done:
@@ -129,12 +132,16 @@ class SyncClient:
     def _pull(self) -> Payload:
         if self._pushed is not None:
             self._pushed.result()
+        warn_at = time.monotonic() + _GRACE_SECONDS
         while not self.is_closed:
             # A replica that waits on the staleness bound already counts as parked, so only in
             # lock-step does a pause make the pull urgent.
             urgent = self._ctx.interrupted if self._in_lockstep else self._is_ending
-            if (reply := self.session.pull(urgent)) is not None:
+            if (reply := self.session.pull(urgent, self._ctx.stopping)) is not None:
                 return reply
+            if (missing := self.session.missing) and time.monotonic() > warn_at:
+                warn_at = math.inf
+                self._ctx.log.warning(f"the server's min_workers needs {missing} more to join")
         raise StateError("the run has ended")
 
 
@@ -177,6 +184,8 @@ class ParameterServerHook(Plugin):
         is_lockstep = isinstance(server, RemoteServer) or server.staleness == 0
         self.sync = "lockstep" if is_lockstep else "independent"
         self._run = ""
+        self._seen: dict[str, Any] = {}
+        """Which of a remote server's weights the run had when it was saved."""
         self._clients: dict[int, SyncClient] = {}
         self._models: dict[int, ModelTensors] = {}
         self._restored: tuple[dict[str, Any], list[dict[str, Any]]] = ({}, [])
@@ -201,19 +210,23 @@ class ParameterServerHook(Plugin):
             yield
         finally:
             clients, self._clients, self._models = list(self._clients.values()), {}, {}
+            self._seen = {}
             for client in clients:
                 client.is_closed = True
             await ctx.run_sync(_leave, clients)
 
     def state_dict(self) -> dict[str, Any]:
         if isinstance(self.server, RemoteServer):
-            return {}
+            first = self._clients.get(0)
+            return {"seen": cast(RemoteSession, first.session).seen if first else self._seen}
         for client in list(self._clients.values()):
             client.wait_until_pushed()
         return self.server.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state and isinstance(self.server, ParameterServer):
+        if isinstance(self.server, RemoteServer):
+            self._seen = state.get("seen", {})
+        elif "weights" in state:
             self.server.load_state_dict(state)
 
     def restore(self, state: dict[str, Any], replica_states: list[dict[str, Any]]) -> None:
@@ -235,6 +248,8 @@ class ParameterServerHook(Plugin):
         client = SyncClient(ctx, replica, session, in_lockstep=self.sync == "lockstep")
         self._clients[ctx.replica] = client
         request = replica.join_request(self._run, is_fresh=event.step == 0)
+        if isinstance(self.server, RemoteServer):
+            request = replace(request, name=self.server.name or self._run, **self._seen)
         is_reset = isinstance(event, Revised) and ctx.replica == 0 and not replica.is_resumed
         if is_reset and isinstance(session, ServerSession):
             session.reset_the_server(request, replica.initial())
@@ -253,7 +268,7 @@ class ParameterServerHook(Plugin):
                 client.is_closed = True
                 client.wait_until_pushed()
             _leave(clients)
-            if not (saved and cast(ParameterServer, self.server)._go_back_to(saved)):
+            if not ("weights" in saved and cast(ParameterServer, self.server)._go_back_to(saved)):
                 replica_states.clear()
                 _merge_into_the_first([self._models[each] for each in range(ctx.replicas)])
             saved.clear()
@@ -277,7 +292,7 @@ class ParameterServerHook(Plugin):
 
     @hook(TrainerEnded)
     def finish(self, event: TrainerEnded, ctx: Context) -> None:
-        self._clients[ctx.replica].finish()
+        self._clients[ctx.replica].finish(event.reason == "finished")
 
 
 def _leave(clients: list[SyncClient]) -> None:

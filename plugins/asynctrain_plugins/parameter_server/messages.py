@@ -28,6 +28,11 @@ class JoinRequest:
     """The trainable parameters' shapes. The first replica's become the server's layout."""
     is_returning: bool = False
     """Whether the replica has joined before, and is reconnecting."""
+    name: str = ""
+    """The worker's, if it has been given one."""
+    lineage: str | None = None
+    version: int = 0
+    """With `lineage`, which weights a remote replica had last pulled, if any."""
 
 
 @dataclass(kw_only=True)
@@ -39,7 +44,7 @@ class JoinReply:
     applied: int
     """The number of this replica's last push that was applied, if it has been here before."""
     lineage: str
-    """Changes when a server that has lost its weights takes those of a returning worker."""
+    """Changes when the server takes a worker's weights. Up to its dot, it names the first ones."""
 
 
 @dataclass(kw_only=True)
@@ -68,6 +73,8 @@ class Push(Payload):
     weight: float = 0.0
     schedule_step: int = 0
     is_last: bool = False
+    is_finished: bool = False
+    """Whether it is the last because the data has ended, and not because of a stop."""
     number: int = 0
     """A sequence number from 1, in remote sessions, where a push may have to be sent again."""
 
@@ -78,21 +85,29 @@ class Session(Protocol):
     The join and each push are followed by a pull. All of the methods block.
     """
 
+    missing: int
+    """How many more workers the server needs for a round, as of the last pull."""
+
     def join(self, request: JoinRequest, initial: Callable[[], Payload]) -> JoinReply:
         """Register the replica. `initial` is called for its weights if the server has none."""
 
     def push(self, push: Push) -> None:
         """Deliver a push. The server may overwrite `push.dense` until the next pull returns."""
 
-    def pull(self, urgent: bool) -> Payload | None:
+    def pull(self, urgent: bool, is_leaving: bool = False) -> Payload | None:
         """Return the server's weights, which stay valid until the next push.
 
         Returns None if they are not ready after a short wait, and the caller should then ask again.
-        An urgent pull does not wait for other runs.
+        An urgent pull does not wait for other runs, unless there are too few for a round. Then one
+        that `is_leaving` takes its push back, and gets no weights.
         """
 
     def leave(self) -> None:
         """End the session. Any thread may call this at any time."""
+
+
+def form_of(tensor: Tensor) -> str:
+    return f"{tensor.dtype}{list(tensor.shape)}".partition(".")[2]
 
 
 def encode(compression: Compression, values: Tensor, state: dict[str, Any]) -> list[Tensor]:

@@ -10,7 +10,7 @@ from asynctrain import Context
 
 from ..compression import Compression, add_decoded
 from ..tensors import Layout, ModelTensors, all_finite, as_real
-from .messages import JoinReply, JoinRequest, Payload, Push, encode
+from .messages import JoinReply, JoinRequest, Payload, Push, encode, form_of
 
 
 class ReplicaState:
@@ -53,7 +53,7 @@ class ReplicaState:
             run=run,
             replica=self._ctx.replica,
             size=self._layout.size * model.dtype.itemsize + Payload(values=self._sent).nbytes,
-            forms={n: f"{t.dtype}{list(t.shape)}".partition(".")[2] for n, t in tensors.items()},
+            forms={n: form_of(t) for n, t in tensors.items()},
             frozen={name: _digest(model.parameters[name]) for name in frozen},
             shapes=self._layout.shapes,
         )

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import asdict
+from dataclasses import replace
 from os import PathLike
+from ssl import SSLContext
 from typing import Any
 
 from ..checks import check_count, check_local, check_seconds
 from ..compression import Compression, check_compression
-from ..remote.handshake import find_token
+from ..remote.handshake import check_context, find_token
 from ..remote.service import ServeOptions, Service
-from .server_state import OuterOptimizer, ServerSession, ServerState, Stats
+from .server_state import ServerSession, ServerState, Stats
+from .store import OuterOptimizer
 
 MAX_BYTES = 2**32
 
@@ -28,14 +30,24 @@ class ParameterServer:
             have contributed so far.
         optimizer: A function that takes a list of parameters and returns an outer optimizer, whose
             gradient is the negated change. Without one, the change is added to the weights.
+        min_workers: No round closes before so many workers have pushed to it or finished their
+            data. A worker is a run, with all of its replicas.
+        deadline: How many seconds a round then waits for the others, whose pushes are dropped if
+            they come later. With None, it waits for all that are connected.
 
     Raises:
-        ValueError: `staleness` is neither None nor an integer of at least 0.
+        ValueError: `staleness` is neither None nor an integer of at least 0, or it is not 0 and
+            there is a `min_workers` or a `deadline`.
         TypeError: `optimizer` is not callable.
     """
 
     def __init__(
-        self, staleness: int | None = 0, *, optimizer: OuterOptimizer | None = None
+        self,
+        staleness: int | None = 0,
+        *,
+        optimizer: OuterOptimizer | None = None,
+        min_workers: int = 1,
+        deadline: float | None = None,
     ) -> None:
         if staleness is not None:
             staleness = check_count("staleness", staleness, 2, least=0)
@@ -44,14 +56,19 @@ class ParameterServer:
                 "optimizer must be a function, as in `optimizer=lambda parameters: "
                 f"torch.optim.SGD(parameters, lr=0.7)`; got a {type(optimizer).__name__}"
             )
-        self._state = ServerState(staleness, optimizer)
+        min_workers = check_count("min_workers", min_workers, 3)
+        deadline = None if deadline is None else check_seconds("deadline", deadline)
+        if staleness != 0 and (min_workers > 1 or deadline):
+            raise ValueError("min_workers and deadline are for rounds, and so need staleness=0")
+        self._state = ServerState(staleness, optimizer, min_workers, deadline)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.staleness, self._state.outer, self.state_dict()
+        state = self._state
+        return state.staleness, state.outer, state.min_workers, state.deadline, self.state_dict()
 
     def __setstate__(self, copied: tuple[Any, ...]) -> None:
-        self._state = ServerState(*copied[:2])
-        self.load_state_dict(copied[2])
+        self._state = ServerState(*copied[:-1])
+        self.load_state_dict(copied[-1])
 
     @property
     def staleness(self) -> int | None:
@@ -60,8 +77,8 @@ class ParameterServer:
 
     @property
     def stats(self) -> Stats:
-        """The current `version`, `max_staleness`, `bytes_pushed` and `bytes_pulled`."""
-        return self._state.stats
+        """The current `version`, `max_staleness`, `bytes_pushed`, `bytes_pulled` and `workers`."""
+        return replace(self._state.stats, workers=self._state.workers.copy())
 
     def state_dict(self) -> dict[str, Any]:
         """Copy the server's state. This blocks, so call it off the event loop.
@@ -88,6 +105,7 @@ class ParameterServer:
         port: int = 0,
         token: str | None = None,
         *,
+        ssl: SSLContext | None = None,
         timeout: float = 30.0,
         checkpoint: str | PathLike[str] | None = None,
         save_every: float = 60.0,
@@ -96,13 +114,14 @@ class ParameterServer:
     ) -> AbstractAsyncContextManager[str]:
         """Serve workers in other processes for the length of an `async with` block.
 
-        Nothing is encrypted, so use it only on a network that you trust.
+        With a token, traffic is encrypted by TLS, and each end proves that it has the token.
 
         Args:
             host: The address to listen on. Any but a loopback address needs a token.
             port: The port to listen on, or 0 for any free one.
             token: The secret that workers must have. Defaults to the environment variable
-                ASYNCTRAIN_TOKEN.
+                ASYNCTRAIN_TOKEN. Beyond loopback it has to be random, of 20 characters or more.
+            ssl: A server's context with a certificate of your own, in place of a self-signed one.
             timeout: The seconds of silence after which a worker is dropped.
             checkpoint: A folder to resume from, and to save to periodically and at the end.
             save_every: The seconds between saves.
@@ -124,6 +143,7 @@ class ParameterServer:
             host=host,
             port=port,
             token=find_token(token),
+            context=check_context(ssl),
             timeout=check_seconds("timeout", timeout),
             checkpoint=None if checkpoint is None else check_local("checkpoint", checkpoint),
             save_every=check_seconds("save_every", save_every),
@@ -137,7 +157,7 @@ class ParameterServer:
         with self._state.condition:
             if self._state.sessions:
                 return False
-            counts = {"stats": asdict(self.stats), "schedule_step": self._state.schedule_step}
+            counts = {"stats": self.stats.counts(), "schedule_step": self._state.schedule_step}
             self._state.load_state_dict(saved | counts)
             self._state.add_stats(version=1)
         return True

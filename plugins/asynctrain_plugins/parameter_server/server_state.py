@@ -4,127 +4,42 @@ import copy
 import math
 import secrets
 import threading
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeAlias
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
+
+from asynctrain import StateError
 
 from ..compression import Compression, add_decoded
-from ..tensors import Layout, can_average, working_dtype
+from ..tensors import Layout
 from .messages import JoinReply, JoinRequest, Payload, Push, encode
-
-OuterOptimizer: TypeAlias = Callable[[list[nn.Parameter]], Optimizer]
-
-
-class WeightStore:
-    """The trainable parameters in one vector, `flat`, and the other tensors in `values`.
-
-    `flat` is updated in place. The tensors in `values` are replaced and never modified, so they can
-    be handed out without a copy.
-    """
-
-    def __init__(
-        self, layout: Layout, flat: Tensor, values: dict[str, Tensor], outer: OuterOptimizer | None
-    ) -> None:
-        self.layout, self.flat, self.values = layout, flat, dict(values)
-        self._parameters = [nn.Parameter(view) for view in layout.views(flat).values()]
-        self._optimizer = outer and outer(self._parameters)
-        if outer is not None and not isinstance(self._optimizer, Optimizer):
-            raise TypeError(
-                "the server's optimizer= must return an optimizer, as `lambda parameters: "
-                f"torch.optim.SGD(parameters, lr=0.7)` does; got {self._optimizer!r}"
-            )
-
-    @classmethod
-    def from_state_dict(cls, state: dict[str, Any], outer: OuterOptimizer | None) -> "WeightStore":
-        parameters, values = state["weights"]["parameters"], state["weights"]["buffers"]
-        layout = Layout.of(parameters)
-        flat = layout.flatten(parameters, working_dtype(parameters.values()))
-        store = cls(layout, flat, {name: value.clone() for name, value in values.items()}, outer)
-        if (saved := state.get("optimizer")) is not None:
-            own = store._optimizer
-            if own is None or saved["type"] != type(own).__name__:
-                raise ValueError(
-                    f"the server that was saved had an outer {saved['type']}; give this one the "
-                    "same optimizer="
-                )
-            # A setting that the user has changed since the save overrides the saved value.
-            before = saved.get("defaults", own.defaults)
-            changed = {k: v for k, v in own.defaults.items() if k in before and before[k] != v}
-            own.load_state_dict(copy.deepcopy(saved["state"]))
-            for group in own.param_groups:
-                group.update(changed)
-        return store
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return a copy, since another run may push while the state is being saved."""
-        parameters = {name: view.clone() for name, view in self.layout.views(self.flat).items()}
-        own = self._optimizer
-        return {
-            "weights": {"parameters": parameters, "buffers": dict(self.values)},
-            "optimizer": own and _copied_state(own),
-        }
-
-    def copy_on_write(self) -> None:
-        """Switch to a copy of `flat`, so that replicas can go on reading the old one."""
-        self.flat = self.flat.clone()
-        views = self.layout.views(self.flat).values()
-        for parameter, view in zip(self._parameters, views, strict=True):
-            parameter.data = view
-
-    def apply(self, pushes: list[Push], share: float) -> None:
-        """Apply `share` of the weighted mean of dense pushes. This overwrites the first push."""
-        merged = {name: self._merge(name, pushes, share) for push in pushes for name in push.values}
-        (change, weight), *others = [(p.dense, p.weight) for p in pushes if p.dense is not None]
-        if others:
-            change.mul_(weight)
-            for other, its_weight in others:
-                change.add_(other, alpha=its_weight)
-            change.div_(sum(push.weight for push in pushes))
-        if self._optimizer is None:
-            self.flat.add_(change, alpha=share)
-        else:
-            gradients = self.layout.views(change.mul_(-share)).values()
-            for parameter, gradient in zip(self._parameters, gradients, strict=True):
-                parameter.grad = gradient
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-        self.values |= merged
-
-    def _merge(self, name: str, pushes: list[Push], share: float) -> Tensor:
-        """Return the new value of one tensor in `values`.
-
-        It bypasses the outer optimizer, whose momentum could make a running variance negative.
-        """
-        old = self.values.get(name)
-        mean, total = next(push.values[name] for push in pushes if name in push.values), 0.0
-        if not can_average(mean):
-            return mean
-        for push in pushes:
-            value = push.values.get(name, old)
-            if value is not None and value.shape == mean.shape:
-                total += push.weight
-                mean = _lerp(mean, value, push.weight / total)
-        return mean if old is None or old.shape != mean.shape else _lerp(old, mean, share)
-
-
-def _lerp(start: Tensor, end: Tensor, fraction: float) -> Tensor:
-    if fraction == 1:
-        return end
-    # lerp would turn two equal infinities into NaN.
-    return start.where(start == end, torch.lerp(start, end, fraction))
-
-
-def _copied_state(optimizer: Optimizer) -> dict[str, Any]:
-    state = {"state": optimizer.state_dict(), "defaults": optimizer.defaults}
-    return {"type": type(optimizer).__name__, **copy.deepcopy(state)}
-
+from .store import OuterOptimizer, WeightStore
 
 _PULL_WAIT_SECONDS = 0.1
 _MAX_REMEMBERED_WORKERS = 4096
+
+
+@dataclass(frozen=True)
+class WorkerStats:
+    """What a server knows of one worker, which is a run with all of its replicas.
+
+    Attributes:
+        connected: Whether it is there now.
+        finished: Whether it has come to the end of its data.
+        pushes: How many of its pushes have arrived, late ones included.
+        missed_rounds: How many rounds have closed at their deadline without it.
+        late_pushes: How many of its pushes were dropped for that.
+    """
+
+    connected: bool = False
+    finished: bool = False
+    pushes: int = 0
+    missed_rounds: int = 0
+    late_pushes: int = 0
 
 
 @dataclass(frozen=True)
@@ -136,12 +51,17 @@ class Stats:
         max_staleness: The most syncs by which a replica has been ahead of the slowest one.
         bytes_pushed: The bytes of tensors received from replicas.
         bytes_pulled: The bytes of tensors sent to replicas.
+        workers: By name, the last 4,096 workers that have joined.
     """
 
     version: int = 0
     max_staleness: int = 0
     bytes_pushed: int = 0
     bytes_pulled: int = 0
+    workers: Mapping[str, WorkerStats] = field(default_factory=dict, compare=False)
+
+    def counts(self) -> dict[str, int]:
+        return {name: count for name, count in vars(self).items() if name != "workers"}
 
 
 class ServerState:
@@ -151,8 +71,19 @@ class ServerState:
     must hold it. Tensor work is done under the lock, so never take it on the event loop.
     """
 
-    def __init__(self, staleness: int | None, outer: OuterOptimizer | None) -> None:
+    def __init__(
+        self,
+        staleness: int | None,
+        outer: OuterOptimizer | None,
+        min_workers: int,
+        deadline: float | None,
+    ) -> None:
         self.staleness, self.outer = staleness, outer
+        self.min_workers, self.deadline = min_workers, deadline
+        self.workers: dict[str, WorkerStats] = {}
+        self.changes = 0
+        """It grows whenever there is something new to save."""
+        self._closes_at = math.inf
         self.condition = threading.Condition()
         self.sessions: list[ServerSession] = []
         self.stats = Stats()
@@ -161,17 +92,18 @@ class ServerState:
         self.lineage = ""
         self.applied: dict[str, int] = {}
         """The number of the last applied push, for each of the most recently active workers."""
-        self._forms: dict[str, str] = {}
+        self.forms: dict[str, str] = {}
         self._frozen: dict[str, str] = {}
 
     def state_dict(self) -> dict[str, Any]:
         with self.condition:
             return (self.store.state_dict() if self.store else {"weights": None}) | {
-                "stats": asdict(self.stats),
+                "stats": self.stats.counts(),
+                "workers": {name: dict(vars(each)) for name, each in self.workers.items()},
                 "schedule_step": self.schedule_step,
                 "lineage": self.lineage,
                 "applied": dict(self.applied),
-                "forms": self._forms,
+                "forms": self.forms,
                 "frozen": self._frozen,
             }
 
@@ -181,13 +113,15 @@ class ServerState:
                 return
             self.store = state["weights"] and WeightStore.from_state_dict(state, self.outer)
             self.stats = Stats(**state.get("stats", {}))
+            saved = state.get("workers", {}).items()
+            self.workers = {name: WorkerStats(**own | {"connected": False}) for name, own in saved}
             self.schedule_step = state.get("schedule_step", 0)
             self.applied, self.lineage = dict(state.get("applied", {})), state.get("lineage", "")
-            self._forms, self._frozen = state.get("forms", {}), state.get("frozen", {})
+            self.forms, self._frozen = state.get("forms", {}), state.get("frozen", {})
 
     def check_model(self, request: JoinRequest) -> None:
         """Raise ValueError if the replica's model differs from that of the first one to join."""
-        ours, theirs = self._forms or request.forms, request.forms
+        ours, theirs = self.forms or request.forms, request.forms
         mismatches = [f"{name} is only on the server" for name in ours if name not in theirs]
         mismatches += [f"{name} is not on the server" for name in theirs if name not in ours]
         mismatches += [
@@ -206,18 +140,64 @@ class ServerState:
                     "server's first worker. Load the same weights in each, or use the same seed"
                 )
 
+    def needs_weights_of(self, request: JoinRequest) -> bool:
+        """It does if it has none, or if it has lost those with which that worker had come further.
+
+        Raises StateError if the worker and the server have each come some way from other weights.
+        """
+        if self.store is None:
+            return True
+        if request.lineage in (None, self.lineage) or not request.version:
+            return False
+        if request.version > self.stats.version and request.shapes == self.store.layout.shapes:
+            return True
+        if str(request.lineage).partition(".")[0] != self.lineage.partition(".")[0]:
+            raise StateError(
+                "it has started afresh and been trained by others, so this worker would lose its "
+                f"weights of {request.version} rounds. Start the server from its checkpoint, or "
+                "again with this worker first. To give the weights up, start a new run"
+            )
+        return False
+
+    def take_weights_of(self, request: JoinRequest, initial: Payload) -> None:
+        """What the other workers have pushed, or are about to, was learned from other weights."""
+        self.initialize(request, initial)
+        if request.name:  # Only a remote worker can outlive its server.
+            origin = [] if request.lineage is None else [request.lineage.partition(".")[0]]
+            self.lineage = ".".join([*origin, secrets.token_hex(8)])
+            self.stats = replace(self.stats, version=request.version)
+        for session in self.sessions:
+            session.pending, session.view, session.is_late = None, None, True
+            session.forget_its_version()
+        self.condition.notify_all()
+
     def initialize(self, request: JoinRequest, initial: Payload) -> None:
-        """Take the first replica's weights as the server's."""
         assert initial.dense is not None
         self.store = WeightStore(
             Layout(request.shapes), initial.dense.clone(), initial.values, self.outer
         )
-        self._forms, self._frozen = request.forms, request.frozen
-        self.lineage = secrets.token_hex(8) if request.is_returning else ""
+        self.forms, self._frozen = request.forms, request.frozen
         self.add_stats(bytes_pushed=initial.nbytes)
 
     def add_stats(self, **more: int) -> None:
         self.stats = replace(self.stats, **{k: getattr(self.stats, k) + n for k, n in more.items()})
+        self.changes += 1
+
+    def note(self, worker: str, **changes: int) -> None:
+        """Add to a worker's counts, and set its flags."""
+        old = self.workers.get(worker, WorkerStats())
+        new: Any = {k: n if type(n) is bool else getattr(old, k) + n for k, n in changes.items()}
+        self.workers[worker] = replace(old, **new)
+        if len(self.workers) > _MAX_REMEMBERED_WORKERS:
+            gone = (name for name, each in self.workers.items() if not each.connected)
+            del self.workers[next(gone, worker)]
+
+    def lacking(self, sessions: list["ServerSession"]) -> int:
+        """How many workers a round would need besides these, and those that have finished."""
+        names = {session.worker for session in sessions}
+        if len(names) < self.min_workers:
+            names.update(name for name, each in self.workers.items() if each.finished)
+        return max(self.min_workers - len(names), 0)
 
     def min_syncs(self) -> int | None:
         """Return the sync count of the slowest replica that is still training, if there is one."""
@@ -234,9 +214,8 @@ class ServerState:
         # A fixed order of summation makes the result repeat bit for bit.
         waiting.sort(key=lambda session: (session.run, session.replica))
         pushes = [s.pending for s in waiting if s.pending is not None and s.pending.weight]
-        numbers = {s.name: s.pending.number for s in waiting if s.pending and s.pending.number}
         for session in waiting:
-            session.pending = None
+            self.settle(session)
         if pushes and self.store is not None:
             if any(session.is_borrowing for session in self.sessions):
                 self.store.copy_on_write()
@@ -245,12 +224,19 @@ class ServerState:
             workers = sum(session.has_contributed for session in self.sessions)
             self.store.apply(pushes, 1 if self.staleness == 0 else 1 / workers)
             self.add_stats(version=1)
-        for name, number in numbers.items():
-            self.applied.pop(name, None)
-            self.applied[name] = number
+        self.condition.notify_all()
+
+    def settle(self, session: "ServerSession", is_dropped: bool = False) -> None:
+        """Its pending push is over and done with, so it will not be sent again."""
+        push, session.pending = session.pending, None
+        if push is not None and is_dropped:
+            session.forget_its_version()
+            self.note(session.worker, late_pushes=1)
+        if push is not None and push.number:
+            self.applied.pop(session.name, None)
+            self.applied[session.name] = push.number
             if len(self.applied) > _MAX_REMEMBERED_WORKERS:
                 del self.applied[next(iter(self.applied))]
-        self.condition.notify_all()
 
     def _complete_round(self, urgent_run: str | None) -> list["ServerSession"]:
         """Return the sessions whose pushes form the next round, or none if a push is missing.
@@ -261,14 +247,32 @@ class ServerState:
         runs: dict[str, list[ServerSession]] = {}
         for session in self.sessions:
             runs.setdefault(session.run, []).append(session)
-        taken = []
-        for run, sessions in runs.items():
+        taken, behind = list[ServerSession](), list[ServerSession]()
+        for sessions in runs.values():
             due = min((s.pushes for s in sessions if s.pending), default=math.inf)
             if all(s.is_done or s.pushes >= due for s in sessions):
                 taken += [s for s in sessions if s.pending and s.pushes == due]
-            elif urgent_run in (None, run):
-                return []
+            else:
+                behind += sessions
+        if not taken or self.lacking(taken):
+            self._closes_at = math.inf
+            return []
+        now = time.monotonic()
+        self._closes_at = min(self._closes_at, now + (self.deadline or math.inf))
+        if now >= self._closes_at:
+            for worker in {session.worker for session in behind}:
+                self.note(worker, missed_rounds=1)
+            for session in behind:
+                session.is_late = session.pending is None
+                self.settle(session, is_dropped=True)
+        elif any(urgent_run in (None, session.run) for session in behind):
+            return []
+        self._closes_at = math.inf
         return taken
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.monotonic() >= self._closes_at
 
 
 class ServerSession:
@@ -279,7 +283,12 @@ class ServerSession:
     """
 
     def __init__(self, server: ServerState, compression: Compression | None) -> None:
-        self.run, self.replica = "", 0
+        self.run, self.replica, self.worker = "", 0, ""
+        self.is_late = False
+        """Whether a round has closed without it since its last pull, so that its push is stale."""
+        self.missing = 0
+        self.seen: dict[str, Any] = {}
+        """The server's lineage and version at its last pull."""
         self.syncs = 0
         """The count that staleness is measured by. It starts at the slowest replica's."""
         self.pushes = 0
@@ -295,6 +304,7 @@ class ServerSession:
         self._version: int | None = None
         self._values: dict[str, Tensor] = {}
         self._scratch: Tensor | None = None
+        self._has_withdrawn = False
 
     def resume(self, request: JoinRequest, saved: dict[str, Any]) -> JoinReply:
         """Rejoin without a transfer, given a `ReplicaState.state` saved along with the server."""
@@ -314,18 +324,26 @@ class ServerSession:
     def name(self) -> str:
         return f"{self.run}/{self.replica}"
 
+    @property
+    def never_holds_up(self) -> bool:
+        """Whether an urgent pull is sure to be answered."""
+        return self._server.min_workers == 1
+
     def join(self, request: JoinRequest, initial: Callable[[], Payload]) -> JoinReply:
         server = self._server
         with server.condition:
             server.check_model(request)
-            if is_first := server.store is None:
-                server.initialize(request, initial())
+            if is_first := server.needs_weights_of(request):
+                server.take_weights_of(request, initial())
             if is_first and not request.is_returning:
                 # The server now holds this replica's weights, so its first pull can be empty. A
                 # returning worker's weights differ from its last pull, so it needs a full one.
                 self.view, self._version = self._store.flat.clone(), server.stats.version
                 self._values = dict(self._store.values)
             return self._register(request)
+
+    def forget_its_version(self) -> None:
+        self._version, self._values = None, {}
 
     def reset_the_server(self, request: JoinRequest, initial: Payload) -> None:
         """Replace its weights and clear its optimizer. Other runs' workers pull the new weights."""
@@ -339,15 +357,17 @@ class ServerSession:
             server.initialize(request, initial)
             server.add_stats(version=1)
 
-    def push(self, push: Push) -> None:
+    def push(self, push: Push, check: Callable[[Push], object] = id) -> None:
         server, size = self._server, push.nbytes
         if push.encoded is not None:
             if self._compression is None:
                 raise ValueError("a push is compressed, and its worker named no compression")
             add_decoded(self._compression, push.encoded, change := self._room().zero_())
             push = replace(push, dense=change, encoded=None)
+        check(push)
         with server.condition:
-            if self.has_left:
+            if self.has_left or self._has_withdrawn:
+                self.is_done = True
                 return
             self._values |= push.values
             self.has_contributed |= push.weight > 0
@@ -356,6 +376,11 @@ class ServerSession:
             self.is_done, self.is_borrowing = push.is_last, False
             # A last push that adds nothing does not have to wait for a round.
             self.pending = push if push.weight or not push.is_last else None
+            server.note(
+                self.worker, pushes=int(self.pending is not None), finished=push.is_finished
+            )
+            if self.is_late:
+                server.settle(self, is_dropped=True)
             server.schedule_step = max(server.schedule_step, push.schedule_step)
             server.add_stats(bytes_pushed=size)
             if server.staleness != 0 and not push.is_last:
@@ -363,13 +388,25 @@ class ServerSession:
                 server.stats = replace(server.stats, max_staleness=lead)
             server.apply_pending()
 
-    def pull(self, urgent: bool) -> Payload | None:
+    def pull(self, urgent: bool, is_leaving: bool = False) -> Payload | None:
         server, compression = self._server, self._compression
         with server.condition:
             if urgent and any(s.pending for s in server.sessions if s.run == self.run):
                 server.apply_pending(self.run)
+            if server.is_overdue:
+                server.apply_pending()
+            here = [each for each in server.sessions if each.pending or not each.is_done]
+            self.missing = server.lacking(here) if self.pending else 0
+            if is_leaving and self.pending and server.lacking([s for s in here if s.pending]):
+                server.settle(self)
+                self._has_withdrawn = True
+                server.apply_pending()
+            if self._has_withdrawn:  # Its own weights are further on than the server's.
+                return Payload()
             if not server.condition.wait_for(lambda: self._may_pull(urgent), _PULL_WAIT_SECONDS):
                 return None
+            self.is_late, self.missing = False, 0
+            self.seen = {"lineage": server.lineage, "version": server.stats.version}
             store, missed = self._store, None
             reply = Payload(
                 values={n: v for n, v in store.values.items() if v is not self._values.get(n)}
@@ -399,6 +436,8 @@ class ServerSession:
             self.has_left = True
             if self in server.sessions:
                 server.sessions.remove(self)
+                is_there = any(each.worker == self.worker for each in server.sessions)
+                server.note(self.worker, connected=is_there)
                 server.condition.notify_all()
                 server.apply_pending()
 
@@ -424,9 +463,12 @@ class ServerSession:
     def _register(self, request: JoinRequest) -> JoinReply:
         server = self._server
         self.run, self.replica, self.syncs = request.run, request.replica, server.min_syncs() or 0
+        self.worker = request.name or request.run
+        self.seen = {"lineage": server.lineage, "version": request.version}
         previous = [session for session in server.sessions if session.name == self.name]
         if not self.has_left:
             server.sessions.append(self)
+            server.note(self.worker, connected=True, finished=False)
         for session in previous:
             # End the replica's old session, which could still deliver a push that is about to be
             # sent again.

@@ -1,5 +1,5 @@
-"""Running a parameter server and its workers in separate processes, over torch's gloo backend.
+"""Running a parameter server and its workers in separate processes, over one port.
 
-On the server, `service` listens and gives each worker a `handler`. On a worker, `client` uses a
-`connector` to perform the `handshake`. Both ends then exchange messages over a `connection`.
+`service` listens, and `client` dials. The `handshake` gives each of them a `connection`, and on the
+server a `handler` passes what comes over it to the server's state.
 """

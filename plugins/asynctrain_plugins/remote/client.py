@@ -1,123 +1,27 @@
 """The worker's side of a parameter server that runs in another process."""
 
-import json
 import random
-import secrets
-import socket
+import ssl as tls
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import replace
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
-
-import torch.distributed as dist
 
 from asynctrain import StateError
 
 from ..checks import check_seconds
 from ..compression import BUNDLED, Compression
 from ..parameter_server.messages import JoinReply, JoinRequest, Payload, Push
-from . import handshake
-from .connection import WORKER, Connection, read_shapes
-from .handshake import (
-    GREETING_KEY,
-    PROTOCOL,
-    REQUESTS_KEY,
-    SETUP_SECONDS,
-    find_token,
-    get_field,
-    sanitize,
-)
+from .connection import Connection, get_field, read_shapes
+from .handshake import call, check_context, dial, find_token, greet
 
 T = TypeVar("T")
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
 
 
-class Connector:
-    """One attempt to reach a server, which is abandoned at `deadline` or when `closed` is set.
-
-    `deadline` is a `time.monotonic` value, and `waited` is the seconds spent on earlier attempts. A
-    server that cannot be reached raises ConnectionError. A refusal raises PermissionError if the
-    token was wrong, and otherwise ValueError.
-    """
-
-    def __init__(
-        self, host: str, port: int, deadline: float, closed: threading.Event, waited: float = 0
-    ) -> None:
-        self._host, self._port, self._deadline, self._closed = host, port, deadline, closed
-        self._waited = waited
-        self._store: Any = None
-
-    def greeting(self) -> dict[str, Any]:
-        """Return the settings that the server publishes, without asking to connect."""
-        return self._call_with_deadline(self._read_greeting)
-
-    def connect(self, token: str | None) -> tuple[dict[str, Any], Connection]:
-        """Perform the handshake, and return the server's greeting and the new connection."""
-        return self._call_with_deadline(lambda: self._handshake(token))
-
-    def _read_greeting(self) -> dict[str, Any]:
-        # Probe with a plain socket first. TCPStore's own retries cannot be interrupted, and they
-        # flood standard error.
-        left = max(self._deadline - time.monotonic(), 0.1)
-        with socket.create_connection((self._host, self._port), min(left, 2.0)) as probe:
-            self._local_ip, self._server_ip = probe.getsockname()[0], probe.getpeername()[0]
-        # TCPStore does a reverse DNS lookup, so later attempts allow longer for a slow resolver.
-        timeout = min(left, 2.0 + self._waited)
-        self._store = dist.TCPStore(self._server_ip, self._port, timeout=timedelta(seconds=timeout))
-        self._store.set_timeout(timedelta(seconds=SETUP_SECONDS))
-        if not self._store.check([GREETING_KEY]):
-            raise ConnectionError("what listens there is not a parameter server")
-        return handshake.read_greeting(self._store.get(GREETING_KEY))
-
-    def _handshake(self, token: str | None) -> tuple[dict[str, Any], Connection]:
-        greeting, name = self._read_greeting(), secrets.token_hex(16)
-        proof = handshake.sign(token, greeting["challenge"], name)
-        request = {"protocol": PROTOCOL, "name": name, "proof": proof, "dialled": self._server_ip}
-        self._store.queue_push(REQUESTS_KEY, json.dumps(request))
-        while not self._store.check([f"{name}/answer"]):
-            if self._closed.wait(0.005) or time.monotonic() > self._deadline:
-                raise ConnectionError("it did not answer")
-        answer = handshake.parse(self._store.get(f"{name}/answer"))
-        if "error" in answer:
-            self._store.delete_key(f"{name}/answer")
-            raise _Refused(answer)
-        store = dist.PrefixStore(name, self._store)
-        timeout, max_bytes = greeting["timeout"], greeting["max_bytes"]
-        return greeting, Connection(store, WORKER, self._local_ip, timeout, max_bytes)
-
-    def _call_with_deadline(self, call: Callable[[], T]) -> T:
-        """Run `call` on a thread, since TCPStore hangs on a peer that accepts and stays silent."""
-        outcome: Future[T] = Future()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(call())
-            except _Refused as refused:
-                kind = PermissionError if refused.args[0].get("is_token") else ValueError
-                outcome.set_exception(kind(sanitize(refused.args[0]["error"])))
-            except (OSError, RuntimeError) as error:
-                outcome.set_exception(ConnectionError(str(error).partition("\n")[0]))
-            except Exception as error:
-                outcome.set_exception(error)
-            finally:
-                self._store = None
-
-        thread = threading.Thread(target=attempt, name="asynctrain-dial", daemon=True)
-        thread.start()
-        while not (self._closed.is_set() or time.monotonic() > self._deadline or outcome.done()):
-            wait([outcome], 0.05)
-        thread.join(0.5)
-        if not outcome.done():
-            raise ConnectionError("it did not answer")
-        return outcome.result()
-
-
-class _Refused(Exception):
-    """Carries the server's answer when it rejects a connection request."""
+_SEEN = {"lineage": str, "version": int}
 
 
 class RemoteServer:
@@ -129,6 +33,9 @@ class RemoteServer:
     Args:
         address: The server's "host:port".
         token: The server's token. Defaults to the environment variable ASYNCTRAIN_TOKEN.
+        name: What the server's logs and `stats.workers` call this worker. By default, each run has
+            a name of its own.
+        ssl: A client's context, with which to check the server's certificate besides its token.
         timeout: How many seconds to keep retrying a server that cannot be reached, at the start or
             later. After that the run fails with a ConnectionError.
 
@@ -137,7 +44,20 @@ class RemoteServer:
         TypeError: `token` is not a string.
     """
 
-    def __init__(self, address: str, token: str | None = None, *, timeout: float = 30.0) -> None:
+    def __init__(
+        self,
+        address: str,
+        token: str | None = None,
+        *,
+        name: str | None = None,
+        ssl: tls.SSLContext | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        if name is not None and not (
+            isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()
+        ):
+            raise ValueError(f"name must be a printable text of up to 200 characters; got {name!r}")
+        self.name, self._context = name, check_context(ssl)
         host, _, port = str(address).rpartition(":")
         if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 2**16):
             raise ValueError(f'address must be "host:port", as in "10.0.0.5:7000"; got {address!r}')
@@ -172,16 +92,18 @@ class RemoteSession:
         self._connection: Connection | None = None
         self._agreed: tuple[bool, dict[str, list[int]]] | None = None
         """Whether the server is lock-step, and its layout. A reconnect must find the same."""
-        self._lineage = ""
+        self.seen: dict[str, Any] = {}
+        self.missing = 0
         self._latest = Push()
         self._unsent: Push | None = None
 
     def is_lockstep(self) -> bool:
         """Ask the server whether its staleness is 0, without joining it."""
-        return self._retry(lambda connector: connector.greeting().get("staleness") == 0)
+        return self._retry(self._ask_for_the_staleness) == 0
 
     def join(self, request: JoinRequest, initial: Callable[[], Payload]) -> JoinReply:
         self._join_request, self._initial = request, initial
+        self.seen = {"lineage": request.lineage, "version": request.version}
         self._retry(self._flush)
         request.is_returning = True
         with self._lock:
@@ -193,36 +115,41 @@ class RemoteSession:
         self._latest = self._unsent = replace(push, number=self._latest.number + 1)
         self._retry(self._flush)
 
-    def pull(self, urgent: bool) -> Payload | None:
-        request = {"request": "pull", "urgent": urgent}
-        fields, payload = self._retry(lambda connector: _call(self._flush(connector), request))
-        return payload if fields.get("is_answered") else None
+    def pull(self, urgent: bool, is_leaving: bool = False) -> Payload | None:
+        def attempt(seconds: float) -> Payload | None:
+            request = {"request": "pull", "urgent": urgent, "is_leaving": is_leaving}
+            fields, payload = call(self._flush(seconds), request)
+            self.missing = get_field(fields, "missing", int)
+            if not fields.get("is_answered"):
+                return None
+            self.seen = {name: get_field(fields, name, kind) for name, kind in _SEEN.items()}
+            return payload
+
+        return self._retry(attempt)
 
     def cancel(self) -> None:
         """Stop trying to reach the server. Unlike `leave`, this does not block."""
         self._closed.set()
+        if (connection := self._connection) is not None:
+            connection.interrupt()
 
     def leave(self) -> None:
         self.cancel()
-        self._disconnect()
         with self._lock:
             self._disconnect()
         if self._heartbeat_thread.is_alive():
             self._heartbeat_thread.join()
 
-    def _retry(self, attempt: Callable[[Connector], T]) -> T:
-        """Call `attempt` with exponential backoff, until `timeout` after the first failure."""
+    def _retry(self, attempt: Callable[[float], T]) -> T:
+        """Call `attempt` with the seconds that are left of `timeout` since the first failure."""
         server, pause, since = self._server, 0.05, None
         while not self._closed.is_set():
             was_connected, began = self._connection is not None, time.monotonic()
-            start = since or began
-            connector = Connector(
-                *server._where, start + server.timeout, self._closed, began - start
-            )
             try:
                 with self._lock:
-                    return attempt(connector)
-            except (PermissionError, ValueError) as error:
+                    return attempt(max((since or began) + server.timeout - began, 0.1))
+            except (PermissionError, ValueError, StateError) as error:
+                self._disconnect()
                 raise type(error)(f"the server at {server.address} refused: {error}") from None
             except ConnectionError as error:
                 self._disconnect()
@@ -239,26 +166,36 @@ class RemoteSession:
                 pause = min(2 * pause, 2.0)
         raise StateError("the run has ended")
 
-    def _flush(self, connector: Connector) -> Connection:
+    def _greet(self, seconds: float) -> tuple[Connection, dict[str, Any]]:
+        server = self._server
+        connection = self._connection = dial(*server._where, seconds)
+        if self._closed.is_set():
+            raise ConnectionError("the run has ended")
+        return connection, greet(connection, server._where[0], server._token, server._context)
+
+    def _ask_for_the_staleness(self, seconds: float) -> object:
+        _, settings = self._greet(seconds)
+        self._disconnect()
+        return settings.get("staleness")
+
+    def _flush(self, seconds: float) -> Connection:
         """Connect if necessary, deliver any unsent push, and return the connection."""
-        connection = self._connection or self._connect(connector)
+        connection = self._connection or self._connect(seconds)
         if (push := self._unsent) is not None:
             fields = {
                 name: getattr(push, name) for name in vars(push) if name not in vars(Payload())
             }
-            _call(connection, {"request": "push", **fields}, push)
+            call(connection, {"request": "push", **fields}, push)
             self._unsent = None
         return connection
 
-    def _connect(self, connector: Connector) -> Connection:
+    def _connect(self, seconds: float) -> Connection:
         """Open a connection, join the server, and work out whether a push must be sent again."""
-        greeting, connection = connector.connect(self._server._token)
-        self._connection = connection
-        if self._closed.is_set():
-            raise ConnectionError("the run has ended")
-        request = vars(self._join_request) | {"compression": _describe(self._compression)}
-        is_first = _call(connection, request)[0].get("needs_weights")
-        fields, _ = _call(connection, {}, self._initial() if is_first else None)
+        connection, greeting = self._greet(seconds)
+        request = vars(self._join_request) | self.seen
+        request["compression"] = _describe(self._compression)
+        is_first = call(connection, request)[0].get("needs_weights")
+        fields, _ = call(connection, {}, self._initial() if is_first else None)
         self._join_reply = JoinReply(
             shapes=read_shapes(fields),
             schedule_step=get_field(fields, "schedule_step", int),
@@ -272,15 +209,19 @@ class RemoteSession:
                 "worker too"
             )
         self._agreed, self._join_request.shapes = agreed, self._join_reply.shapes
-        latest, lineage, self._lineage = self._latest, self._lineage, self._join_reply.lineage
-        if lineage != self._lineage:
+        latest = self._latest
+        if self.seen["lineage"] not in (None, self._join_reply.lineage):
             # The server restarted from a worker's weights, which may already include the latest
             # push. Empty the push, so that it cannot count twice.
-            latest = self._latest = Push(is_last=latest.is_last, number=latest.number)
+            latest = self._latest = replace(latest, weight=0.0, **vars(Payload()))
+        if self.seen["lineage"] is None:
+            self.seen = self.seen | {"lineage": self._join_reply.lineage}
         if self._join_reply.applied < latest.number:
             self._unsent = latest
         else:
-            self._unsent = Push(is_last=True) if latest.is_last else None
+            self._unsent = (
+                Push(is_last=True, is_finished=latest.is_finished) if latest.is_last else None
+            )
         return connection
 
     def _send_heartbeats(self) -> None:
@@ -291,9 +232,9 @@ class RemoteSession:
             pause = 0.5 if connection is None else min(connection.timeout / 4, 5.0)
             if connection is not None and self._lock.acquire(blocking=False):
                 try:
-                    _call(connection, {"request": "beat"})
+                    call(connection, {"request": "beat"})
                 except (ConnectionError, ValueError):
-                    connection.close()  # The next push or pull fails on it, and reconnects.
+                    connection.interrupt()  # The next push or pull fails on it, and reconnects.
                 finally:
                     self._lock.release()
 
@@ -301,17 +242,6 @@ class RemoteSession:
         connection, self._connection = self._connection, None
         if connection is not None:
             connection.close()
-
-
-def _call(
-    connection: Connection, request: dict[str, Any], payload: Payload | None = None
-) -> tuple[dict[str, Any], Payload]:
-    """Send a request and return the reply. An error from the server is raised as ValueError."""
-    connection.send(request, payload)
-    fields, reply = connection.receive()
-    if "error" in fields:
-        raise ValueError(sanitize(fields["error"]))
-    return fields, reply
 
 
 def _describe(compression: Compression | None) -> dict[str, Any] | None:

@@ -22,13 +22,15 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="asynctrain serve",
         description="Run a parameter server until SIGINT or SIGTERM. Its first line of output has "
-        "the address. Nothing is encrypted, so use it on a network that you trust.",
+        "the address. With a token, traffic is encrypted.",
     )
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="any but loopback needs a token (127.0.0.1)")
     add("--port", type=int, default=0, help="by default, any that is free")
     add("--token", help=f"better set {TOKEN_VARIABLE}, since other users can see arguments")
     add("--staleness", type=_staleness, default=0, metavar="K", help='syncs, or "none" (0)')
+    add("--min-workers", type=int, default=1, metavar="N", help="for a round to close (1)")
+    add("--deadline", type=float, metavar="SECONDS", help="for which it then waits for the others")
     add("--outer", choices=["sgd", "nesterov", "adam"], help="an outer optimizer")
     add("--outer-lr", type=float, metavar="LR", help="0.7, or for adam 0.001")
     add("--outer-momentum", type=float, metavar="M", help="0.9, or for sgd 0")
@@ -48,7 +50,8 @@ def main(arguments: Sequence[str]) -> int:
         logger_factory=structlog.PrintLoggerFactory(sys.stderr),
     )
     try:
-        server = ParameterServer(options.pop("staleness"), optimizer=_outer_optimizer(*outer))
+        rounds = {name: options.pop(name) for name in ("staleness", "min_workers", "deadline")}
+        server = ParameterServer(**rounds, optimizer=_outer_optimizer(*outer))
         asyncio.run(_serve(server, options))
     except (ValueError, OSError, CheckpointError) as error:
         print(f"asynctrain serve: {error}", file=sys.stderr)

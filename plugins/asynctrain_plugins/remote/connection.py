@@ -1,52 +1,58 @@
-"""Messages between a server and one worker, over a two-rank gloo group of their own.
+"""Messages between a server and one worker, over a WebSocket.
 
 A message is sent in three parts: a header of sizes, one buffer with the JSON fields and the small
-tensors, and the flat weights. The sizes go first because gloo aborts a process that receives more
-bytes than it expects.
+tensors, and the flat weights. Each part goes in binary frames, which are full but for its last.
 """
 
 import json
 import math
-from contextlib import suppress
-from datetime import timedelta
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from websockets.exceptions import WebSocketException
+from websockets.frames import Frame, Opcode
+from websockets.protocol import Protocol
 
 from ..parameter_server.messages import Payload
-from .handshake import SETUP_SECONDS, get_field, parse
 
-SERVER, WORKER = 0, 1
-_MIN_BYTES_PER_SECOND = 10e6  # A transfer's timeout is extended by its duration at this rate.
-_MAX_JSON = 2**24
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+FRAME = 2**18
+_GREETING_BYTES, _MAX_JSON, _MAX_ERROR_LENGTH = 4096, 2**24, 900
+_DTYPES = {
+    str(each): each
+    for each in vars(torch).values()
+    if isinstance(each, torch.dtype) and not str(each).startswith(("torch.q", "torch.bits"))
+}
 
 
 class Connection:
     """One end of a connection. Only one thread may send or receive on it at a time.
 
-    A network failure or a timeout raises ConnectionError. A message that is malformed or larger
-    than `max_bytes` raises ValueError.
+    A network failure, or a frame that takes over `timeout`, raises ConnectionError. A message that
+    is malformed or larger than `max_bytes` raises ValueError. Until it is `open`, all that it does
+    has to be over within one `timeout`, and messages have to be short.
     """
 
-    def __init__(
-        self, store: "dist.Store", rank: int, host: str, timeout: float, max_bytes: int
-    ) -> None:
-        self.timeout, self.max_bytes = timeout, max_bytes
-        self._peer = 1 - rank
+    def __init__(self, sock: socket.socket, protocol: Protocol, timeout: float) -> None:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.sock, self.protocol, self.timeout = sock, protocol, timeout
+        self.max_bytes, self._deadline = _GREETING_BYTES, time.monotonic() + timeout
+        self._handle, self._in_use = sock.dup(), threading.Lock()
+        self._events: deque[Any] = deque()
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._timeout, options._threads = timedelta(seconds=SETUP_SECONDS), 1
-        try:
-            options._devices = [gloo.create_device(hostname=host)]
-            self._group = gloo(store, rank, 2, options)
-        except RuntimeError as error:
-            raise ConnectionError(f"gloo could not connect by way of {host}") from error
-        finally:
-            del options  # Otherwise a traceback would keep the device's socket open.
+
+    def open(self, timeout: float, max_bytes: int) -> None:
+        self.timeout, self.max_bytes, self._deadline = timeout, max_bytes, math.inf
+
+    @property
+    def is_open(self) -> bool:
+        return self._deadline == math.inf
 
     def send(self, fields: dict[str, Any], payload: Payload | None = None) -> None:
         """Send the JSON-serializable `fields` and the tensors of `payload` as one message."""
@@ -56,13 +62,11 @@ class Connection:
             "dense": None if payload.dense is None else _tensor_spec(payload.dense),
             "encoded": None
             if payload.encoded is None
-            else [_tensor_spec(t) for t in payload.encoded],
+            else list(map(_tensor_spec, payload.encoded)),
             "values": {name: _tensor_spec(value) for name, value in payload.values.items()},
         }
-        text = torch.frombuffer(
-            bytearray(json.dumps(fields | contents), "ascii"), dtype=torch.uint8
-        )
-        body = torch.cat([text, *map(_as_bytes, small)])
+        text = bytearray(json.dumps(fields | contents), "ascii")
+        body = torch.cat([torch.frombuffer(text, dtype=torch.uint8), *map(_as_bytes, small)])
         dense = body[:0] if payload.dense is None else _as_bytes(payload.dense)
         check_size("a message", len(body) + len(dense), self.max_bytes)
         sizes = torch.tensor([len(text), len(body) - len(text), len(dense)], device="cpu")
@@ -79,52 +83,128 @@ class Connection:
         if min(sizes) < 0 or sizes[0] > _MAX_JSON:
             raise ValueError(f"a message declares sizes that cannot be right: {sizes}")
         check_size("a message", sum(sizes), self.max_bytes)
-        body = self._transfer("recv", self._buffer.new_zeros(sizes[0] + sizes[1]))
+        body = self._transfer("recv", self._buffer.new_empty(sizes[0] + sizes[1]))
         if sizes[2] not in (0, len(self._buffer)):
             self._buffer = self._buffer.new_empty(sizes[2])
         dense = self._transfer("recv", self._buffer[: sizes[2]])
+        return read_message(body[: sizes[0]].numpy().tobytes(), body[sizes[0] :], dense)
 
-        fields, rest = parse(body[: sizes[0]].numpy().tobytes()), body[sizes[0] :]
+    def flush(self) -> None:
+        with self.waiting():
+            for data in filter(None, self.protocol.data_to_send()):
+                self.sock.sendall(data)
 
-        def next_tensor(spec: object) -> Tensor:
-            nonlocal rest
-            dtype, shape, size = _read_spec(spec, len(rest))
-            own, rest = rest[:size], rest[size:]
-            return own.clone().view(dtype).view(shape)
+    def next_event(self) -> Any:
+        """The peer's half of the WebSocket handshake, and then each of its frames."""
+        deadline = time.monotonic() + self.timeout
+        while not self._events:
+            if fault := self.protocol.handshake_exc or self.protocol.parser_exc:
+                raise ValueError(f"the peer does not speak asynctrain's protocol: {fault}")
+            with self.waiting(deadline):
+                if not (data := self.sock.recv(FRAME)):
+                    raise EOFError
+                self.protocol.receive_data(data)
+            self._events += self.protocol.events_received()
+        return self._events.popleft()
 
-        payload = Payload()
+    @contextmanager
+    def waiting(self, deadline: float = math.inf) -> Iterator[None]:
+        """For one use of the socket."""
+        try:
+            with self._in_use:
+                left = min(self.timeout, min(deadline, self._deadline) - time.monotonic())
+                self.sock.settimeout(max(left, 0.001))
+                if left <= 0:
+                    raise TimeoutError
+                yield
+        except TimeoutError:
+            what = "stalled for" if self.is_open else "did not finish its greeting in"
+            raise ConnectionError(f"the peer {what} {self.timeout:g} s") from None
+        except (OSError, EOFError, WebSocketException) as error:
+            raise ConnectionError("the connection was closed") from error
+
+    def interrupt(self) -> None:
+        """Wake a thread that waits on it, and fail all later uses. This does not block.
+
+        It works even if a forked process, such as a DataLoader's, holds a copy of the socket.
+        """
+        with suppress(OSError):
+            self._handle.shutdown(socket.SHUT_RDWR)
+
+    def close(self, last_words: dict[str, Any] | None = None) -> None:
+        """Any thread may call this. With unread data, closing would destroy the `last_words`."""
+        if last_words is not None:
+            deadline = time.monotonic() + min(self.timeout, 2.0)
+            with suppress(ConnectionError, ValueError):
+                self.send(last_words)
+            with suppress(ConnectionError):
+                while True:
+                    with self.waiting(deadline):
+                        if not self.sock.recv(FRAME):
+                            break
+        self.interrupt()
+        with self._in_use:
+            self._handle.close()
+            self.sock.close()
+
+    def _transfer(self, how: str, tensor: Tensor) -> Tensor:
+        """Send or receive one contiguous tensor, where `how` is "send" or "recv"."""
+        whole = tensor.view(torch.uint8).numpy().data
+        for piece in (whole[start : start + FRAME] for start in range(0, len(whole), FRAME)):
+            if how == "send":
+                with self.waiting():
+                    self.protocol.send_binary(piece)
+                self.flush()
+                continue
+            frame = self.next_event()
+            if not (isinstance(frame, Frame) and frame.opcode is Opcode.BINARY):
+                raise ValueError("a frame is not binary")
+            if len(frame.data) != len(piece):
+                raise ValueError("a frame does not have the size that its message declares")
+            piece[:] = frame.data
+        return tensor
+
+
+def read_message(text: bytes, small: Tensor, dense: Tensor) -> tuple[dict[str, Any], Payload]:
+    """From a peer's three parts. Whatever is wrong with them raises ValueError."""
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ValueError("a message is not a JSON object")
+
+    def next_tensor(spec: object) -> Tensor:
+        nonlocal small
+        dtype, shape, size = _read_spec(spec, len(small))
+        own, small = small[:size], small[size:]
+        return own.clone().view(dtype).view(shape)
+
+    payload = Payload()
+    try:
         if (specs := get_field(fields, "encoded", list | None)) is not None:
-            payload.encoded = [next_tensor(spec) for spec in specs]
-        payload.values = {
-            n: next_tensor(spec) for n, spec in get_field(fields, "values", dict).items()
-        }
+            payload.encoded = list(map(next_tensor, specs))
+        payload.values = {n: next_tensor(s) for n, s in get_field(fields, "values", dict).items()}
         if fields.get("dense") is not None:
             dtype, shape, size = _read_spec(fields["dense"], len(dense))
             payload.dense = dense[:size].view(dtype).view(shape)
-        return fields, payload
+    except RuntimeError:
+        raise ValueError("a message has a tensor that cannot be made") from None
+    return fields, payload
 
-    def close(self) -> None:
-        """Close the connection from any thread, and wake a thread that is waiting on it.
 
-        Only a timeout wakes a thread that waits on a gloo group, so this provokes one.
-        """
-        group, self._group = self._group, None
-        if group is not None:
-            with suppress(RuntimeError):
-                nothing = [torch.zeros(1, device="cpu")]
-                group.recv(nothing, self._peer, 1).wait(timedelta(milliseconds=1))
+def get_field(fields: dict[str, Any], name: str, kind: Any) -> Any:
+    """Return a peer's field, or raise ValueError if it is not of the type `kind`."""
+    value: Any = fields.get(name)
+    if not isinstance(value, kind) or (type(value) in (int, float) and not 0 <= value < 2**62):
+        raise ValueError(f"a message has no valid {name!r}")
+    return value
 
-    def _transfer(self, how: str, tensor: Tensor) -> Tensor:
-        """Send or receive one tensor, where `how` is "send" or "recv"."""
-        timeout = timedelta(seconds=self.timeout + tensor.nbytes / _MIN_BYTES_PER_SECOND)
-        try:
-            if tensor.numel():
-                getattr(self._group, how)([tensor], self._peer, 0).wait(timeout)
-        except (RuntimeError, AttributeError) as error:
-            is_silent = "Timed out" in str(error)
-            why = f"silent for {self.timeout:g} s" if is_silent else "the connection was closed"
-            raise ConnectionError(why) from None
-        return tensor
+
+def sanitize(error: object) -> str:
+    """Shorten an error and escape its control characters, since it may quote a peer."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(error)[:_MAX_ERROR_LENGTH])
+    return text[:_MAX_ERROR_LENGTH]
 
 
 def check_size(what: str, size: int, max_bytes: int) -> None:

@@ -1,0 +1,146 @@
+"""The server's side of one worker's connection. Nothing that the worker sends is trusted."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compression import BUNDLED, Compression
+from ..parameter_server.messages import JoinRequest, Payload, Push, form_of
+from ..parameter_server.server_state import ServerSession, ServerState
+from ..tensors import Layout, as_real, can_average
+from .connection import Connection, check_size, get_field, read_shapes
+
+_MAX_NAME = 200
+_HEADROOM = 1e6  # So that no sum of pushes overflows.
+
+
+class WorkerHandler:
+    """Passes one remote worker's requests to its `ServerSession`, and sends back the replies.
+
+    A request is acted on only after all of it has arrived, so a worker that dies while sending
+    leaves the weights unchanged.
+    """
+
+    def __init__(
+        self, server: ServerState, connection: Connection, compressions: Sequence[Compression]
+    ) -> None:
+        self.session: ServerSession | None = None
+        self._server, self._connection, self._compressions = server, connection, compressions
+
+    def accept(self) -> ServerSession:
+        """Check the worker's model, take its weights if the server needs them, and register it."""
+        fields, _ = self._connection.receive()
+        request = JoinRequest(
+            run=_get_name(fields, "run"),
+            replica=get_field(fields, "replica", int),
+            size=get_field(fields, "size", int),
+            forms=_get_strings(fields, "forms"),
+            frozen=_get_strings(fields, "frozen"),
+            shapes=read_shapes(fields),
+            is_returning=get_field(fields, "is_returning", bool),
+            name=_get_name(fields, "name"),
+            lineage=None if fields.get("lineage") is None else _get_name(fields, "lineage"),
+            version=get_field(fields, "version", int),
+        )
+        check_size("a model", request.size, self._connection.max_bytes)
+        compression = self._find_compression(get_field(fields, "compression", dict | None))
+        self.session = ServerSession(self._server, compression)
+        with self._server.condition:
+            self._server.check_model(request)
+            is_needed = self._server.needs_weights_of(request)
+        self._connection.send({"needs_weights": is_needed})
+        _, sent = self._connection.receive()
+
+        def initial() -> Payload:
+            if not is_needed:  # It will be asked when it tries again.
+                raise ConnectionError("the server's weights were replaced while it joined")
+            dense, size = sent.dense, Layout(request.shapes).size
+            if dense is None or dense.dtype.itemsize < 4 or dense.shape != (size,):
+                raise ValueError("a worker's weights are not of the shapes that it declared")
+            _check_numbers(dense, 1)
+            return sent
+
+        self._connection.send(vars(self.session.join(request, initial)))
+        return self.session
+
+    def serve(self, session: ServerSession) -> None:
+        """Answer requests until the connection fails or the same worker connects again.
+
+        A heartbeat is neither a push nor a pull, and gets an empty reply.
+        """
+        while not session.has_left:
+            fields, payload = self._connection.receive()
+            reply = None
+            match fields.get("request"):
+                case "push":
+                    session.push(_read_push(fields, payload), self._check)
+                case "pull":
+                    flags = (get_field(fields, name, bool) for name in ("urgent", "is_leaving"))
+                    reply = session.pull(*flags)
+            news = {"is_answered": reply is not None, "missing": session.missing}
+            self._connection.send(news | session.seen, reply)
+
+    def _check(self, push: Push) -> None:
+        """Once it has been decoded."""
+        dense, store, forms = push.dense, self._server.store, self._server.forms
+        assert store is not None
+        if dense is not None or push.weight:
+            if dense is None or (dense.shape, dense.dtype) != (store.flat.shape, store.flat.dtype):
+                raise ValueError("a push does not fit the server's weights")
+            _check_numbers(dense, push.weight)
+        for name, value in push.values.items():
+            old, form = store.values.get(name), forms.get(name, "")
+            # Some buffers, such as a quantization observer's, get their size from the first batch.
+            may_grow = old is not None and old.numel() <= 1 and old.dtype == value.dtype
+            if not (may_grow or form_of(value) == (form if old is None else form_of(old))):
+                raise ValueError(f"a push has a {name} that does not fit the server's model")
+            if can_average(value):
+                is_as_it_was = old is not None and old.shape == value.shape and value == old
+                if not (value.isfinite() | is_as_it_was).all():  # A mask may hold infinities.
+                    raise ValueError(f"a push has a {name} that is not finite")
+
+    def _find_compression(self, wanted: dict[str, Any] | None) -> Compression | None:
+        if wanted is None:
+            return None
+        name = get_field(wanted, "name", str)
+        for custom in self._compressions:
+            if type(custom).__name__ == name:
+                return custom
+        if name in BUNDLED:
+            return BUNDLED[name](**get_field(wanted, "settings", dict))
+        raise ValueError(
+            f"the server has no compression named {name!r:.80}. Code is never sent, so give it one "
+            "of its own, with serve(compressions=[...])"
+        )
+
+
+def _read_push(fields: dict[str, Any], payload: Payload) -> Push:
+    return Push(
+        **vars(payload),
+        weight=get_field(fields, "weight", int | float),
+        schedule_step=get_field(fields, "schedule_step", int),
+        is_last=get_field(fields, "is_last", bool),
+        is_finished=get_field(fields, "is_finished", bool),
+        number=get_field(fields, "number", int),
+    )
+
+
+def _check_numbers(dense: Tensor, weight: float) -> None:
+    most = torch.finfo(dense.dtype).max / _HEADROOM if dense.is_floating_point() else -math.inf
+    for end in as_real(dense).aminmax() if dense.numel() else ():
+        if not abs(end.item()) * max(weight, 1) < most:
+            raise ValueError("a worker has sent weights that are not finite, or would overflow")
+
+
+def _get_name(fields: dict[str, Any], name: str) -> str:
+    if len(text := get_field(fields, name, str)) > _MAX_NAME or not text.isprintable():
+        raise ValueError(f"a message has no valid {name!r}")
+    return str(text)
+
+
+def _get_strings(fields: dict[str, Any], name: str) -> dict[str, str]:
+    texts = get_field(fields, name, dict)
+    return {key: get_field(texts, key, str) for key in texts}
