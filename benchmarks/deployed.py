@@ -51,7 +51,7 @@ def serve(line, token, min_workers):
                     line.send((resident_mb(), time.process_time(), delay))
 
     torch.set_num_threads(1)
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING))
     asyncio.run(main())
 
 

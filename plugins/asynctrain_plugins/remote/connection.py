@@ -121,7 +121,7 @@ class Connection:
             what = "stalled for" if self.is_open else "did not finish its greeting in"
             raise ConnectionError(f"the peer {what} {self.timeout:g} s") from None
         except (OSError, EOFError, WebSocketException) as error:
-            raise ConnectionError("the connection was closed") from error
+            raise ConnectionError(str(error) or "the connection was closed") from error
 
     def interrupt(self) -> None:
         """Wake a thread that waits on it, and fail all later uses. This does not block.
