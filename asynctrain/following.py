@@ -121,7 +121,7 @@ class _Folder:
         self._changing = asyncio.Lock()
         self._refused: dict[str, object] = {}
         """What was in each checkpoint that could not be loaded. If that changes, it is tried."""
-        self._last_warning = ""
+        self._outage: str | None = None
 
     def oldest(self, lag: int) -> int:
         return 0  # Its snapshots are outdated when it changes over.
@@ -156,7 +156,7 @@ class _Folder:
             return make_model(self._setup.recipe)
 
     def _look(self) -> tuple[Checkpoint, nn.Module] | None:
-        passed_over: set[str] = set()
+        passed_over, before, self._outage = set[str](), self._outage, None
         if not self.has_looked and self._is_one_checkpoint():
             raise ValueError(f"{self.folder} is one checkpoint; follow the folder that holds it")
         try:
@@ -173,7 +173,9 @@ class _Folder:
                         self._refused[name] = inside
                         self._warn(error)
         except Exception as error:
-            self._warn(error)
+            if repr(error) != before:
+                self._warn(error)
+            self._outage = repr(error)
         finally:
             self._refused = {k: v for k, v in self._refused.items() if k in passed_over}
         return None
@@ -198,8 +200,8 @@ class _Folder:
         return found, model.to(device.where).requires_grad_(False)
 
     def _warn(self, error: Exception) -> None:
-        if repr(error) != self._last_warning and not self.supervisor.stopping:
-            self._last_warning, now = repr(error), self.checkpoint
+        if not self.supervisor.stopping:
+            now = self.checkpoint
             outcome = (
                 f"step {now.step} stays in service" if now else "there is nothing to serve yet"
             )

@@ -1,7 +1,9 @@
 """An accelerator called "sim", whose tensors keep their values on the CPU.
 
 Like a GPU, it refuses to mix its tensors with the CPU's or with those of another of its devices,
-and each read by the host is a sync, which it counts. torch takes one such back end in a process,
+and each read by the host is a sync, which it counts. A bad index kills it.
+
+torch takes one such back end in a process,
 and for good, so call `install` only in a child.
 """
 
@@ -20,6 +22,9 @@ syncs = Counter()
 _MAY_MIX = (aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_put_impl_)
 _READS = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.is_nonzero, aten.masked_select)
 _kept = []
+faults = []
+"""As on CUDA, an index that is out of range leaves one, after which every operator fails."""
+_ASSERTING = ("out of bounds", "out of range", "should be between 0 and 1", "Class values must")
 
 
 class OnDevice(torch.Tensor):
@@ -63,6 +68,8 @@ class OnDevice(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operator.overloadpacket
+        if faults:
+            raise RuntimeError("device-side assert triggered")
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         places = {each.device for each in tensors if each.ndim or not each.is_cpu}
         if len(places) > 1 and name not in _MAY_MIX:
@@ -81,7 +88,11 @@ class OnDevice(torch.Tensor):
         args, kwargs = tree_map(
             lambda each: each.host if isinstance(each, cls) else each, (args, kwargs)
         )
-        result = operator(*args, **kwargs)
+        try:
+            result = operator(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            faults.extend(each for each in _ASSERTING if each in str(error))
+            raise
         is_in_place = operator._schema.is_mutable
 
         def wrap(host):

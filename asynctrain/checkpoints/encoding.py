@@ -14,6 +14,7 @@ from ..batch import map_tensors
 from ..errors import CheckpointError
 from ..models.memory import is_wrapper
 from ..models.sharded import is_sharded, is_split_by_rows, local, whole
+from ..runtime.devices import can_pin, finish_work_on
 from ..storage import Url, locate
 from .shards import IN_THE_SHARDS, Piece
 
@@ -39,6 +40,7 @@ class StateCopier:
         self._spare: dict[str, Tensor] = {}
         self._used: dict[str, Tensor] = {}
         self._loadable: set[object] = set()
+        self._copying_from: set[torch.device] = set()
 
     def freeze(self, state: dict[str, Any]) -> dict[str, Any]:
         self._spare, self._used, self.pieces = self._used, {}, {}
@@ -46,6 +48,8 @@ class StateCopier:
             return {name: self._copy(value, name) for name, value in state.items()}
         finally:
             self._spare = {}
+            while self._copying_from:
+                finish_work_on(self._copying_from.pop())
 
     def _copy(self, value: Any, where: str) -> Any:
         if type(value) in _PLAIN:
@@ -94,11 +98,13 @@ class StateCopier:
         if _is_odd(tensor):
             return self._copy_odd_tensor(tensor, where)
         copy = self._spare.pop(where, None)
-        form = (tensor.shape, tensor.dtype)
+        form, is_pinned = (tensor.shape, tensor.dtype), can_pin(tensor.device)
         if copy is None or (copy.shape, copy.dtype) != form:
-            copy = torch.empty_like(tensor, device="cpu")
+            copy = torch.empty_like(tensor, device="cpu", pin_memory=is_pinned)
         self._used[where] = copy
-        return copy.copy_(tensor)
+        if is_pinned:  # The copies are queued, and waited for together.
+            self._copying_from.add(tensor.device)
+        return copy.copy_(tensor, non_blocking=is_pinned)
 
     def _copy_odd_tensor(self, tensor: Tensor, where: str) -> Tensor:
         """The first of each kind is tried out, or the resume would be the first to refuse it."""

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from ..errors import StateError, unchanged
 from ..models.members import check_fits
 from ..models.memory import LARGE, is_dense
+from ..runtime.devices import open_device
 from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from ..torch_compat import let_go_of_the_group
@@ -42,7 +43,7 @@ class Coordinator:
         self.rank, self.size, self.local_rank = rank
         self.control = self.replicas = self.writers = Channel()
 
-    async def join(self, call: str) -> None:
+    async def join(self, call: str, devices: Sequence[str]) -> None:
         """Wait for every process to make this call, such as "fit"."""
 
     async def any_of(self, *flags: object) -> list[bool]:
@@ -89,12 +90,12 @@ class JobCoordinator(Coordinator):
         self._watched: list[Executor] = []
         supervisor.rank = self.rank
 
-    async def join(self, call: str) -> None:
+    async def join(self, call: str, devices: Sequence[str]) -> None:
         turn = JoinOrder()
         self._supervisor.defer(turn.end)
         self._thread = self._supervisor.executor("coordinator")
         self._supervisor.defer(lambda: self._thread.submit(self._close))
-        await self._thread.run(self._open, turn, call)
+        await self._thread.run(self._open, turn, call, devices)
         rescuer = self._supervisor.executor("rescue")
         self._supervisor.defer(self._watched.clear)
         self._watched.append(rescuer)
@@ -129,13 +130,13 @@ class JobCoordinator(Coordinator):
         for name, value in self.control.broadcast(rest).items():
             if self.rank:
                 own[name].copy_(value)
-        # NCCL refuses a GPU that two processes share.
-        is_gpu = device.type == "cuda" and dist.is_nccl_available()
-        gpus = self.control.all_gather(
-            is_gpu and str(torch.cuda.get_device_properties(device).uuid)
-        )
-        if all(gpus) and len(set(gpus)) == len(gpus):
+        if self._can_use_nccl(device):
             self._channels[1].use_nccl()
+
+    def _can_use_nccl(self, device: torch.device) -> bool:
+        """It refuses a GPU that two processes share."""
+        gpus = self.control.all_gather(name_for_nccl(device))
+        return all(gpus) and len(set(gpus)) == len(gpus)
 
     def alone(self) -> AbstractContextManager[None]:
         return default_group.hidden(self)
@@ -171,7 +172,7 @@ class JobCoordinator(Coordinator):
         thinned = leave_out_the_same(nest, own, self.control.broadcast(own))
         return self.control.all_gather(thinned if self.rank else None, only_at_first=True)[1:]
 
-    def _open(self, turn: JoinOrder, call: str) -> None:
+    def _open(self, turn: JoinOrder, call: str, devices: Sequence[str]) -> None:
         # gloo's threads inherit this. Its poller spins on a lock, and would do so for a whole time
         # slice if it could preempt the holder: 2 ms a collective on busy cores, in place of 0.6.
         if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -183,9 +184,10 @@ class JobCoordinator(Coordinator):
             self._channels.append(JobChannel(self._supervisor, self._rank, store, name))
         self.control, self.replicas = self._channels
         self._supervisor.explain = self._channels[0].explain
-        default_group.join(
-            self, dist.PrefixStore("default", store), place, self.control.any_of, gives_up
-        )
+        with closing(open_device(devices[0], self.local_rank * len(devices))) as device:
+            backends = "cpu:gloo,cuda:nccl" if self._can_use_nccl(device.where) else "gloo"
+        own_store = dist.PrefixStore("default", store)
+        default_group.join(self, backends, own_store, place, self.control.any_of, gives_up)
         turn.end()
 
     def _rescue_if_aborted(self) -> None:
@@ -207,6 +209,11 @@ class JobCoordinator(Coordinator):
         for channel in self._channels:
             channel.close()
         default_group.leave(self)
+
+
+def name_for_nccl(device: torch.device) -> str | None:
+    is_gpu = device.type == "cuda" and dist.is_nccl_available()
+    return str(torch.cuda.get_device_properties(device).uuid) if is_gpu else None
 
 
 def make_coordinator(rank: Rank, supervisor: Supervisor) -> Coordinator:

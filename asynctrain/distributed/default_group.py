@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
 import torch.distributed as dist
 
 from ..errors import Aborted
@@ -25,6 +24,7 @@ def is_the_programs() -> bool:
 
 def join(
     user: object,
+    backends: str,
     store: "dist.Store",
     place: tuple[int, int],
     any_of: Callable[[object], list[bool]],
@@ -43,7 +43,7 @@ def join(
         time.sleep(0.005)
     with _mutex:
         hook, (rank, size) = sys.excepthook, place
-        dist.init_process_group(_backends(), store=store, rank=rank, world_size=size)
+        dist.init_process_group(backends, store=store, rank=rank, world_size=size)
         sys.excepthook = hook  # torch would wrap it once more for each run.
         _users.add(user)
 
@@ -70,8 +70,3 @@ def leave(user: object) -> None:
         if _users == {user} and dist.is_initialized():
             dist.destroy_process_group()
         _users.discard(user)
-
-
-def _backends() -> str:
-    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-    return "cpu:gloo,cuda:nccl" if has_nccl else "gloo"

@@ -122,7 +122,7 @@ class Session(Lifecycle):
         bus, coordinator, plugins, source = self.bus, self.coordinator, self.plugins, plan.source
         give_up_when(supervisor.out_of_patience)
         source.begin(supervisor)
-        await coordinator.join("fit")
+        await coordinator.join("fit", setup.devices)
         await plugins.resolve(setup.plugins)
         await bus.start(plugins.members)
         source.tell("ready", bool(bus.hooks.on(CheckpointDue)))

@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
+import secrets
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import anyio
 from torch import nn
@@ -111,8 +113,12 @@ class ChildView:
             self.connection.tell(name, *args)
 
 
-def _nothing(model: object) -> None:
-    pass
+_marks: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+
+
+def _mark_of(model: nn.Module) -> str:
+    """It differs for each snapshot, even of one step that a hook has given other weights."""
+    return _marks.setdefault(model, secrets.token_hex(8))
 
 
 class RemoteServing:
@@ -120,7 +126,7 @@ class RemoteServing:
 
     def __init__(self, child: ChildView, own: Server) -> None:
         self._ask, self._own = child.serve, own
-        self._version: Version | None = None
+        self._version: tuple[str, Version] | None = None
         self._copying = asyncio.Lock()
         self.answered: tuple[int, int] | None = None
         """The step and revision of the last answer."""
@@ -141,13 +147,12 @@ class RemoteServing:
 
     async def version(self, lag: int) -> Version:
         """It is served in the host, and copied there only if the last one is too old."""
-        now = await self.call(_nothing, (), lag)
         async with self._copying:
-            held = self._version
-            if held is None or held.step < now.step or held.revision < now.revision:
+            mark = (await self.call(_mark_of, (), lag)).output
+            if self._version is None or self._version[0] != mark:
                 snapshot = await self.snapshot(lag)
-                held = self._version = LocalVersion(Entry(snapshot), self._own.calls)
-        return held
+                self._version = mark, LocalVersion(Entry(snapshot), self._own.calls)
+            return self._version[1]
 
     def reserve(self, snapshot: Snapshot) -> None:
         self._own.reserve(snapshot)

@@ -144,10 +144,13 @@ class LocalPlayers:
         try:
             return await random.on_the_loop(start)
         except BaseException as error:
-            if not (isinstance(error, asyncio.CancelledError) and self._is_meant_to_end()):
+            if not self._is_meant_to_end(error):
                 where = f"{self._name.format(policy.worker)} (step {policy.step}'s weights)"
                 self._supervisor.fail(blame(error, where))
             return None
 
-    def _is_meant_to_end(self) -> bool:
-        return self._supervisor.stopping or asyncio.current_task() in self._cancelled
+    def _is_meant_to_end(self, error: BaseException) -> bool:
+        """A loop that is ending has cancelled every task that a play may have been waiting for."""
+        is_asked = self._supervisor.stopping or asyncio.current_task() in self._cancelled
+        is_cancelled = is_asked and isinstance(error, asyncio.CancelledError)
+        return is_cancelled or self._supervisor.has_lost_its_loop

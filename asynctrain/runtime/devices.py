@@ -3,7 +3,8 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Staged, map_tensors, remember_the_original, tensors_in
+from ..errors import WorkerError
 from ..torch_compat import FiniteCheck
 
 DeviceName: TypeAlias = str | torch.device
@@ -109,6 +111,39 @@ def finish_work_on(where: torch.device) -> None:
             backend.synchronize()
 
 
+def check_alive(where: torch.device) -> None:
+    """Call after an error, which no input is to blame for if the device has died."""
+    if where.type != "cpu":
+        try:
+            torch.zeros(1, device=where).cpu()
+        except torch.OutOfMemoryError:
+            pass
+        except RuntimeError as error:
+            raise WorkerError(
+                f"the device {where} has died, and only a new process can use it again. Start one, "
+                "and resume from the last checkpoint"
+            ) from error
+
+
+@cache
+def can_pin(where: torch.device) -> bool:
+    """Whether there is pinned memory, to and from which that device copies without the host."""
+    if where.type == "cpu" or not hasattr(torch.get_device_module(where), "Stream"):
+        return False
+    try:
+        with Accelerator(where)._as_current():
+            return torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+    except RuntimeError:
+        return False
+
+
+@contextmanager
+def on_a_stream_of_its_own(where: torch.device) -> Iterator[None]:
+    """For a call beside training, whose every job waits for the default stream."""
+    with closing(open_device(str(where))) as device, device.working():
+        yield
+
+
 class Device:
     """The CPU, where everything is at hand at once."""
 
@@ -153,9 +188,13 @@ class Accelerator(Device):
     def working(self) -> Iterator[None]:
         with self._as_current():
             try:
-                yield
-            finally:
-                self.synchronize()
+                try:
+                    yield
+                finally:
+                    self.synchronize()
+            except Exception:
+                check_alive(self.where)
+                raise
 
     def synchronize(self) -> None:
         finish_work_on(self.where)
@@ -203,11 +242,7 @@ class WithStreams(Accelerator):
             self._compute, self._copies = _idle_streams[where].pop()
         except IndexError:
             self._compute, self._copies = backend.Stream(where), backend.Stream(where)
-        try:
-            with self._as_current():
-                self._can_pin = torch.empty(1, device="cpu", pin_memory=True).is_pinned()
-        except RuntimeError:
-            self._can_pin = False
+        self._can_pin = can_pin(where)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -238,5 +273,7 @@ class WithStreams(Accelerator):
         if not (self._can_pin and tensor.is_cpu and tensor.layout is torch.strided):
             return super()._send(tensor)
         # pin_memory() keeps strides: it refuses an expanded tensor, and pins all around a slice.
-        pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+        # A source that reuses its memory has had its batch copied by now.
+        is_ready = tensor.is_contiguous() and tensor.is_pinned()
+        pinned = tensor if is_ready else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
         return remember_the_original(pinned, pinned.to(self.where, non_blocking=True))

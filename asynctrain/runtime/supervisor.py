@@ -114,7 +114,7 @@ class Supervisor:
         self.reported = False
         self.is_in_a_block = True
         """If not, nobody may ever come to ask for its failure."""
-        self._has_lost_its_loop = False
+        self.has_lost_its_loop = False
         self._loop = asyncio.get_running_loop()
         self._stop: Election[str] = Election()
         self._failure: Election[Failure] = Election()
@@ -334,8 +334,8 @@ class Supervisor:
         def cancel(msg: object = None) -> bool:
             if self._loop.is_running():
                 return bool(type(task).cancel(task, msg))
-            if not self._has_lost_its_loop:
-                self._has_lost_its_loop = True
+            if not self.has_lost_its_loop:
+                self.has_lost_its_loop = True
                 self.stop("the event loop has ended")
                 if self.hurried:
                     self.abort()

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,8 +14,9 @@ from torch import Tensor, nn
 
 from ..batch import map_leaves, map_tensors
 from ..criteria import call_model
-from ..errors import as_an_error
-from ..runtime.devices import finish_work_on, set_thread_count
+from ..errors import WorkerError, as_an_error
+from ..runtime.devices import check_alive, on_a_stream_of_its_own, set_thread_count
+from ..runtime.indices import checking_indices
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..training.recipe import Setup, autocast
@@ -78,23 +80,32 @@ class Forward:
         setup, device = self.setup, next(model.parameters()).device
         set_thread_count(setup.threads, len(setup.devices))
         random = self._random = self._random or self._stream(device, self.name)
-        with (
-            _locks.setdefault(model, threading.Lock()),
-            sparing_the_autocast_cache(),
-            torch.no_grad(),
-            autocast(setup.recipe, device),
-            random.routed(),
-        ):
-            try:
-                if function is predict:
-                    inputs = map_tensors(args[0], lambda tensor: tensor.to(device))
-                    output = with_its_own_memory(predict(model, inputs))
-                else:
-                    output = function(model, *args)
-            except (asyncio.CancelledError, KeyboardInterrupt, SystemExit) as cause:
-                raise as_an_error(cause, "a call of the model") from cause
-        finish_work_on(device)
-        return output
+        try:
+            with (
+                _locks.setdefault(model, threading.Lock()),
+                nullcontext() if device.type == "cpu" else on_a_stream_of_its_own(device),
+                sparing_the_autocast_cache(),
+                torch.no_grad(),
+                autocast(setup.recipe, device),
+                random.routed(),
+                checking_indices(device),
+            ):
+                if function is not predict:
+                    return function(model, *args)
+                inputs = map_tensors(args[0], lambda tensor: tensor.to(device))
+                return with_its_own_memory(predict(model, inputs))
+        except (asyncio.CancelledError, KeyboardInterrupt, SystemExit) as cause:
+            raise as_an_error(cause, "a call of the model") from cause
+        except Exception:
+            self._fail_if_dead(device)
+            raise
+
+    def _fail_if_dead(self, device: torch.device) -> None:
+        try:
+            check_alive(device)
+        except WorkerError as error:
+            self._supervisor.fail(error)
+            raise
 
     def _stream(self, device: torch.device, *labels: object) -> RandomStream:
         supervisor = self._supervisor

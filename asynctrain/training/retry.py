@@ -16,6 +16,8 @@ from ..errors import NonFiniteError, StateError, blame
 from ..models.losses import own_state
 from ..models.members import BufferBackup
 from ..models.memory import keep
+from ..runtime.devices import check_alive
+from ..runtime.indices import checking_indices
 from .optimizers import Optimization
 from .replica import DryRunOver, NotFinite, Replica
 from .reports import Report
@@ -147,9 +149,11 @@ class SampleRetry:
     def _attempt(self) -> bool:
         self._norms = {}
         self.journal = Journal(self._replica) if self._replica.is_custom else None
-        return self._replica.attempt(may_be_undone=False)
+        with checking_indices(self._replica.device.where):
+            return self._replica.attempt(may_be_undone=False)
 
     def _undo(self, error: Exception | None) -> None:
+        check_alive(self._replica.device.where)
         if not self._replica.undo():
             raise error or StateError("an update has gone too far to be made again")
         self._rewind()

@@ -46,7 +46,7 @@ class _Evaluation:
         self._setup = setup
 
     async def open(self, given: nn.Module | None) -> Subject:
-        await self.coordinator.join("evaluate")
+        await self.coordinator.join("evaluate", self._setup.devices)
         await self.scorer.open()
         subject = await self.scorer.thread.run(self._prepare, given)
         await load_partitions(self._sources, self.supervisor, self.coordinator, self._wait)

@@ -196,7 +196,9 @@ class Quantize:
         scales, levels = payload
         if self.bits == 4:
             levels = torch.stack([levels >> 4, levels & 15], 1).flatten().to(torch.int8) - 8
-        return (_in_blocks(levels) * scales[:, None]).flatten()[:size]
+        if len(blocks := _in_blocks(levels)) != len(scales):
+            raise ValueError("the payload's scales do not match its integers")
+        return (blocks * scales[:, None]).flatten()[:size]
 
 
 BUNDLED: dict[str, type[Compression]] = {k.__name__: k for k in (TopK, Threshold, Quantize)}
@@ -262,6 +264,6 @@ def _pack(indices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unpack(counts: Tensor, offsets: Tensor) -> Tensor:
-    if counts.sum() != len(offsets):
+    if counts.sum() != len(offsets) or (counts < 0).any():
         raise ValueError("the payload's counts do not match its indices")
     return torch.repeat_interleave(counts.long()) * _INDEX_BLOCK + offsets

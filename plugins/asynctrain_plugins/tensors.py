@@ -119,6 +119,9 @@ class ModelTensors:
             # Some buffers, such as a quantization observer's, get their size from the first batch.
             setattr(*self._buffer_owners[name], value.to(self.device, copy=True))
 
+    def unfilled_buffers(self) -> list[str]:
+        return sorted(self._buffer_owners.keys() - self.buffers().keys())
+
     def has_nan_buffer(self) -> bool:
         """Return whether a buffer has a NaN. Infinities are allowed, since masks may hold them."""
         return any(b.isnan().any() for b in self.buffers().values() if can_average(b))

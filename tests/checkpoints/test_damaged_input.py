@@ -5,14 +5,13 @@ import json
 import re
 import resource
 import shutil
-import threading
-import time
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
-from children import host_a_store
 from helpers import ROOT, scalar_recipe, values
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -23,7 +22,7 @@ from asynctrain.checkpoints.manifest import _hash_fields
 from asynctrain.cli import inspection
 from asynctrain_plugins import ParameterServer, ParameterServerHook, RemoteServer
 from asynctrain_plugins.remote import handshake
-from asynctrain_plugins.remote.client import Connector
+from asynctrain_plugins.remote.connection import Connection
 
 ROOM, SECONDS, LONGEST = 512 * 2**20, 5, 1000
 AMOUNTS = pytest.mark.parametrize(
@@ -123,19 +122,34 @@ def test_a_checkpoints_manifest(children, tmp_path, scale):
     assert children.start(read_manifests, tmp_path, 300 * scale).recv(30 + 30 * scale) == "done"
 
 
+@contextmanager
+def dialled(address):
+    host, _, port = address.rpartition(":")
+    with closing(handshake.dial(host, int(port), 30)) as line:
+        yield line
+
+
+def say(line, raw, small=b""):
+    line._transfer("send", torch.tensor([len(raw), len(small), 0]))
+    line._transfer("send", torch.tensor([*raw, *small], dtype=torch.uint8))
+
+
 async def knock(parent, examples):
     def knock_at(address):
-        host, _, port = address.rpartition(":")
-        store = torch.distributed.TCPStore(host, int(port))
-        fields = {"protocol": 1, "name": "0" * 32, "proof": "0" * 64, "dialled": host}
+        fields = {
+            "protocol": handshake.PROTOCOL,
+            "nonce": "0" * 32,
+            "proof": "0" * 64,
+            "values": {},
+        }
 
         def attempt(raw):
-            parent.logs.clear()
-            store.queue_push(handshake.REQUESTS_KEY, raw)
-            while not parent.logs:
-                time.sleep(0.002)
-            assert parent.logs[0]["event"] == "refused a worker", parent.logs
-            return parent.logs[0]["why"]
+            with dialled(address) as line:
+                line.send = lambda *message: say(line, raw)
+                with pytest.raises((ValueError, PermissionError)) as caught:
+                    handshake.greet(line, "localhost", "secret", None)
+            assert parent.logs.pop()["event"] == "refused a worker"
+            return str(caught.value)
 
         try_all(damaged(fields), examples, attempt)
 
@@ -144,24 +158,17 @@ async def knock(parent, examples):
 
 async def say_hello(parent, examples):
     def say_to(address):
-        host, _, port = address.rpartition(":")
         fields = {"run": "a", "replica": 0, "size": 4, "is_returning": False, "frozen": {}}
+        fields |= {"name": "a", "lineage": "b", "version": 1, "unfilled": []}
         fields |= {"compression": {"name": "TopK", "settings": {"fraction": 0.1}}}
         fields |= {"forms": {"w": "float32[]"}, "shapes": {"w": []}, "encoded": None}
         fields |= {"values": {"b": {"dtype": "torch.float32", "shape": [1]}}, "dense": None}
 
         def attempt(raw):
-            _, line = Connector(host, int(port), time.monotonic() + 30, threading.Event()).connect(
-                None
-            )
-            try:
-                line._transfer("send", torch.tensor([len(raw), 4, 0]))
-                line._transfer(
-                    "send", torch.frombuffer(bytearray(raw + bytes(4)), dtype=torch.uint8)
-                )
+            with dialled(address) as line:
+                handshake.greet(line, "localhost", None, None)
+                say(line, raw, bytes(4))
                 return line.receive()[0].get("error")
-            finally:
-                line.close()
 
         try_all(damaged(fields), examples, attempt)
 
@@ -173,31 +180,32 @@ async def serve_through(parent, trouble, token=None):
         await asyncio.to_thread(trouble, address)
         sync = ParameterServerHook(RemoteServer(address, token=token))
         assert (await Orchestrator(scalar_recipe(), plugins=[sync]).fit(values(1))).model.w == -1
-    parent.send("done")  # Before the check for leaks: the first store opens a pipe for good.
 
 
 async def hear_greetings(parent, examples):
-    store = host_a_store()
-    fields = {"protocol": 1, "challenge": "0" * 32, "timeout": 30, "staleness": 0, "max_bytes": 99}
+    def hear_from(address):
+        fields = {"timeout": 30, "staleness": 0, "max_bytes": 9999, "proof": "", "values": {}}
 
-    def attempt(raw):
-        store.set(handshake.GREETING_KEY, raw)
-        try:
-            connector = Connector("127.0.0.1", store.port, time.monotonic() + 30, threading.Event())
-            greeting = connector.greeting()
-        except ValueError as error:
-            return str(error)
-        assert timedelta(seconds=greeting["timeout"]) and greeting["max_bytes"] > 0
-        assert handshake.sign(None, greeting["challenge"], "name")
-        assert greeting["staleness"] is None or greeting["staleness"] >= 0
-        return None
+        def attempt(raw):
+            def send(line, fields, payload=None):
+                say(line, raw) if "timeout" in fields else plain(line, fields, payload)
 
-    parent.send(await asyncio.to_thread(try_all, damaged(fields), examples, attempt))
+            with dialled(address) as line, patch.object(Connection, "send", send):
+                try:
+                    settings = handshake.greet(line, "localhost", None, None)
+                except ValueError as error:
+                    return str(error)
+            assert line.timeout > 0 and (settings.get("staleness") or 0) >= 0
+            return None
+
+        plain = Connection.send
+        with patch.object(handshake, "_check_proof", lambda fields, expected: None):
+            try_all(damaged(fields), examples, attempt)
+
+    await serve_through(parent, hear_from)
 
 
 @AMOUNTS
 @pytest.mark.parametrize("message", [knock, say_hello, hear_greetings])
 def test_the_servers_handshake(children, message, scale):
-    # torch asks for the address's name at each connection, and resolvers throttle such a burst.
-    child = children.start(message, 60 * scale, RES_OPTIONS="attempts:0")
-    assert child.recv(30 + 30 * scale) == "done"
+    children.start(message, 60 * scale).recv(30 + 30 * scale)

@@ -192,6 +192,13 @@ async def test_a_tokenizer_that_knows_tools_writes_and_reads_them_in_its_own_way
     assert tokenizer.decode(episode.completions[0].prompt).startswith("[weather]<|start|>user")
 
 
+@pytest.mark.parametrize("calls", ["", "{% for c in m.tool_calls %}[{{ c.function }}]{% endfor %}"])
+def test_a_template_whose_calls_cannot_be_read_back_is_not_given_the_tools(calls):
+    tokenizer = make_tokenizer("{{ tools or '' }}" + TEMPLATE.replace("<|end|>", calls + "<|end|>"))
+    chats = [encode_chat(each, HELLO["messages"], TOOLS, "") for each in (tokenizer, TOKENIZER)]
+    assert chats[0] == chats[1]
+
+
 def said(text):
     return {"messages": [{"role": "user", "content": text}]}
 

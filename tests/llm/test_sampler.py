@@ -56,6 +56,7 @@ async def test_requests_come_and_go_and_each_gets_what_it_would_alone(kind, logs
         return await sampler.generate(policy, prompt, n=n, max_tokens=most, seed=number, **options)
 
     monkeypatch.setattr(caches, "_ROOM", 3)
+    monkeypatch.setattr(caches, "_SHORT", 12)
     sampler = Sampler(TOKENIZER, max_batch=5)
     async with policy_of(MODELS[kind]) as policy:
         together = await asyncio.gather(*(ask(number, number) for number in range(9)))
@@ -253,3 +254,30 @@ async def test_a_request_that_breaks_the_model_fails_alone():
         await check(policy, good + last)
         await turns()
     assert isinstance(poisoned, NonFiniteError) and isinstance(broken, Boom)
+
+
+async def test_a_batch_that_does_not_fit_is_halved(logs):
+    def run_out(ids):
+        if len(ids) > 2:
+            raise torch.OutOfMemoryError
+
+    sampler = Sampler(TOKENIZER)
+    async with policy_of(partial(noting_passes, run_out)) as policy:
+        ask = partial(sampler.generate, policy, max_tokens=30, temperature=0)
+        await check(policy, [each for (each,) in await asyncio.gather(*map(ask, "abcd"))])
+    assert len(messages(logs)) == 1 and "failed together and not alone" in messages(logs)[0]
+
+
+def test_a_run_that_is_sampling_when_its_loop_ends_stops_cleanly():
+    async def play(policy):
+        async with Sampler(TOKENIZER).stream(policy, "a", max_tokens=None, temperature=0) as tokens:
+            async for _ in tokens:
+                is_sampling.set()
+
+    async def main():
+        run = await Orchestrator(recipe_of(noting_passes)).open_run(Rollouts(play))
+        await is_sampling.wait()
+        return run
+
+    is_sampling = asyncio.Event()
+    assert asyncio.run(main()).state == "stopped"

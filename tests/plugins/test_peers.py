@@ -14,7 +14,7 @@ import torch
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from helpers import messages, scalar_recipe, values
+from helpers import Scalar, messages, scalar_recipe, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -174,6 +174,8 @@ PUSHES = {
     "weight": (Push(dense=FLAT, weight=math.nan), "no valid 'weight'"),
     "buffer": (Push(dense=FLAT, values={"1.running_var": FLAT[:8] + math.inf}), "not finite"),
     "buffer's shape": (Push(dense=FLAT, values={"1.running_var": FLAT[:9]}), "does not fit"),
+    "counter": (Push(dense=FLAT, values={"1.num_batches_tracked": FLAT.long()}), "does not fit"),
+    "broadcast": (Push(encoded=[ONE, ONE.short()[None], ONE * 1.0], weight=1), "does not fit"),
     "unknown name": (Push(dense=FLAT, values={"other": FLAT}), "does not fit"),
     "index": (Push(encoded=[ONE, ONE.short() * 9999, ONE * 1.0], weight=1), "out of bounds"),
 }
@@ -197,6 +199,36 @@ async def test_a_bad_push_is_refused_by_name_and_changes_nothing(logs):
         await honest.fit(tiny_data())
         await asyncio.to_thread(attack)
         assert all(p.isfinite().all() for p in (await honest.fit(tiny_data())).model.parameters())
+
+
+async def test_a_push_that_waits_for_its_round_cannot_be_overwritten(logs):
+    def attack():
+        session = RemoteSession(RemoteServer(address), None, get_logger())
+        hello = {"replica": 0, "size": 4, "forms": {}, "frozen": {}, "shapes": {"w": [SIZE]}}
+        session.join(JoinRequest(run="a", name="a", **hello), lambda: Payload(dense=FLAT))
+        session.push(Push(dense=FLAT, weight=1))
+        with session._lock, pytest.raises(ValueError, match="cannot be right"):
+            handshake.call(session._connection, {"request": "beat"}, Payload(dense=FLAT + math.nan))
+        session.leave()
+
+    async with ParameterServer(min_workers=2).serve() as address:
+        await asyncio.to_thread(attack)
+
+
+async def test_a_buffer_that_is_filled_late_is_welcome():
+    class Late(Scalar):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", None)
+
+        def forward(self, x):
+            self.seen = x.clone()
+            return super().forward(x)
+
+    async with (hub := ParameterServer()).serve() as address:
+        sync = ParameterServerHook(RemoteServer(address))
+        await Orchestrator(scalar_recipe(model=Late), plugins=[sync]).fit(values(3))
+    assert (await asyncio.to_thread(hub.state_dict))["weights"]["buffers"] == {"seen": 3}
 
 
 DTYPES = st.sampled_from([str(v) for v in vars(torch).values() if isinstance(v, torch.dtype)])

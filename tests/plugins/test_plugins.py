@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+import random
 import signal
 from contextlib import asynccontextmanager
 from importlib.metadata import entry_points
@@ -28,6 +29,7 @@ from asynctrain_plugins import (
     Checkpointer,
     EarlyStopping,
     GradientAveraging,
+    KeepState,
     MetricsLog,
     ParameterAveraging,
     Progress,
@@ -44,6 +46,7 @@ BUNDLED = {
     "Checkpointer": lambda folder: Checkpointer(folder, every=3, best="loss"),
     "EarlyStopping": lambda folder: EarlyStopping("loss", mode="max", patience=4),
     "GradientAveraging": lambda folder: GradientAveraging(),
+    "KeepState": lambda folder: KeepState(generator=random.Random(0)),
     "MetricsLog": lambda folder: MetricsLog(folder / "log.jsonl"),
     "ParameterAveraging": lambda folder: ParameterAveraging(every=3),
     "ParameterServerHook": lambda folder: server(every=3),

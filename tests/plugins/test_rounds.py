@@ -131,3 +131,24 @@ async def test_so_does_one_that_resumes_from_its_own_checkpoint(tmp_path):
     async with ParameterServer().serve(port=port):
         await fit(values(1), started := Recorder(TrainerStarted))
         assert started.events and (await fit(data, resume_from=tmp_path)).model.w == -300
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+async def test_only_a_server_that_has_lost_its_weights_takes_a_strangers(is_resumed, tmp_path):
+    def fit(sync, *plugins, **options):
+        return Orchestrator(scalar_recipe(), plugins=[sync, *plugins]).fit(
+            values(9, 9, 9), **options
+        )
+
+    port, own, servers = free_port(), tmp_path / "own", tmp_path / "server" if is_resumed else None
+    async with (hub := ParameterServer()).serve(port=port):
+        await fit(ParameterServerHook(hub), max_steps=1)
+        await fit(remote(port), Checkpointer(own), max_steps=2)
+    async with ParameterServer().serve(port=port, checkpoint=servers):
+        await fit(remote(port), max_steps=1)
+    async with (hub := ParameterServer()).serve(port=port, checkpoint=servers):
+        await fit(ParameterServerHook(hub), max_steps=1)
+        (outcome,) = await asyncio.gather(
+            fit(remote(port), resume_from=own), return_exceptions=True
+        )
+    assert isinstance(outcome, StateError) if is_resumed else outcome.model.w == -36

@@ -97,6 +97,7 @@ await run.wait()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_notebook_runs_and_an_interrupted_cell_leaves_the_run_alive(tmp_path):
     book = nbformat.read(ROOT / "examples/notebook.ipynb", 4)

@@ -22,10 +22,13 @@ from asynctrain import (
     Rollouts,
     Trainer,
     Validation,
+    WorkerError,
     hook,
     load_checkpoint,
     supervised,
 )
+from asynctrain.checkpoints import encoding
+from asynctrain.distributed import coordinator
 from asynctrain.runtime import devices, randomness
 from asynctrain.testing import Recorder, tiny_data, tiny_recipe
 from asynctrain.training import compiling, reports
@@ -36,6 +39,7 @@ from asynctrain_plugins import (
     TopK,
     WeightAverage,
 )
+from asynctrain_plugins.averaging.reducer import BucketReducer
 
 
 def on_the_device(streams=False):
@@ -340,3 +344,134 @@ async def test_replicas_whose_graphs_share_memory_keep_their_own_gradients(folde
         for mode in ("reduce-overhead", False)
     ]
     assert_same(*(on_the_cpu(result.model) for result in results))
+
+
+@on_the_device(streams=True)
+async def test_a_bad_index_fails_only_its_ticket_or_call(folder):
+    def model():
+        return nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3))
+
+    def there(*numbers):
+        return torch.tensor(numbers).to("sim")
+
+    calls = [
+        lambda m: m[0].weight[there(-6)],
+        lambda m: m[0].weight[None, ..., there(4)],
+        lambda m: m[0].weight.gather(1, there(4)[None]),
+        lambda m: torch.index_select(m[0].weight, dim=0, index=there(-1)),
+        lambda m: F.one_hot(there(3), 3),
+        lambda m: F.binary_cross_entropy(there(1.5), there(1.0)),
+    ]
+    inbox = Inbox(batch_size=5, max_wait=60)
+    async with Orchestrator(tiny_recipe(model=model), device="sim").open_run(inbox) as run:
+        tickets = map(inbox.put_nowait, [(1, 0), (5, 0), (2, 3), (3, -100), (4, 2)])
+        asked = [*(each.trained() for each in tickets)]
+        asked += map(run.predictor(), torch.tensor([[4], [7], [0]]))
+        outcomes = await asyncio.gather(*asked, *map(run.call, calls), return_exceptions=True)
+        assert (await run.call(lambda m: m[0].weight[there(-5, 4), there(-4, 3)])).output.ndim == 1
+    failed = [n for n, each in enumerate(outcomes) if "out of bounds: it takes" in str(each)]
+    assert failed == [1, 2, 6, *range(8, 14)] and outcomes[0] == 1 and not simulated.faults
+
+
+@pytest.mark.parametrize("case", ["a batch", "a sample", "a call"])
+@on_the_device(streams=True)
+async def test_a_device_that_dies_ends_the_run_by_name_and_spares_its_checkpoint(case, folder):
+    def unchecked(model):
+        return torch.ops.aten.embedding(model[0].weight, torch.tensor([99]).to("sim"))
+
+    def loss(model, batch):
+        if is_fatal:
+            unchecked(model)
+        return tiny_recipe().loss(model, batch)
+
+    async def feed():
+        nonlocal is_fatal
+        rows = [inbox.put_nowait(row) for row in zip(*tiny_data(1)[0], strict=True)]
+        await (run.wait_for_step(1) if case == "a batch" else rows[0].trained())
+        await run.save(folder)
+        is_fatal = True
+        if case == "a call":
+            await run.call(unchecked)
+        more.set()
+        inbox.put_nowait(next(zip(*tiny_data(1)[0], strict=True)))
+
+    async def batches():
+        yield tiny_data(1)[0]
+        await more.wait()
+        yield tiny_data(1)[0]
+
+    is_fatal, inbox, more = False, Inbox(batch_size=8), asyncio.Event()
+    orchestrator = Orchestrator(
+        tiny_recipe(loss=loss), device="sim", plugins=[Checkpointer(folder)]
+    )
+    run = await orchestrator.open_run(batches() if case == "a batch" else inbox)
+    await asyncio.gather(feed(), return_exceptions=True)
+    with pytest.raises(WorkerError, match="the device sim:0 has died"):
+        await run.wait()
+    await run.aclose()
+    await asyncio.to_thread(load_checkpoint, folder, tiny_recipe().model())
+
+
+@on_the_device(streams=True)
+async def test_a_call_has_a_stream_of_its_own(folder):
+    look = hook(PostUpdate)(lambda event, ctx: seen.append(torch.sim.current_stream()))
+    seen, orchestrator = (
+        [torch.sim.current_stream()],
+        Orchestrator(tiny_recipe(), device="sim", plugins=[look]),
+    )
+    async with orchestrator.open_run(tiny_data(), epochs=10**6) as run:
+        await run.wait_for_step(1)
+        own = (await run.call(lambda model: torch.sim.current_stream())).output
+    assert own not in seen and own.waited["host"] == 1
+
+
+@on_the_device(streams=True)
+async def test_a_pinned_batch_is_sent_as_it_is_and_a_checkpoint_waits_once(folder):
+    pinned, empty_like = [], torch.empty_like
+
+    def pretend(tensor, pin_memory, **options):
+        pinned.append(pin_memory)
+        return empty_like(tensor, **options)
+
+    device, torch.empty_like = devices.open_device("sim"), pretend
+    device._can_pin, torch.Tensor.is_pinned = True, lambda tensor: len(tensor) == 2
+    device.stage([torch.ones(2), torch.ones(3)])
+    assert pinned == [True]
+    encoding.can_pin, waits = lambda where: where.type == "sim", torch.sim.current_stream().waited
+    encoding._is_odd = lambda tensor: False  # A real device's tensors are no subclass.
+    state = {"there": [torch.ones(1).to("sim")] * 3, "here": torch.ones(1)}
+    assert encoding.StateCopier().freeze(state)["there"] == [1] * 3
+    assert pinned[1:] == [True, True, True, False] and waits["host"] == 1
+
+
+@pytest.mark.parametrize(("gpus", "backends"), [("aa", "gloo"), ("ab", "cpu:gloo,cuda:nccl")])
+def test_the_default_group_has_nccl_only_if_no_gpu_is_shared(children, gpus, backends):
+    async def rank(parent):
+        def start(asked, init=torch.distributed.init_process_group, **options):
+            seen.append(asked)
+            coordinator.name_for_nccl = lambda device: None
+            init("gloo", **options)
+
+        seen, torch.distributed.init_process_group = [], start
+        coordinator.name_for_nccl = lambda device: gpus[parent.rank]
+        options = {"distributed": True, "plugins": [GradientAveraging()]}
+        await Orchestrator(tiny_recipe(), **options).evaluate(tiny_data(2))
+        return seen
+
+    assert children.job(rank) == [[backends]] * 2
+
+
+def test_gradients_are_not_summed_during_a_backward_pass_of_sync_batch_norm(children):
+    async def rank(parent):
+        def with_one():
+            (model := nn.Linear(4, 3)).unused = nn.SyncBatchNorm(1)
+            return model
+
+        begin, begun = BucketReducer.begin, []
+        BucketReducer.begin = lambda *args: (begun.append(model), begin(*args))[1]
+        for model in (with_one, lambda: nn.Linear(4, 3)):
+            options = {"distributed": True, "plugins": [GradientAveraging()]}
+            await Orchestrator(tiny_recipe(model=model), **options).fit(tiny_data(2))
+        return [each is with_one for each in begun]
+
+    assert children.job(rank) == [[False, False]] * 2

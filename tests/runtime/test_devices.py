@@ -1,3 +1,4 @@
+import asyncio
 import warnings
 
 import pytest
@@ -6,8 +7,9 @@ from helpers import assert_same, plain_loop, scalar_recipe, server, stream, valu
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from asynctrain import Arrays, Orchestrator, PostUpdate, Trainer, hook
-from asynctrain.runtime.devices import Device
+from asynctrain import Arrays, Inbox, Orchestrator, PostUpdate, Trainer, hook
+from asynctrain.checkpoints.encoding import StateCopier
+from asynctrain.runtime.devices import Device, open_device
 from asynctrain.testing import Recorder, tiny_data, tiny_recipe
 
 
@@ -100,3 +102,27 @@ class TestOnCuda:
             assert all(
                 t.isfinite().all() for t in (await trainer.get_model()).state_dict().values()
             )
+
+    async def test_a_bad_index_fails_alone_and_a_call_has_its_own_stream(self):
+        recipe = tiny_recipe(model=lambda: nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3)))
+        async with Orchestrator(recipe, device="cuda").open_run(inbox := Inbox()) as run:
+            asked = [inbox.put_nowait(each).trained() for each in [(1, 0), (5, 0), (2, 3)]]
+            asked += map(run.predictor(), torch.tensor([[4], [7]]))
+            outcomes = await asyncio.gather(*asked, return_exceptions=True)
+            own = (await run.call(lambda model: torch.cuda.current_stream())).output
+        assert [isinstance(each, IndexError) for each in outcomes] == [
+            False,
+            True,
+            True,
+            False,
+            True,
+        ]
+        assert own != torch.cuda.default_stream()
+
+    def test_pinned_batches_are_not_copied_and_checkpoints_are_pinned(self):
+        device, batch = open_device("cuda"), torch.ones(2**20).pin_memory()
+        before = torch.cuda.host_memory_stats()["allocated_bytes.allocated"]
+        device.stage(batch)
+        assert torch.cuda.host_memory_stats()["allocated_bytes.allocated"] == before
+        copy = StateCopier().freeze({"weight": batch.cuda()})["weight"]
+        assert copy.is_pinned() and copy.equal(batch)

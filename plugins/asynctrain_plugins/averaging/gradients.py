@@ -22,7 +22,8 @@ class GradientAveraging(Averaging):
     Whatever an update function has moved by hand is averaged after it, if the replicas' differ.
 
     In a job with one replica in each process, the exchange begins during the backward pass, if the
-    recipe has no update function and no other hook on GradientsReady comes before this plugin.
+    recipe has no update function, the model has no `SyncBatchNorm`, and no other hook on
+    GradientsReady comes before this plugin.
 
     With several replicas, an embedding that has `max_norm` fails the run with a ValueError.
     """
@@ -39,7 +40,9 @@ class GradientAveraging(Averaging):
                     "or use ParameterAveraging(every=1)"
                 )
 
-        if _kind_for(ctx) is BucketReducer:
+        # Its own collectives in the backward pass would have no fixed order with the buckets'.
+        has_its_own = any(isinstance(each, nn.SyncBatchNorm) for each in ctx.model.modules())
+        if _kind_for(ctx) is BucketReducer and not has_its_own:
             ctx.before_last_backward(partial(self._begin_early, ctx))
 
     def _begin_early(self, ctx: Context, weight: float, factor: float) -> None:

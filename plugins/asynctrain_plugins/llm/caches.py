@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from asynctrain import get_logger
+from asynctrain import NonFiniteError, get_logger
 
 Prompts = dict[int, list[int]]
 """All the tokens that each request has so far, by its number."""
 
 _ROOM = 32  # For how many further tokens a cache makes room at a time.
+_SHORT = 1024  # Tokens. Each further class of lengths reaches four times as far.
 _READ_AT_ONCE = 256  # Tokens, with their padding.
 
 
@@ -70,7 +71,7 @@ class Together:
         """The request in each, and how many of its tokens are there."""
         self._end = 0
 
-    def advance(self, model: Any, wanted: Prompts) -> Tensor:
+    def advance(self, model: Any, wanted: Prompts) -> list[Tensor]:
         for row, (number, length) in reversed(list(enumerate(self._rows))):
             if len(wanted.get(number, ())) != length + 1:
                 self._remove(row)
@@ -86,7 +87,7 @@ class Together:
             for place, prompt in enumerate(prompts):
                 self._add(newcomers[prompt], len(prompt), cache, place)
                 logits |= dict.fromkeys(newcomers[prompt], read[place])
-        return torch.stack([logits[number] for number in wanted])
+        return [logits[number] for number in wanted]
 
     def _step(self, model: Any, wanted: Prompts) -> dict[int, Tensor]:
         self._make_room(len(self._rows), 0, Cache(layers=[*self._layers]))
@@ -135,6 +136,23 @@ class Together:
         self._rows += [(number, length) for number in numbers]
 
 
+class ByLength:
+    """A cache is as wide as its longest row, so very long rows are kept apart from short ones."""
+
+    def __init__(self) -> None:
+        self._classes: dict[int, Together] = {}
+
+    def advance(self, model: Any, wanted: Prompts) -> Tensor:
+        groups: dict[int, Prompts] = {}
+        for number, ids in wanted.items():
+            groups.setdefault(((len(ids) // _SHORT).bit_length() + 1) // 2, {})[number] = ids
+        self._classes = {size: self._classes.get(size) or Together() for size in groups}
+        logits: dict[int, Tensor] = {}
+        for size, group in groups.items():
+            logits.update(zip(group, self._classes[size].advance(model, group), strict=True))
+        return torch.stack([logits[number] for number in wanted])
+
+
 def _zeros(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """On a CPU it has pages of its own, since the C library would keep each outgrown cache."""
     if not like.is_cpu:
@@ -177,11 +195,11 @@ def rows_for(model: Any) -> Rows:
     """The quickest way that gives the logits of a whole pass. Each kind of model is tried once."""
     kind = (tuple(map(type, model.modules())), model.config.to_json_string(use_diff=False))
     if kind not in _ways:
-        ways: list[Callable[[], Rows]] = [Together] if _has_plain_layers(model) else []
+        ways: list[Callable[[], Rows]] = [ByLength] if _has_plain_layers(model) else []
         ways.append(partial(Apart, use_cache=True))
         found = next((way for way in ways if _is_right(model, way())), None)
         _ways[kind] = found or partial(Apart, use_cache=False)
-        if found is not Together:
+        if found is not ByLength:
             get_logger().warning(
                 f"the cache of a {type(model).__name__} cannot be batched, so each request gets "
                 "passes of its own"
@@ -201,9 +219,13 @@ def _is_right(model: Any, rows: Rows) -> bool:
     middle = len(model.get_input_embeddings().weight) // 2  # Special tokens magnify rounding.
     whole = {0: [middle + n for n in (0, 1, 2, 1)], 1: [middle + n for n in (2, 0, 1, 0, 2)]}
     expected = Apart(use_cache=False).advance(model, whole)
+    if not expected.isfinite().all():
+        raise NonFiniteError("the model's logits are not finite")
     try:
         rows.advance(model, {number: ids[:-1] for number, ids in whole.items()})
         gap = (rows.advance(model, whole) - expected).abs().max()
+    except torch.OutOfMemoryError:
+        raise
     except Exception:
         return False
     is_exact = expected.is_cpu and expected.dtype.itemsize >= 4 and model.dtype.itemsize >= 4

@@ -25,6 +25,8 @@ class Chat(NamedTuple):
     tools: Sequence[Message]
     begun: str
     """The start of a tool call, which the prompt ends with if a call is required."""
+    has_a_parser: bool = False
+    """Whether the tokenizer is to read the calls."""
 
 
 def encode_chat(
@@ -39,14 +41,17 @@ def encode_chat(
     try:
         text, begun = _render(tokenizer, list(map(_plain, messages)), tools, True), ""
         if call is not None:
-            marked = {"role": "assistant", "tool_calls": [{"function": {"name": _MARK}}]}
-            whole = _render(tokenizer, list(map(_plain, [*messages, marked])), tools, False)
+            whole = _render(
+                tokenizer, list(map(_plain, [*messages, _calling(_MARK)])), tools, False
+            )
             opening = whole.rpartition(_MARK)[0] + call
             same = takewhile(lambda pair: pair[0] == pair[1], zip(text, opening, strict=False))
             text, begun = opening, opening[len(list(same)) :]
     except (TemplateError, TypeError, LookupError) as error:
         raise ValueError(f"the model's chat template refuses these messages: {error}") from None
-    return Chat(tokenizer(text, add_special_tokens=False, verbose=False).input_ids, tools, begun)
+    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    has_a_parser = bool(tools and getattr(tokenizer, "response_template", None))
+    return Chat(ids, tools, begun, has_a_parser and _knows_tools(tokenizer))
 
 
 def _plain(message: Message) -> Message:
@@ -76,13 +81,25 @@ def _render(tokenizer: Any, messages: list[Message], tools: Sequence[Message], a
 
 
 def _knows_tools(tokenizer: Any) -> bool:
-    function = {
-        "name": _MARK,
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    }
-    options = {"tools": [{"type": "function", "function": function}], "tokenize": False}
-    return _MARK in tokenizer.apply_chat_template([{"role": "user", "content": "?"}], **options)
+    """Whether its template writes tools and their calls, in a form that can be read back."""
+    tool = {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+    messages = [{"role": "user", "content": "?"}, _plain(_calling("called"))]
+    options = {"tools": [{"type": "function", "function": tool}], "tokenize": False}
+    try:
+        text = tokenizer.apply_chat_template(messages, **options)
+    except (TemplateError, TypeError, LookupError):
+        return False
+    if getattr(tokenizer, "response_template", None):
+        return _MARK in text and "called" in text.rpartition("?")[2]
+    return _MARK in text and {"name": "called", "arguments": {}} in _calls_in(text)
+
+
+def _calling(name: str) -> Message:
+    return {"role": "assistant", "tool_calls": [{"id": "0" * 9, "function": {"name": name}}]}
+
+
+def _calls_in(text: str) -> list[Any]:
+    return [_json_in(part.partition(_CLOSE)[0]) for part in text.split(_OPEN)[1:]]
 
 
 def _spelled_out(messages: list[Message], tools: Sequence[Message]) -> list[Message]:
@@ -115,7 +132,7 @@ class Reader:
 
     def __init__(self, tokenizer: Any, chat: Chat) -> None:
         self._tokenizer, self._chat, self._held = tokenizer, chat, chat.begun
-        self._has_a_parser = bool(chat.tools and getattr(tokenizer, "response_template", None))
+        self._has_a_parser = chat.has_a_parser
 
     def add(self, text: str) -> str:
         """Returns the content that has become certain."""
@@ -137,8 +154,7 @@ class Reader:
 
     def _parse(self, completion: Completion) -> tuple[str, list[Any]]:
         if not self._has_a_parser:
-            parts = self._held.split(_OPEN)[1:]
-            return "", [_json_in(part.partition(_CLOSE)[0]) for part in parts]
+            return "", _calls_in(self._held)
         options = {"prefix": completion.prompt, "tools": list(self._chat.tools)}
         try:
             message = self._tokenizer.parse_response(completion.tokens, **options)

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-from asynctrain import NonFiniteError, Overloaded, Policy, StateError
+from asynctrain import Overloaded, Policy, StateError, get_logger
 
 from ..checks import check_count
 from .chat import encode_chat
@@ -206,7 +206,8 @@ class Sampler:
         with suppress(Exception):  # Then it goes with its version.
             await policy.call(advance, self._name, {})
 
-    async def _advance(self, queue: dict[int, _Entry], batch: dict[int, _Entry]) -> None:
+    async def _advance(self, queue: dict[int, _Entry], batch: dict[int, _Entry]) -> bool:
+        """Give each its next token. Returns whether their pass has succeeded."""
         wanted = {number: entry.sequence.wanted() for number, entry in batch.items()}
         first = next(iter(batch.values()))
         try:
@@ -215,19 +216,28 @@ class Sampler:
             requests: dict[object, dict[int, _Entry]] = {}
             for number, entry in batch.items():
                 requests.setdefault(entry.outbox, {})[number] = entry
-            if len(requests) > 1:  # Each is tried alone, so that only the one at fault fails.
-                for request in requests.values():
-                    await self._advance(queue, request)
-            else:
+            if len(requests) == 1:
                 first.outbox.put_nowait(error)
                 for number in batch:
                     queue.pop(number, None)
-            return
+            # Each is tried alone, so that only the one at fault fails.
+            elif all([await self._advance(queue, request) for request in requests.values()]):
+                self._max_batch = len(batch) // 2
+                get_logger().warning(
+                    f"{len(batch)} completions failed together and not alone, so max_batch is "
+                    f"{self._max_batch} from now on",
+                    error=repr(error),
+                )
+            return False
         for (number, entry), chosen in zip(batch.items(), tokens, strict=True):
-            token = entry.sequence.add(chosen) if math.isfinite(chosen.log_prob) else None
-            if token is None or token.completion:
+            try:
+                token: Token | Exception = entry.sequence.add(chosen)
+            except Exception as error:
+                token = error
+            if isinstance(token, Exception) or token.completion:
                 queue.pop(number, None)
-            entry.outbox.put_nowait(token or NonFiniteError("the model's logits are not finite"))
+            entry.outbox.put_nowait(token)
+        return True
 
 
 class _Tokens(AsyncIterator[Token]):

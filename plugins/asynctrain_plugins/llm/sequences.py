@@ -1,9 +1,12 @@
 """One completion as it grows: its tokens, its text, and where it ends."""
 
+import math
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from asynctrain import NonFiniteError
 
 from .decoding import Chosen, Wanted
 
@@ -98,6 +101,8 @@ class Growing:
         return Wanted(self._ids, *self._choosing, self._draw, self._settings.alternatives)
 
     def add(self, chosen: Chosen) -> Token:
+        if not math.isfinite(chosen.log_prob):
+            raise NonFiniteError("the model's logits are not finite")
         settings, self._draw = self._settings, self._random.random()
         self._ids.append(chosen.token)
         self._log_probs.append(chosen.log_prob)

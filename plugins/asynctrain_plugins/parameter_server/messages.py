@@ -26,6 +26,8 @@ class JoinRequest:
     """A digest of each frozen parameter, since those are never sent."""
     shapes: dict[str, list[int]]
     """The trainable parameters' shapes. The first replica's become the server's layout."""
+    unfilled: list[str] = field(default_factory=list)
+    """The buffers that are None so far."""
     is_returning: bool = False
     """Whether the replica has joined before, and is reconnecting."""
     name: str = ""

@@ -56,6 +56,7 @@ class ReplicaState:
             forms={n: form_of(t) for n, t in tensors.items()},
             frozen={name: _digest(model.parameters[name]) for name in frozen},
             shapes=self._layout.shapes,
+            unfilled=model.unfilled_buffers(),
         )
 
     def initial(self) -> Payload:

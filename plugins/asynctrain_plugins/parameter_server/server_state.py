@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asynctrain import StateError
+from asynctrain import StateError, get_logger
 
 from ..compression import Compression, add_decoded
 from ..tensors import Layout
@@ -21,6 +21,7 @@ from .store import OuterOptimizer, WeightStore
 
 _PULL_WAIT_SECONDS = 0.1
 _MAX_REMEMBERED_WORKERS = 4096
+_LOCAL = "local run "  # Such a worker ends with this process, so it is not saved.
 
 
 @dataclass(frozen=True)
@@ -89,22 +90,26 @@ class ServerState:
         self.stats = Stats()
         self.store: WeightStore | None = None
         self.schedule_step = 0
-        self.lineage = ""
+        self.lineage, self.is_resumed = "", False
         self.applied: dict[str, int] = {}
         """The number of the last applied push, for each of the most recently active workers."""
         self.forms: dict[str, str] = {}
         self._frozen: dict[str, str] = {}
+        self.unfilled: list[str] = []
 
     def state_dict(self) -> dict[str, Any]:
         with self.condition:
             return (self.store.state_dict() if self.store else {"weights": None}) | {
                 "stats": self.stats.counts(),
-                "workers": {name: dict(vars(each)) for name, each in self.workers.items()},
+                "workers": {
+                    n: dict(vars(w)) for n, w in self.workers.items() if not n.startswith(_LOCAL)
+                },
                 "schedule_step": self.schedule_step,
                 "lineage": self.lineage,
                 "applied": dict(self.applied),
                 "forms": self.forms,
                 "frozen": self._frozen,
+                "unfilled": self.unfilled,
             }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -112,6 +117,7 @@ class ServerState:
             if self.sessions:  # A server that is in use has newer weights than any saved ones.
                 return
             self.store = state["weights"] and WeightStore.from_state_dict(state, self.outer)
+            self.is_resumed, self.unfilled = bool(self.store), state.get("unfilled", [])
             self.stats = Stats(**state.get("stats", {}))
             saved = state.get("workers", {}).items()
             self.workers = {name: WorkerStats(**own | {"connected": False}) for name, own in saved}
@@ -147,20 +153,25 @@ class ServerState:
         """
         if self.store is None:
             return True
-        if request.lineage in (None, self.lineage) or not request.version:
+        is_known = request.lineage in (None, self.lineage) or (self.is_resumed and not self.lineage)
+        if is_known or not request.version:
             return False
-        if request.version > self.stats.version and request.shapes == self.store.layout.shapes:
-            return True
-        if str(request.lineage).partition(".")[0] != self.lineage.partition(".")[0]:
+        is_related = str(request.lineage).partition(".")[0] == self.lineage.partition(".")[0]
+        is_ahead = (
+            request.version > self.stats.version and request.shapes == self.store.layout.shapes
+        )
+        if not is_related and (self.is_resumed or not is_ahead):
             raise StateError(
-                "it has started afresh and been trained by others, so this worker would lose its "
-                f"weights of {request.version} rounds. Start the server from its checkpoint, or "
-                "again with this worker first. To give the weights up, start a new run"
+                "its weights have been trained apart from this worker's, which would lose its "
+                f"weights of {request.version} rounds. Start a server that has no checkpoint with "
+                "this worker first. To give the weights up, start a new run"
             )
-        return False
+        return is_ahead
 
     def take_weights_of(self, request: JoinRequest, initial: Payload) -> None:
         """What the other workers have pushed, or are about to, was learned from other weights."""
+        if self.store is not None:
+            get_logger().warning("took the weights of a worker that was ahead", worker=request.name)
         self.initialize(request, initial)
         if request.name:  # Only a remote worker can outlive its server.
             origin = [] if request.lineage is None else [request.lineage.partition(".")[0]]
@@ -176,7 +187,7 @@ class ServerState:
         self.store = WeightStore(
             Layout(request.shapes), initial.dense.clone(), initial.values, self.outer
         )
-        self.forms, self._frozen = request.forms, request.frozen
+        self.forms, self._frozen, self.unfilled = request.forms, request.frozen, request.unfilled
         self.add_stats(bytes_pushed=initial.nbytes)
 
     def add_stats(self, **more: int) -> None:
@@ -397,8 +408,13 @@ class ServerSession:
                 server.apply_pending()
             here = [each for each in server.sessions if each.pending or not each.is_done]
             self.missing = server.lacking(here) if self.pending else 0
-            if is_leaving and self.pending and server.lacking([s for s in here if s.pending]):
+            # The last push of a worker that has finished waits for those that are here.
+            is_given_up = (
+                is_leaving and self.pending and (self.missing or not self.pending.is_finished)
+            )
+            if is_given_up and server.lacking([each for each in here if each.pending]):
                 server.settle(self)
+                server.note(self.worker, finished=False)
                 self._has_withdrawn = True
                 server.apply_pending()
             if self._has_withdrawn:  # Its own weights are further on than the server's.
@@ -463,8 +479,12 @@ class ServerSession:
     def _register(self, request: JoinRequest) -> JoinReply:
         server = self._server
         self.run, self.replica, self.syncs = request.run, request.replica, server.min_syncs() or 0
-        self.worker = request.name or request.run
+        self.worker = request.name or _LOCAL + request.run
+        if request.name and not (server.lineage or server.is_resumed):  # A local run was first.
+            server.lineage = secrets.token_hex(8)
         self.seen = {"lineage": server.lineage, "version": request.version}
+        is_behind = request.is_returning and request.version < server.stats.version
+        self.is_late = is_behind and server.deadline is not None
         previous = [session for session in server.sessions if session.name == self.name]
         if not self.has_left:
             server.sessions.append(self)

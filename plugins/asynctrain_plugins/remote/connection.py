@@ -73,14 +73,14 @@ class Connection:
         for part in (sizes, body, dense):
             self._transfer("send", part)
 
-    def receive(self) -> tuple[dict[str, Any], Payload]:
+    def receive(self, may_be_dense: bool = True) -> tuple[dict[str, Any], Payload]:
         """Wait for a complete message, and return its fields and payload.
 
         The payload's `dense` is a view of a reused buffer, so the next message that has dense
         weights may overwrite it.
         """
         sizes = self._transfer("recv", torch.zeros(3, dtype=torch.int64, device="cpu")).tolist()
-        if min(sizes) < 0 or sizes[0] > _MAX_JSON:
+        if min(sizes) < 0 or sizes[0] > _MAX_JSON or (sizes[2] and not may_be_dense):
             raise ValueError(f"a message declares sizes that cannot be right: {sizes}")
         check_size("a message", sum(sizes), self.max_bytes)
         body = self._transfer("recv", self._buffer.new_empty(sizes[0] + sizes[1]))

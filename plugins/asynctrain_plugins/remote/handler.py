@@ -40,6 +40,7 @@ class WorkerHandler:
             forms=_get_strings(fields, "forms"),
             frozen=_get_strings(fields, "frozen"),
             shapes=read_shapes(fields),
+            unfilled=list(map(str, get_field(fields, "unfilled", list))),
             is_returning=get_field(fields, "is_returning", bool),
             name=_get_name(fields, "name"),
             lineage=None if fields.get("lineage") is None else _get_name(fields, "lineage"),
@@ -48,6 +49,7 @@ class WorkerHandler:
         check_size("a model", request.size, self._connection.max_bytes)
         compression = self._find_compression(get_field(fields, "compression", dict | None))
         self.session = ServerSession(self._server, compression)
+        self._is_bundled = type(compression) in BUNDLED.values()
         with self._server.condition:
             self._server.check_model(request)
             is_needed = self._server.needs_weights_of(request)
@@ -72,10 +74,13 @@ class WorkerHandler:
         A heartbeat is neither a push nor a pull, and gets an empty reply.
         """
         while not session.has_left:
-            fields, payload = self._connection.receive()
+            # A push that is waiting for its round still lies in the connection's buffer.
+            fields, payload = self._connection.receive(may_be_dense=session.pending is None)
             reply = None
             match fields.get("request"):
                 case "push":
+                    if self._is_bundled and any(each.ndim > 1 for each in payload.encoded or ()):
+                        raise ValueError("a compressed push does not fit its compression")
                     session.push(_read_push(fields, payload), self._check)
                 case "pull":
                     flags = (get_field(fields, name, bool) for name in ("urgent", "is_leaving"))
@@ -94,8 +99,10 @@ class WorkerHandler:
         for name, value in push.values.items():
             old, form = store.values.get(name), forms.get(name, "")
             # Some buffers, such as a quantization observer's, get their size from the first batch.
-            may_grow = old is not None and old.numel() <= 1 and old.dtype == value.dtype
-            if not (may_grow or form_of(value) == (form if old is None else form_of(old))):
+            is_small = form.endswith(("[]", "[1]")) and value.is_floating_point()
+            has_its_dtype = form.partition("[")[0] == form_of(value).partition("[")[0]
+            may_grow = has_its_dtype and (is_small or form.endswith("[0]"))
+            if not (form_of(value) == form or may_grow or name in self._server.unfilled):
                 raise ValueError(f"a push has a {name} that does not fit the server's model")
             if can_average(value):
                 is_as_it_was = old is not None and old.shape == value.shape and value == old

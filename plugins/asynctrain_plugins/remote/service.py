@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import math
 import socket
 import ssl
 import threading
@@ -115,7 +116,7 @@ class Service:
         return f"{f'[{name}]' if ':' in name else name}:{self._listener.getsockname()[1]}"
 
     def _accept_until_stopped(self, archive: Archive | None) -> None:
-        due = time.monotonic() + self._options.save_every
+        self._due = time.monotonic() + self._options.save_every
         while not self._stopping.is_set():
             try:
                 self._accept()
@@ -123,12 +124,13 @@ class Service:
                 pass
             except (OSError, RuntimeError):  # It has no descriptor or thread left for the moment.
                 self._stopping.wait(_POLL_SECONDS)
-            if time.monotonic() > due:
+            if time.monotonic() > self._due:
+                self._due = math.inf
                 try:
                     self._save(archive)
                 except Exception as error:  # Keep serving, since the weights are still in memory.
                     self._log.error("could not save, and will try again", error=repr(error))
-                due = time.monotonic() + self._options.save_every
+                self._due = min(self._due, time.monotonic() + self._options.save_every)
 
     def _accept(self) -> None:
         self._workers = {t: each for t, each in self._workers.items() if t.is_alive()}
@@ -157,6 +159,8 @@ class Service:
             is_a_probe = connection.is_open and handler.session is None
             if self._stopping.is_set() or (handler.session and handler.session.is_done):
                 log.info("a worker left")
+                if self._server.min_workers > 1:  # It has to count after a restart too.
+                    self._due = 0
             elif not is_a_probe:
                 news = "dropped a worker" if connection.is_open else "refused a worker"
                 log.warning(news, why=sanitize(error))
