@@ -299,6 +299,19 @@ class FiniteCheck:
         return True
 
 
+def can_skip_by_itself(optimizer: Any) -> bool:
+    """Whether a `found_inf` tensor has it skip a step, with the bits of not being called at all."""
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    if any(hooks) or type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+        return False
+    for group in optimizer.param_groups:
+        # A skipped step would leave a new parameter with a state, and for SGD with a wrong one.
+        is_new = any(p.grad is not None and p not in optimizer.state for p in group["params"])
+        if not group["fused"] or (is_new and group.get("momentum") != 0):
+            return False
+    return True
+
+
 class Stepper:
     """Calls `optimizer.step()`, less the wrapper that labels it for the profiler and runs hooks.
 

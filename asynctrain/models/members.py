@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from ..runtime.claims import Claims
 from ..torch_compat import count_writes, live_members, persistent_buffers, plain_name
-from .memory import is_dense
+from .memory import LARGE, is_dense
 from .sharded import is_sharded_model, local
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -168,6 +168,22 @@ class BufferBackup:
         for owner, name in self._empty:
             if getattr(owner, name, None) is not None:
                 setattr(owner, name, None)
+
+    def can_restore_on(self, device: torch.device) -> bool:
+        """Each has to be the tensor that was saved, and so small that nothing shares its memory."""
+        pairs = zip(self._owners, self._live, self._copies, strict=True)
+        return all(getattr(*place, None) is None for place in self._empty) and all(
+            getattr(*place, None) is live
+            and (live.device, live.shape, live.layout) == (device, saved.shape, torch.strided)
+            and live.nbytes < LARGE
+            for place, live, saved in pairs
+        )
+
+    @torch.no_grad()
+    def restore_if(self, condition: Tensor) -> None:
+        """The host does not wait to learn the condition."""
+        for live, saved in zip(self._live, self._copies, strict=True):
+            torch.where(condition, saved, live, out=live)
 
     def find_a_leap(self, factor: float) -> str | None:
         """The name of a buffer that is no longer finite, or has grown by more than `factor`."""

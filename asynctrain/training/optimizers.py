@@ -18,7 +18,7 @@ from ..callables import accepts
 from ..checkpoints.optimizer_state import Groups, load_exactly, override_warning, read_settings
 from ..models.members import Members
 from ..runtime.randomness import Draws, RandomStream
-from ..torch_compat import Stepper, stored_values
+from ..torch_compat import Stepper, can_skip_by_itself, stored_values
 from .recipe import Name, Recipe, make_scheduler, setting_for, steps_by_epoch
 from .schedule import Rate, Schedule
 
@@ -174,6 +174,19 @@ class Optimization:
         # torch's own optimizers draw no random numbers, so they need not wait for the generator.
         is_torchs = type(optimizer).__module__.startswith("torch.optim.")
         self._random = None if is_torchs else random
+
+    def can_skip_on_the_device(self) -> bool:
+        """A scheduler or a loss scale has to know of a skip before the next step."""
+        schedule = self.schedule
+        is_constant = (schedule.scheduler is None or schedule.by_epoch) and schedule.pace is None
+        return is_constant and self.loss_scale is None and can_skip_by_itself(self.optimizer)
+
+    def step_unless(self, is_nonfinite: Tensor) -> None:
+        vars(self.optimizer)["found_inf"] = is_nonfinite.float()
+        try:
+            self.step()
+        finally:
+            del vars(self.optimizer)["found_inf"]
 
     def step(self) -> None:
         """Clip the gradients, step the optimizer at the rate that is in force, and schedule."""

@@ -163,6 +163,9 @@ class Replica:
         self.must_agree = self._must_agree(self.is_custom or has_an_inbox)
         """Whether the replicas have to take the same branches within an update."""
         self.reports = Reports(self.bus, self.device, self.number)
+        is_lone = self.team.size == 1 and list(rates) == [None]
+        if self.device.is_async and is_lone and not (self.is_custom or has_an_inbox):
+            self.reports.on_a_late_check = self._note_a_late_check
         self.scope = Scope(Place(self.bus, self.thread, model, replica=self), self.track)
         self.writes = WriteWatch(model) if self.is_custom else None
         # The first has the buffers from before the update or its last step, and the second a batch.
@@ -177,7 +180,7 @@ class Replica:
         """Let go of the device, and of all that refers back to this."""
         if hasattr(self, "scope"):
             self.gradients.drop()
-            self.gradients.on_a_change = None
+            self.gradients.on_a_change = self.reports.on_a_late_check = None
             del self.scope
         self.retry = self.before_last_backward = None
         if hasattr(self, "random"):
@@ -219,6 +222,7 @@ class Replica:
         is_read = not self.device.is_async or (
             self._recipe.skip_nonfinite
             and not report.skipped
+            and all(each.is_nonfinite is None for each in report.applied)
             and all(type(value) is float for value in (report.notes or {}).values())
         )
         self.reports.add(report, is_read)  # Numbers on a GPU are read only when they are needed.
@@ -320,14 +324,18 @@ class Replica:
             shared = self._copy_the_shared(each) if self.pending else ()
             applied, is_finite = self._check(call, each, pending)
             if each.nonfinite_series or each.loss_scale or not is_finite:
-                self._note_finite(each, is_finite)
+                self._note_finite(each, is_finite, self.updating)
             self._count(each)
             if not applied.skipped:
                 self.is_committed = has_stepped = True
                 if self.retry and self.retry.journal:
                     self.retry.journal.before_a_step(each)
                 try:
-                    each.step()
+                    if applied.is_nonfinite is None:
+                        each.step()
+                    else:
+                        each.step_unless(applied.is_nonfinite)
+                        self._buffers.restore_if(applied.is_nonfinite)
                 except Exception as error:
                     raise blame(error, f"{each} or scheduler {self.where()}")  # noqa: B904
             self.applied.append(applied)
@@ -714,6 +722,14 @@ class Replica:
         # Beside others, a replica with nothing to learn from keeps its place in the schedule.
         skipped = self.is_skipped or (self.team.size == 1 and not (parts or values))
         self.is_skipped = was_skipped
+        if self.reports.on_a_late_check is not None and checks:
+            if parts and values and not skipped and self._can_skip_on_the_device(optimization):
+                losses = [
+                    cast(Tensor, part.scalars["loss"]).to(self.device.where) for part in parts
+                ]
+                is_finite = cast(Tensor, self.device.all_finite([*values, *losses]))
+                return Applied(name, parts, False, None, ~is_finite), None
+            self.reports.settle()  # The earlier checks count first.
         nonfinite = checks and not skipped and not self._are_finite(values, parts)
         if self.must_agree:
             (own,) = Applied(name, parts, skipped).read(self.device)
@@ -762,7 +778,15 @@ class Replica:
             total += part.scalars["loss"]
         return bool(finite) and math.isfinite(total)
 
-    def _note_finite(self, optimization: Optimization, is_finite: bool | None) -> None:
+    def _can_skip_on_the_device(self, optimization: Optimization) -> bool:
+        where = self.device.where
+        return optimization.can_skip_on_the_device() and self._buffers.can_restore_on(where)
+
+    def _note_a_late_check(self, step: int, is_finite: bool) -> None:
+        self.first_optimizer.schedule.step -= not is_finite
+        self._note_finite(self.first_optimizer, is_finite, step)
+
+    def _note_finite(self, optimization: Optimization, is_finite: bool | None, step: int) -> None:
         if is_finite is None or self.is_a_dry_run:
             return
         if optimization.loss_scale is not None:
@@ -772,7 +796,7 @@ class Replica:
         )
         if series == 1 and not (self.skips_together and self.number):
             named = {} if optimization.name is None else {"optimizer": optimization.name}
-            log = self.supervisor.log(replica=self.number, step=self.updating, **named)
+            log = self.supervisor.log(replica=self.number, step=step, **named)
             # In float16, an overflow now and then is how the loss scale is found.
             say = log.warning if optimization.loss_scale is None else log.info
             say("skipped an update whose loss or gradients are not finite")
@@ -820,7 +844,7 @@ class Replica:
             self.is_committed = True
         if not evaluations:
             raise TypeError(f"{type(optimization.optimizer).__name__} did not call its closure")
-        self._note_finite(optimization, evaluations[-1][1])
+        self._note_finite(optimization, evaluations[-1][1], self.updating)
         self.applied.append(evaluations[0][0])
         self.is_stepping = False
         self._settle_the_buffers(not self.applied[-1].skipped)

@@ -32,6 +32,8 @@ class Applied(NamedTuple):
     skipped: bool
     everyones: list[dict[str, tuple[float, float]]] | None = None
     """The `Means.entries` of every replica, where they tell each other."""
+    is_nonfinite: Tensor | None = None
+    """If the device has decided on a skip by itself, and the host has yet to learn how."""
 
     def read(self, device: Device) -> list[dict[str, tuple[float, float]]]:
         if self.everyones is not None:
@@ -85,7 +87,7 @@ def _summarize(parts: list[Scored]) -> tuple[dict[str, float], float]:
 def _summarize_by_name(applied: list[Applied]) -> tuple[float, float, dict[str, float]]:
     """The loss and weight of the first optimizer, and the metrics of all."""
     by_name: dict[Name, list[Scored]] = {}
-    for name, parts, _, _ in applied:
+    for name, parts, *_ in applied:
         by_name.setdefault(name, []).extend(parts)
     summaries = {name: _summarize(parts) for name, parts in by_name.items()}
     first, weight = next(iter(summaries.values()), (dict[str, float](), 0.0))
@@ -192,6 +194,8 @@ class Reports:
         self._replica = replica
         self._held: list[Report] = []
         self._due = 0.0
+        self.on_a_late_check: Callable[[int, bool], None] | None = None
+        """It is given the step, and whether that was finite, for each check on the device."""
 
     def begin_an_epoch(self) -> None:
         self.epoch = EpochScores(self._bus.supervisor.warn_once)
@@ -217,8 +221,16 @@ class Reports:
         if self._held:
             held, self._held = self._held, []
             parts = [part for report in held for each in report.applied for part in each.parts]
-            read_parts(self._device, parts + [Scored(0.0, r.notes, {}) for r in held if r.notes])
+            parts += [Scored(0.0, report.notes, {}) for report in held if report.notes]
+            flags = {r.step: a.is_nonfinite for r in held for a in r.applied}
+            late = {step: flag for step, flag in flags.items() if flag is not None}
+            skips = dict(zip(late, read_parts(self._device, parts, *late.values()), strict=True))
             for report in held:
+                if report.step in skips and self.on_a_late_check is not None:
+                    self.on_a_late_check(report.step, not skips[report.step])
+                if skips.get(report.step):
+                    applied = [each._replace(skipped=True) for each in report.applied]
+                    report = report._replace(applied=applied, skipped=True)
                 self._send(report)
             self._due = time.monotonic() + _GROUP_SECONDS
 
@@ -234,7 +246,7 @@ class Reports:
         if notes:
             grad_norm = notes.pop("grad_norm", None)
             metrics |= cast(dict[str, float], notes)
-        for name, parts, is_skipped, _ in applied:
+        for name, parts, is_skipped, _, _ in applied:
             if not is_skipped and self.epoch is not None:
                 self.epoch.add(name, parts)
         # A frozen dataclass's own __init__ takes three times as long.

@@ -15,8 +15,10 @@ from torchmetrics.classification import MulticlassF1Score
 from asynctrain import (
     Arrays,
     Batch,
+    EpochEnded,
     GradientsReady,
     Inbox,
+    NonFiniteError,
     Orchestrator,
     PostUpdate,
     Rollouts,
@@ -31,7 +33,7 @@ from asynctrain.checkpoints import encoding
 from asynctrain.distributed import coordinator
 from asynctrain.runtime import devices, randomness
 from asynctrain.testing import Recorder, tiny_data, tiny_recipe
-from asynctrain.training import compiling, reports
+from asynctrain.training import compiling, optimizers, reports
 from asynctrain_plugins import (
     Checkpointer,
     GradientAveraging,
@@ -150,11 +152,11 @@ def halves(update):
 
 
 def halves_recipe():
-    optimizers = {
+    by_name = {
         "first": lambda model: torch.optim.SGD(model[0].parameters(), 0.1, momentum=0.5),
         "rest": lambda model: torch.optim.Adam(model[1:].parameters(), 0.01),
     }
-    return tiny_recipe(optimizer=optimizers, update=halves, clip_norm=1.0)
+    return tiny_recipe(optimizer=by_name, update=halves, clip_norm=1.0)
 
 
 @on_the_device()
@@ -475,3 +477,34 @@ def test_gradients_are_not_summed_during_a_backward_pass_of_sync_batch_norm(chil
         return [each is with_one for each in begun]
 
     assert children.job(rank) == [[False, False]] * 2
+
+
+FUSED = {
+    "AdamW": lambda model: torch.optim.AdamW(model.parameters(), 0.01, fused=True),
+    "SGD": lambda model: torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True),
+}
+
+
+@pytest.mark.parametrize("case", FUSED)
+@on_the_device(streams=True)
+async def test_a_fused_optimizer_skips_on_the_device_as_the_host_would(case, folder):
+    async def fit(where, data):
+        simulated.syncs.clear()
+        plugins = [recorder := Recorder(PostUpdate, EpochEnded), Checkpointer(folder / where)]
+        orchestrator = Orchestrator(recipe, device="sim", seed=0, plugins=plugins)
+        result = await orchestrator.fit(data, accumulate=2, prefetch=999)
+        reads, state = simulated.syncs.total(), torch.load(next(folder.glob(f"{where}/*/state.pt")))
+        return reads, on_the_cpu(result.model), repr(recorder.events), state["replicas"][0]
+
+    data, recipe = tiny_data(200), tiny_recipe(optimizer=FUSED[case], clip_norm=1.0)
+    for place in (0, 7, 8, 199):
+        data[place] = (data[place][0] * torch.nan, data[place][1])
+    reports._GROUP_SECONDS = 1000
+    reads, weights, events, state = await fit("device", data)
+    with pytest.raises(NonFiniteError):
+        await fit("never", data[1:7] + data[7:8] * 120)
+    optimizers.can_skip_by_itself = lambda optimizer: False
+    hosts_reads, *expected, hosts_state = await fit("host", data)
+    assert hosts_reads - reads > 90 and events == expected[1] and events.count("skipped=True") == 4
+    assert_same(weights, expected[0])
+    assert all(state[key] == hosts_state[key] for key in ("schedule", "nonfinite_series"))

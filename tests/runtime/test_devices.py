@@ -126,3 +126,16 @@ class TestOnCuda:
         assert torch.cuda.host_memory_stats()["allocated_bytes.allocated"] == before
         copy = StateCopier().freeze({"weight": batch.cuda()})["weight"]
         assert copy.is_pinned() and copy.equal(batch)
+
+    async def test_a_fused_optimizers_step_does_not_wait(self):
+        recipe = tiny_recipe(
+            optimizer=lambda model: torch.optim.AdamW(model.parameters(), fused=True)
+        )
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                await Orchestrator(recipe, device="cuda").fit(tiny_data(200))
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        assert sum("synchroniz" in str(each.message) for each in caught) <= 50
