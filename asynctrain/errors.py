@@ -68,6 +68,20 @@ def blame(error: BaseException, part: str) -> BaseException:
     return error
 
 
+class blaming:
+    """Applies `blame` to what its block raises. A generator would let StopIteration through."""
+
+    def __init__(self, part: str) -> None:
+        self._part = part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (blamed := blame(error, self._part)) is not error:
+            raise blamed
+
+
 def as_an_error(cause: BaseException, part: str) -> RuntimeError:
     """For what would be taken for a cancellation, or for the end of the data or of the program."""
     error = RuntimeError(f"{part} raised {type(cause).__name__}")
@@ -92,10 +106,10 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def check_seed(seed: object) -> int | None:
-    if seed is not None and check_count("seed", seed, least=0) >= 2**64:
+def check_seed(seed: object) -> int:
+    if (checked := check_count("seed", seed, least=0)) >= 2**64:
         raise ValueError(f"seed must be below 2**64, such as seed=1; got {seed}")
-    return None if seed is None else check_count("seed", seed, least=0)
+    return checked
 
 
 def check_rate(lr: object) -> float:

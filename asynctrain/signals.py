@@ -5,13 +5,19 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 
 from .errors import Failure, StateError, check_count
 
 T = TypeVar("T")
+
+
+def call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *args: Any) -> None:
+    """From any thread. If the loop has closed, nobody is waiting for the call."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(function, *args)
 
 
 class Bell:
@@ -27,8 +33,7 @@ class Bell:
         """Wake the waiters. Any thread may call this."""
         if self._waiters and not self._ringing:
             self._ringing = True
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                self._loop.call_soon_threadsafe(self.ring_on_loop)
+            call_soon(self._loop, self.ring_on_loop)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait until `condition()` is true, checking it now and after each ring."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
@@ -88,9 +88,10 @@ def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
     vars(given).update(getattr(weights, "__dict__", {}))
     for name, own in model.state_dict(keep_vars=True).items():
         new: Any = weights.get(name)
+        may_be_shared = is_dense(own) and (own.nbytes >= LARGE or not own.requires_grad)
         if is_sharded(own) and name in weights:
             given[name] = sharded_like(own, new)
-        elif _may_be_shared(own) and _is_dense(new) and has_the_same_bits(own.detach(), new):
+        elif may_be_shared and is_dense(new) and has_the_same_bits(own.detach(), new):
             spared.add((id(own), id(new)))
     with _WithoutCopying(spared):
         model.load_state_dict(given)
@@ -159,11 +160,3 @@ def mismatches(model: nn.Module, weights: dict[str, Any], dtypes: bool) -> list[
     except Exception:
         return faults
     return check_fits(trial.state_dict(), weights, dtypes) and faults
-
-
-def _may_be_shared(own: Any) -> bool:
-    return _is_dense(own) and (own.nbytes >= LARGE or not own.requires_grad)
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and is_dense(value)

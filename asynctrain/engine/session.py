@@ -22,7 +22,7 @@ from ..data.prefetch import Order
 from ..data.progress import DataProgress, measure
 from ..distributed.coordinator import make_coordinator
 from ..distributed.team import Team
-from ..errors import Aborted, Over, blame
+from ..errors import Aborted, Over, blame, blaming
 from ..events.bus import Bus
 from ..events.context import Context, Place, Scope, Services
 from ..events.plugin_set import Handler, PluginSet, Registered
@@ -517,10 +517,8 @@ class Session(Lifecycle):
         await self.emit(EpochEnded(step=replicas.step, epoch=epoch, metrics=metrics))
 
     def _score_totals(self, shares: list[dict[str, Any]]) -> dict[str, float]:
-        try:
+        with blaming(f"a metric, at the end of epoch {self.progress.epoch}"):
             return merge_totals(self.replicas.metric_objects(), shares)
-        except Exception as error:
-            raise blame(error, f"a metric, at the end of epoch {self.progress.epoch}")  # noqa: B904
 
     async def _end(self, is_trained: bool) -> None:
         replicas, validator, epoch = self.replicas, self.validator, self.progress.epoch

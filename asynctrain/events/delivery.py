@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from ..runtime.supervisor import Supervisor
-from ..signals import Bell
+from ..signals import Bell, call_soon
 from .hooks import Hooks
 from .plugin_set import Handler
 from .types import FREQUENT, Span
@@ -158,11 +158,11 @@ class Delivery:
             self.outbox.append(event)
             if not self._collecting:
                 self._collecting = True
-                self._soon(self._collect)
+                call_soon(self._loop, self._collect)
 
     def flush_soon(self) -> None:
         if self.outbox:
-            self._soon(self.flush)
+            call_soon(self._loop, self.flush)
 
     def is_congested(self) -> bool:
         """Whether training should wait for the loop before it begins another update."""
@@ -182,7 +182,7 @@ class Delivery:
             queue.close()
         self.listen(queue)
         check = partial(self._hooks.refuse_inside, "the next of run.events()")
-        end = partial(self._soon, self._drop, queue)
+        end = partial(call_soon, self._loop, self._drop, queue)
         return EventStream(self._supervisor, queue, check, end)
 
     def listen(self, *more: EventQueue) -> None:
@@ -227,7 +227,3 @@ class Delivery:
     def _drop(self, queue: EventQueue) -> None:
         self._queues = tuple(other for other in self._queues if other is not queue)
         self.listen()
-
-    def _soon(self, function: Any, *args: object) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(function, *args)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ..callables import accepts, is_async, signature
-from ..errors import blame, check_every
+from ..errors import blaming, check_every
 from ..runtime.claims import Claims
 from ..runtime.clock import SYNC
 from ..runtime.executor import run_once
@@ -272,10 +272,8 @@ class PluginSet:
     def state_dict(self) -> dict[str, Any]:
         states = {}
         for key, plugin in stateful(self.members):
-            try:
+            with blaming(f"{plugin.name}.state_dict"):
                 states[key] = plugin.state_dict()
-            except Exception as error:
-                raise blame(error, f"{plugin.name}.state_dict")  # noqa: B904
         return states
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
@@ -293,8 +291,6 @@ def stateful(members: list[Registered]) -> Iterator[tuple[str, Plugin]]:
 def load_state_dicts(members: list[Registered], states: dict[str, Any]) -> None:
     """A plugin that the states do not name starts afresh."""
     for key, plugin in stateful(members):
-        try:
+        with blaming(f"{plugin.name}.load_state_dict"):
             if key in states:
                 plugin.load_state_dict(states[key])
-        except Exception as error:
-            raise blame(error, f"{plugin.name}.load_state_dict")  # noqa: B904

@@ -164,7 +164,8 @@ class Child:
         """The loop answers this however long a step takes."""
 
     async def last_snapshot(self) -> bytes | None:
-        return await run_once(_pack, _last_snapshot(self._session))
+        entry = self._session.serving.last_whole
+        return None if entry is None else await run_once(_pack, entry.snapshot)
 
     async def control(self, name: str, *args: Any) -> tuple[Any, object]:
         answer = await getattr(self._session, name)(*args)
@@ -187,16 +188,9 @@ class Child:
         return answer, self._status()
 
 
-def _last_snapshot(session: Session) -> Snapshot | None:
-    if (entry := session.serving.last_whole) is None:
-        return None
-    entry.mirror = None  # Nothing may write to it from now on.
-    return entry.snapshot
-
-
-def _pack(snapshot: Snapshot | None) -> bytes | None:
+def _pack(snapshot: Snapshot) -> bytes | None:
     with suppress(Exception):  # It may not be picklable.
-        return None if snapshot is None else pack(snapshot)
+        return pack(snapshot)
     return None
 
 

@@ -133,9 +133,7 @@ class RemoteServing:
 
     def keep(self, snapshot: Snapshot | None) -> None:
         """Have this served if the run fails."""
-        self._own.calls.store.latest = (
-            None if snapshot is None else Entry(snapshot, is_current=False)
-        )
+        self._own.calls.latest = None if snapshot is None else Entry(snapshot, is_current=False)
 
     async def snapshot(self, lag: int) -> Snapshot:
         try:

@@ -89,7 +89,7 @@ class Base:
     def _is_unchanged(self, name: str, tensor: Any) -> bool:
         if is_sharded(tensor):
             return hash_tensor(whole(tensor)) == self._hashes[name]
-        if not (isinstance(tensor, Tensor) and is_dense(tensor)):
+        if not is_dense(tensor):
             return False
         key = (name, tensor.device)
         if (known := self._known.get(key)) is not None and is_same_memory(tensor, known):
@@ -136,7 +136,7 @@ def is_left_out(value: object) -> bool:
 
 
 def can_be_left_out(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and (is_dense(value) or is_sharded(value))
+    return is_dense(value) or is_sharded(value)
 
 
 def keep_out_of_the_base(model: nn.Module, names: Collection[str]) -> None:

@@ -33,6 +33,7 @@ from .graph import (
     variables_of,
 )
 from .losses import bypass, held_by, is_a_setting, own_state, places_of_hooks, stateful_parts
+from .members import named_tensors
 from .memory import Block, find_blocks
 from .sharded import is_sharded_model
 
@@ -290,7 +291,7 @@ def move_criteria(
     """In place, as the model is. One that the user has put on an accelerator is left there."""
     if device.type != "cpu" or _moved:
         for module in _criteria([loss for loss in losses if loss is not None], model):
-            if module in _moved or all(each.is_cpu for each in _tensors(module)):
+            if module in _moved or all(each.is_cpu for each in named_tensors(module).values()):
                 _moved.add(module.to(device))
 
 
@@ -311,13 +312,9 @@ def _criteria(losses: list[Callable[..., Any]], model: nn.Module) -> list[nn.Mod
     return [
         part
         for part in stateful_parts(losses, model).values()
-        if isinstance(part, nn.Module) and _tensors(part)
+        if isinstance(part, nn.Module) and named_tensors(part)
         if id(part) in given or isinstance(part, TorchCriterion) or not list(part.parameters())
     ]
-
-
-def _tensors(module: nn.Module) -> list[torch.Tensor]:
-    return [*module.parameters(), *module.buffers()]
 
 
 class _Copier(Memo):

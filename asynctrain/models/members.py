@@ -27,15 +27,12 @@ class Members:
         model: The model to follow.
 
     Attributes:
-        parameters: A new list whenever the model has gained, lost or replaced a member.
-        buffers: The module and name of each buffer that is in the state dict, or is None for now.
+        parameters: By name. It is a new dict whenever the model has gained or lost a member.
+        buffers: By name, the module and attribute of each buffer that belongs in the state dict.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.parameters: list[Tensor] = []
-        self.buffers: list[tuple[nn.Module, str]] = []
-        self._every_buffer: list[tuple[nn.Module, str]] = []
-        self._model = model
+        self.model = model
         self._views: list[Collection[object]] | None = None
         self._seen: list[object] = []
         self.refresh()
@@ -46,12 +43,18 @@ class Members:
             now = list(chain.from_iterable(self._views))
             if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
                 return
-        modules = list(self._model.modules())
-        self.parameters = list(self._model.parameters())
-        self.buffers = [(module, name) for module in modules for name in persistent_buffers(module)]
-        unsaved = [(m, name) for m in modules for name, _ in m.named_buffers(recurse=False)]
-        self._every_buffer = list(dict.fromkeys([*self.buffers, *unsaved]))
-        views = [live_members(module) for module in modules]
+        modules = dict(self.model.named_modules())
+        self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        self.buffers = {
+            f"{path}.{name}".lstrip("."): (module, name)
+            for path, module in modules.items()
+            for name in persistent_buffers(module)
+        }
+        unsaved = [
+            (m, name) for m in modules.values() for name, _ in m.named_buffers(recurse=False)
+        ]
+        self._every_buffer = list(dict.fromkeys([*self.buffers.values(), *unsaved]))
+        views = list(map(live_members, modules.values()))
         self._views = None if None in views else [view for own in views for view in own or ()]
         self._seen = list(chain.from_iterable(self._views or ()))
 

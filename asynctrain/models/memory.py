@@ -9,7 +9,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..batch import tensors_in
@@ -31,12 +31,13 @@ _former_memory: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedSto
 _former_memory = weakref.WeakKeyDictionary()
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether its values are plainly what its memory holds."""
-    if is_lazy(tensor) or tensor.layout is not torch.strided or type(tensor.detach()) is not Tensor:
+def is_dense(tensor: Any) -> bool:
+    """Whether it is a tensor whose values are plainly what its memory holds."""
+    if not isinstance(tensor, Tensor) or is_lazy(tensor) or type(tensor.detach()) is not Tensor:
         return False
     is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta
-    return not (is_odd or tensor.is_conj() or tensor.is_neg()) and tensor.numel() > 0
+    is_odd = is_odd or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg()
+    return not is_odd and tensor.numel() > 0
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -115,7 +116,7 @@ class Block:
         if storage.is_shared() or not has_no_other_user:
             return
         copy = self._bytes().clone()
-        if sum(_has(model, self.tensors[0]) for model in live_models()) > 1:
+        if sum(self.tensors[0] in {*m.parameters(), *m.buffers()} for m in live_models()) > 1:
             _former_memory[copy.untyped_storage()] = storage  # The other run may be reading it.
         for tensor in self.tensors:
             tensor.data = self.place(tensor, copy)
@@ -190,7 +191,3 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
         return first * size, first * size + tensor.nbytes
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return first * size, (first + reach + 1) * size
-
-
-def _has(model: nn.Module, tensor: Tensor) -> bool:
-    return any(each is tensor for each in (*model.parameters(), *model.buffers()))

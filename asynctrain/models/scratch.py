@@ -40,9 +40,5 @@ class Scratch:
         leaves = list(leaves_of(output))
         if any(isinstance(leaf, nn.Module) for leaf in leaves):
             return True
-        given = {leaf.untyped_storage() for leaf in leaves if _is_dense(leaf)}
+        given = {leaf.untyped_storage() for leaf in leaves if is_dense(leaf)}
         return bool(given) and any(each.untyped_storage() in given for each in self._tensors)
-
-
-def _is_dense(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and is_dense(leaf)

@@ -247,7 +247,7 @@ class Measurement:
             device=settings.device,
             plugins=[*self._sync, stopwatch],
         )
-        source = _Repeated(batch, settings.iterations_per_epoch * replicas)
+        source = [batch] * (settings.iterations_per_epoch * replicas)
         epochs = None if steps else settings.max_epoch
         return (await orchestrator.fit(source, epochs=epochs, max_steps=steps)).timings
 
@@ -298,14 +298,6 @@ class Measurement:
     def _clear_the_bench(self) -> None:
         gc.collect()
         memory.reset_peak(self._where)
-
-
-class _Repeated:
-    def __init__(self, batch: Any, count: int) -> None:
-        self._batch, self._count = batch, count
-
-    def __iter__(self) -> Any:
-        return (self._batch for _ in range(self._count))
 
 
 def _find_sync(name: str) -> Any:

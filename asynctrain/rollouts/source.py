@@ -109,7 +109,7 @@ class Versions:
 
     def newest(self) -> LocalVersion | None:
         """None if a hook, an edit or a restore may have changed the weights since it was taken."""
-        entry, before = self._lane.store.latest, self._newest
+        entry, before = self._lane.latest, self._newest
         if entry is None or not entry.is_current:
             return None
         if before is None or before.entry is not entry:
@@ -129,7 +129,7 @@ class Versions:
     async def take(self, step: int = 0) -> int:
         """Make a new version, of that step or a later one, and return its step."""
         try:
-            return (await self._requests.read_at(step, self._lane.store.take)).snapshot.step
+            return (await self._requests.read_at(step, self._lane.take)).snapshot.step
         except CannotCopy as error:
             raise CannotCopy(
                 f"Rollouts are played with copies of the model, and {error}. Keep that out of the "

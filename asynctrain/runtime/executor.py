@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import anyio
 
 from ..errors import Aborted, Explain, StateError, as_an_error, blame, unchanged
-from ..signals import Election, Latch
+from ..signals import Election, Latch, call_soon
 from .native import release_openmp_threads
 
 T = TypeVar("T")
@@ -29,14 +29,14 @@ class _Caller:
         self.is_gone = False
 
     def send(self, value: object) -> None:
-        self._tell(lambda: self.message.set_result(value))
+        call_soon(self.loop, self._settle, asyncio.Future.set_result, value)
 
     def fail(self, error: BaseException) -> None:
-        self._tell(lambda: self.message.set_exception(error))
+        call_soon(self.loop, self._settle, asyncio.Future.set_exception, error)
 
-    def _tell(self, settle: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self.loop.call_soon_threadsafe(lambda: self.message.done() or settle())
+    def _settle(self, how: Callable[..., None], outcome: object) -> None:
+        if not self.message.done():
+            how(self.message, outcome)
 
 
 class _Errand:

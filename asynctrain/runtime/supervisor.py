@@ -5,14 +5,14 @@ import inspect
 import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from ..errors import Aborted, Explain, Failure, StateError, unchanged
-from ..signals import Bell, Election, Latch
+from ..signals import Bell, Election, Latch, call_soon
 from ..torch_compat import keep_tracing_to_its_thread
 from .claims import Claims
 from .clock import Clock
@@ -92,8 +92,7 @@ class Supervisor:
     `stop` asks the work to wind up. An owner that raises also gives each async hook `grace`
     seconds to return. `abort`, which a failure or a second cancellation brings, cancels the
     work. Whichever it is, the clean-ups run, in reverse order, before `ended` is true.
-
-    It has many attributes because every thread of the run polls its flags, without a lock.
+    Every thread of the run polls its flags, without a lock.
     """
 
     _workers: TaskGroup
@@ -173,8 +172,7 @@ class Supervisor:
     def abort(self) -> None:
         self.aborted = True
         self.stop("aborted")
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._tear_down)
+        call_soon(self._loop, self._tear_down)
 
     def fail(self, error: BaseException) -> None:
         if self.ended:  # A thread that was abandoned has come back.

@@ -3,18 +3,17 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 from torch import Tensor, nn
 
-from ..batch import leaves_of, map_tensors
+from ..batch import map_tensors
 from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
 from ..models.copying import CannotCopy, Snapshot, copy_model
-from ..models.mirror import Mirror
 from ..models.scratch import Scratch
 from ..models.showing import showing
 from ..runtime.claims import refuse_if_claimed
@@ -117,8 +116,6 @@ class ModelRequests(Requests):
 @dataclass(eq=False)
 class Entry:
     snapshot: Snapshot
-    mirror: Mirror | None = None
-    """It is dropped as soon as users' code has seen the model, which is then never written to."""
     is_current: bool = True
     """False once a hook may have given its step other weights."""
     is_shown: bool = True
@@ -129,8 +126,7 @@ class Entry:
         snapshot, scratch = self.snapshot, self.scratch
         if function is predict:
             output = forward(snapshot.model, function, *args)
-            if self.mirror is not None and type(output) is not Tensor and not _is_plain(output):
-                self.mirror = None  # It may lead to the model.
+
         else:
             if scratch is None or not scratch.is_unchanged():
                 scratch = self.scratch = Scratch(snapshot.model)
@@ -138,57 +134,6 @@ class Entry:
             if scratch.is_part_of(output):
                 self.scratch = None
         return Prediction(output=output, step=snapshot.step, revision=snapshot.revision)
-
-
-class Store:
-    """Keeps the snapshot before the newest too, if its memory can be used for the next."""
-
-    def __init__(self, forward: Forward, read: Callable[[Reader[Any]], Awaitable[Any]]) -> None:
-        self.latest: Entry | None = None
-        self.in_use: Entry | None = None
-        self._spare: Entry | None = None
-        self._forward, self._read = forward, read
-        self._taking = asyncio.Lock()
-
-    async def newest(self, oldest: int, is_private: bool) -> Entry:
-        """One of step `oldest` or later. Unless it `is_private`, users' code is going to see it."""
-        if (entry := self._fresh(oldest)) is None:
-            async with self._taking:  # Those who have queued will find the first one's copy.
-                entry = self._fresh(oldest) or await self._read(
-                    lambda live: self.take(live, is_private)
-                )
-        if not is_private:
-            entry.mirror = None
-        return entry
-
-    def outdate(self) -> None:
-        if self.latest is not None:
-            self.latest.is_current = False
-
-    def clear(self) -> None:
-        self.latest = self._spare = None
-
-    def _fresh(self, oldest: int) -> Entry | None:
-        entry = self.latest
-        return entry if entry and entry.is_current and entry.snapshot.step >= oldest else None
-
-    def take(self, live: Live, is_private: bool = False) -> Entry:
-        """Make a new snapshot the latest. This is a reader of the live model."""
-        spare, self._spare = self._spare, None
-        mirror = None if spare is None or spare is self.in_use else spare.mirror
-        if spare is not None and mirror is not None and mirror.refresh(live.model):
-            model = spare.snapshot.model
-        else:
-            del spare, mirror  # Before its successor takes memory.
-            function = training_function(self._forward.setup.recipe)
-            model = copy_model(live.model, "snapshot", function).model
-            self._forward.enter_eval_mode(model, live.step)
-            mirror = Mirror.of(live.model, model) if is_private else None
-        snapshot = Snapshot(model=model, step=live.step, revision=live.revision)
-        entry = Entry(snapshot, mirror, is_shown=live.is_shown)
-        before, self.latest = self.latest, entry
-        self._spare = before if before and before.mirror else None
-        return entry
 
 
 class Serving(Batching, Protocol):
@@ -225,14 +170,35 @@ def warn_of_no_copy(supervisor: Supervisor, error: CannotCopy) -> None:
 class Lane:
     """A thread with snapshots of its own, so that no other lane's work can hold it up."""
 
-    store: Store
-
     def __init__(self, forward: Forward, thread: Executor) -> None:
         self.forward, self.thread = forward, thread
         self.joiner = Joiner(None, None)
         """For its versions."""
         self.turn = asyncio.Lock()
         """Callers wait for this, where a cancelled one leaves no job behind."""
+        self.latest: Entry | None = None
+        self._copying = asyncio.Lock()
+
+    async def newest(self, weights: Weights, oldest: int) -> Entry:
+        """A snapshot of step `oldest` or later."""
+        if (entry := self._fresh(oldest)) is None:
+            async with self._copying:  # Those who have queued will find the first one's copy.
+                entry = self._fresh(oldest) or await weights.read(self.take)
+        return entry
+
+    def take(self, live: Live) -> Entry:
+        """Make a new snapshot the latest. This is a reader of the live model."""
+        model = copy_model(
+            live.model, "snapshot", training_function(self.forward.setup.recipe)
+        ).model
+        self.forward.enter_eval_mode(model, live.step)
+        snapshot = Snapshot(model=model, step=live.step, revision=live.revision)
+        entry = self.latest = Entry(snapshot, is_shown=live.is_shown)
+        return entry
+
+    def _fresh(self, oldest: int) -> Entry | None:
+        entry = self.latest
+        return entry if entry and entry.is_current and entry.snapshot.step >= oldest else None
 
     async def run(self, job: Callable[[], T]) -> T:
         try:
@@ -255,25 +221,23 @@ class Server:
         self._supervisor, self._weights = supervisor, weights
         names = ("predict", "predictor", "rollouts")
         lanes = [Lane(Forward(setup, supervisor, n), supervisor.executor(n)) for n in names]
-        for lane in lanes:
-            lane.store = Store(lane.forward, weights.read)
-        self.calls, self.batches, self.rollouts = lanes
+        self.calls, self.batches, self.rollouts = self._lanes = lanes
         self._version: Callable[[], LocalVersion | None] = lambda: None
-        self._stores = [lane.store for lane in lanes]
 
     @property
     def last_whole(self) -> Entry | None:
-        entries = [each for store in self._stores if (each := store.latest) and each.is_shown]
+        entries = [each for lane in self._lanes if (each := lane.latest) and each.is_shown]
         return max(entries, key=lambda entry: entry.snapshot.step, default=None)
 
     def outdate(self) -> None:
         """A hook may have changed the weights. The snapshots still serve if the run fails."""
-        for store in self._stores:
-            store.outdate()
+        for lane in self._lanes:
+            if (entry := lane.latest) is not None:
+                entry.is_current = False
 
     def clear(self) -> None:
-        for store in self._stores:
-            store.clear()
+        for lane in self._lanes:
+            lane.latest = None
 
     async def snapshot(self, lag: int) -> Snapshot:
         return (await self._shared_entry(lag)).snapshot
@@ -286,7 +250,7 @@ class Server:
 
     async def _shared_entry(self, lag: int) -> Entry:
         try:
-            return await self._newest(self.calls, self._weights.oldest(lag), False)
+            return await self._newest(self.calls, self._weights.oldest(lag))
         except CannotCopy as error:
             raise CannotCopy(
                 f"a snapshot is a copy of the model, and {error}. Keep that out of the model, or "
@@ -294,24 +258,22 @@ class Server:
             ) from error
 
     async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction:
-        return await self._do(
-            self.calls, lambda call: call(function, *args), lag, function is predict
-        )
+        return await self._do(self.calls, lambda call: call(function, *args), lag)
 
     def reserve(self, snapshot: Snapshot) -> None:
-        if (shared := self.calls.store.latest) is not None and shared.snapshot is snapshot:
+        if (shared := self.calls.latest) is not None and shared.snapshot is snapshot:
             shared.is_current = False
 
     async def batch(self, job: Job[T], lag: int, pinned: Snapshot | None) -> T:
         lane = self.batches
         if pinned is None:
-            return await self._do(lane, job, lag, is_private=True)
+            return await self._do(lane, job, lag)
         return await lane.run(partial(job, partial(Entry(pinned).call, lane.forward)))
 
-    async def _do(self, lane: Lane, job: Job[T], lag: int, is_private: bool) -> T:
+    async def _do(self, lane: Lane, job: Job[T], lag: int) -> T:
         oldest = self._weights.oldest(lag)
         try:
-            await self._newest(lane, oldest, is_private)  # Not in its turn, which others may use.
+            await self._newest(lane, oldest)  # Not in its turn, which others may use.
         except CannotCopy as error:
             warn_of_no_copy(self._supervisor, error)
 
@@ -321,26 +283,19 @@ class Server:
             async with lane.turn:
                 return await self._weights.read(on_the_model)
         async with lane.turn:
-            entry = lane.store.in_use = await self._newest(lane, oldest, is_private)
-            try:
-                return await lane.run(partial(job, partial(entry.call, lane.forward)))
-            finally:
-                lane.store.in_use = None
+            entry = await self._newest(lane, oldest)
+            return await lane.run(partial(job, partial(entry.call, lane.forward)))
 
-    async def _newest(self, lane: Lane, oldest: int, is_private: bool) -> Entry:
+    async def _newest(self, lane: Lane, oldest: int) -> Entry:
         supervisor = self._supervisor
         if supervisor.failure is None:
             try:
-                return await lane.store.newest(oldest, is_private)
+                return await lane.newest(self._weights, oldest)
             except Exception:
                 if supervisor.failure is None:
                     raise
         if (entry := self.last_whole) is None:
             supervisor.raise_the_failure()
         assert entry is not None
-        entry.mirror = None
+
         return entry
-
-
-def _is_plain(output: object) -> bool:
-    return all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves_of(output))

@@ -30,7 +30,7 @@ class Gradients:
         self.parameters: list[Tensor] = []
         self._members = members
         self._optimizers = optimizers
-        self._of_the_model: list[Tensor] = []
+        self._of_the_model: dict[str, Tensor] = {}
         self._of_the_optimizers: list[Tensor] = []
         self.on_a_change: Callable[[], None] | None = None
 
@@ -45,7 +45,7 @@ class Gradients:
         is_same = len(held) == len(known) and all(map(is_, held, known))
         if not is_same or of_the_model is not self._of_the_model:
             self._of_the_model, self._of_the_optimizers = of_the_model, held
-            self.parameters = list(dict.fromkeys([*of_the_model, *held]))
+            self.parameters = list(dict.fromkeys([*of_the_model.values(), *held]))
             if self.on_a_change is not None:
                 self.on_a_change()
 
@@ -59,7 +59,7 @@ class Gradients:
             return
         for optimizer in self._optimizers:
             optimizer.zero_grad()
-        for parameter in set(self._of_the_model).difference(self._of_the_optimizers):
+        for parameter in set(self._of_the_model.values()).difference(self._of_the_optimizers):
             parameter.grad = None
 
     def take(self) -> dict[Tensor, Tensor]:

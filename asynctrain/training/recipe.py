@@ -155,7 +155,7 @@ class Setup:
             check_devices(device, replicas, spread=rank.size > 1),
             None if threads is None else check_count("threads", threads),
             check_plugins(plugins, replicas * rank.size),
-            check_seed(seed),
+            None if seed is None else check_seed(seed),
             check_positive("grace", grace),
             rank,
         )

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..batch import Staged, copy_batch, count_rows, describe, map_leaves, tensors_in
 from ..distributed.lookalikes import from_plain, to_plain
 from ..distributed.team import Retry, Team
-from ..errors import CheckpointError, NonFiniteError, StateError, blame
+from ..errors import CheckpointError, NonFiniteError, StateError, blame, blaming
 from ..events.bus import Bus
 from ..events.context import Context, Place, Scope
 from ..events.plugin import Plugin
@@ -377,13 +377,11 @@ class Replica:
         for optimizer in self._with_modes:
             shown |= eval_weights(optimizer, model)
         for owner in self._showers:
-            try:
+            with blaming(f"{owner.name}.shown_weights"):
                 ctx = Context(owner, Place(self.bus, self.thread, model, replica=self))
                 own, members = cast(Plugin, owner.entry).shown_weights(ctx), named_tensors(model)
                 if faults := check_fits({n: members[n] for n in own if n in members}, own):
                     raise ValueError(f"these weights are for another model: {'; '.join(faults)}")
-            except Exception as error:
-                raise blame(error, f"{owner.name}.shown_weights")  # noqa: B904
             shown |= {name: each.detach().to(members[name]) for name, each in own.items()}
         return shown
 
@@ -431,11 +429,9 @@ class Replica:
             )
 
     def end_an_epoch(self) -> None:
-        try:
+        with blaming(f"the scheduler, at the end of an epoch {self.where()}"):
             for each in self.optimizers.values():
                 each.schedule.end_an_epoch()
-        except Exception as error:
-            raise blame(error, f"the scheduler, at the end of an epoch {self.where()}")  # noqa: B904
 
     def park_until(self, future: Future[Any]) -> None:
         self.awaited.add(future)

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..checkpoints.weights import TRAINING, load_weights, mismatches, weights_of
 from ..distributed.team import Team
-from ..errors import CheckpointError, blame
+from ..errors import CheckpointError, blaming
 from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..events.types import TrainerStarted
@@ -20,7 +20,7 @@ from ..models.copying import CannotCopy, copy_model, move_criteria, with_criteri
 from ..models.drawn import DrawnTensors
 from ..models.forms import Forms, take_the_forms
 from ..models.losses import metric_objects, stateful_parts
-from ..models.members import check_has_values, claim_model, fingerprint_of
+from ..models.members import check_has_values, claim_model, fingerprint_of, named_tensors
 from ..models.memory import has_the_same_bits, is_dense, keep
 from ..models.showing import Shown, shown_entries
 from ..models.turns import Building
@@ -283,11 +283,8 @@ class ReplicaSet:
 
 @contextmanager
 def _users_code(replica: Replica, stream: RandomStream) -> Iterator[None]:
-    try:
-        with stream.routed():
-            yield
-    except Exception as error:
-        raise blame(error, f"the recipe, while replica {replica.number} was built")  # noqa: B904
+    with blaming(f"the recipe, while replica {replica.number} was built"), stream.routed():
+        yield
 
 
 def _check_for_shards(setup: Setup) -> None:
@@ -309,13 +306,10 @@ def mean_of(ranks: list[dict[str, dict[str, Any]]]) -> dict[str, dict[str, Any]]
     for file, weights in ranks[0].items():
         for name, first in weights.items():
             each = [files.get(file, weights).get(name, first) for files in ranks]
-            if _is_inexact(first) and not all(has_the_same_bits(first, other) for other in each):
+            is_inexact = is_dense(first) and first.is_floating_point()
+            if is_inexact and not all(has_the_same_bits(first, other) for other in each):
                 weights[name] = torch.stack(each).mean(0)
     return ranks[0]
-
-
-def _is_inexact(value: object) -> bool:
-    return isinstance(value, Tensor) and is_dense(value) and value.is_floating_point()
 
 
 class LossState:
@@ -331,7 +325,7 @@ class LossState:
         given = set(map(id, stateful_parts([loss], model, variables=False).values()))
         # A module that the loss merely refers to may be a large teacher, which never changes.
         self._unless_unchanged = {
-            name: _fingerprint(part)
+            name: fingerprint_of(named_tensors(part).values())
             for name, part in self._parts.items()
             if isinstance(part, nn.Module) and id(part) not in given
         }
@@ -342,7 +336,7 @@ class LossState:
         states = {}
         for name, part in self._parts.items():
             before = self._unless_unchanged.get(name)
-            if before is None or before != _fingerprint(part):
+            if before is None or before != fingerprint_of(named_tensors(part).values()):
                 states[name] = part.state_dict()
         return states
 
@@ -360,7 +354,3 @@ class LossState:
                     f"the loss's {name} cannot load its saved state: {error}. Use the loss that "
                     "made the checkpoint, or start a new run from its weights with load_checkpoint"
                 ) from error
-
-
-def _fingerprint(module: nn.Module) -> str:
-    return fingerprint_of([*module.parameters(), *module.buffers()])

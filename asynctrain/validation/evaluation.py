@@ -15,7 +15,7 @@ from ..data.prefetch import Order
 from ..data.source import END, Batches, Source
 from ..distributed.coordinator import Coordinator, make_coordinator
 from ..distributed.rendezvous import Rank
-from ..errors import StateError, blame
+from ..errors import StateError, blaming
 from ..models.borrowing import borrowed
 from ..models.losses import bypass
 from ..models.members import check_has_values
@@ -129,14 +129,12 @@ async def predict(setup: Setup, batches: Batches, given: nn.Module | None) -> As
             return END
         batch, model = scorer.device.receive(staged[0]), subject.model
         dispatcher.finish(0)
-        try:
-            with nullcontext() if subject.is_copy else borrowed(model):
-                if dispatcher.batches == 1 or not subject.is_copy:
-                    forward.enter_eval_mode(model, 0)
-                output = forward(model, call_on_features, batch, are_labelled)
-                return output if subject.is_copy else map_tensors(output, Tensor.clone)
-        except Exception as error:
-            raise blame(error, f"predict, on batch {dispatcher.batches}: {describe(batch)}")  # noqa: B904
+        where = f"predict, on batch {dispatcher.batches}: {describe(batch)}"
+        with blaming(where), nullcontext() if subject.is_copy else borrowed(model):
+            if dispatcher.batches == 1 or not subject.is_copy:
+                forward.enter_eval_mode(model, 0)
+            output = forward(model, call_on_features, batch, are_labelled)
+            return output if subject.is_copy else map_tensors(output, Tensor.clone)
 
     async with supervisor.owning(work):
         await supervisor.until(lambda: ready.is_decided)

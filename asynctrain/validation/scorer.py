@@ -23,7 +23,7 @@ from ..data.progress import measure
 from ..data.source import Batches, Source
 from ..distributed.coordinator import Coordinator
 from ..distributed.rendezvous import Rank
-from ..errors import blame, check_count, check_every
+from ..errors import blame, blaming, check_count, check_every
 from ..loss import Means, unpack
 from ..metrics import Totals, score_together
 from ..models.base import Base
@@ -309,11 +309,9 @@ class Scorer:
     def _score_totals(
         self, subject: Subject, chosen: _Set, totals: Totals, states: list[Any]
     ) -> dict[str, float]:
-        try:
+        with blaming("a metric of the validation"):
             patterns = metric_objects(subject.functions[chosen.name], subject.model)
             return score_together(patterns | totals.metrics, states)
-        except Exception as error:
-            raise blame(error, "a metric of the validation")  # noqa: B904
 
     async def _score_share(self, score: Callable[[Dispatcher], None], chosen: _Set) -> bool:
         """Return whether it came to the end of this process's share."""

@@ -14,8 +14,8 @@ class EarlyStopping(MetricMonitor):
     Args:
         metric: The name of the validation metric to watch.
         mode: "min" or "max", for whether the metric is better low or high. By default, names such
-            as accuracy and reward are maximised, and names such as loss and rmse are minimised. An
-            unknown name is minimised, with a warning.
+            as accuracy and reward are maximised, and names such as loss and rmse are minimised. Any
+            other name is refused.
         patience: How many validations in a row without a new best stop the run. 0 acts as 1.
         min_delta: A score is a new best only if it beats the old one by more than this.
 

@@ -141,11 +141,10 @@ class ModelTensors:
         model, groups = self._ctx.model, self._groups()
         self._structure = self._list_structure()
         self._seen_parameters.update(model.parameters())
-        self.parameters: dict[str, Tensor] = dict(model.named_parameters())
-        prefixes = {module: prefix for prefix, module in model.named_modules()}
+        self.parameters: dict[str, Tensor] = self._members.parameters.copy()
         self._buffer_owners: dict[str, tuple[nn.Module, str]] = {
-            f"{prefixes[module]}.{key}".lstrip("."): (module, key)
-            for module, key in self._members.buffers
+            name: (module, key)
+            for name, (module, key) in self._members.buffers.items()
             # Sparse buffers count as constants.
             if (buffer := getattr(module, key)) is None or buffer.layout is torch.strided
         }

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from asynctrain import Context, GradientsReady, Members, Plugin, PostUpdate, Revised, hook
@@ -33,14 +33,14 @@ class WeightAverage(Plugin):
 
     def __init__(self, decay: float = 0.999) -> None:
         self.decay = check_fraction("decay", decay, 0.999)
-        self._tensors: dict[int, _Tensors] = {}
+        self._members: dict[int, Members] = {}
 
     @asynccontextmanager
     async def lifespan(self, ctx: Context) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            self._tensors = {}
+            self._members = {}
 
     @hook(GradientsReady)
     def include(self, event: GradientsReady, ctx: Context) -> None:
@@ -56,7 +56,7 @@ class WeightAverage(Plugin):
             return
         averages = ctx.state
         counts = averages.setdefault(_COUNTS, {})
-        for name, tensor in self._refreshed(ctx).to_average(averages).items():
+        for name, tensor in _to_average(self._refreshed(ctx), averages).items():
             if name not in averages or averages[name].shape != tensor.shape:
                 _start(ctx, name, tensor)
                 continue
@@ -71,53 +71,37 @@ class WeightAverage(Plugin):
 
     def shown_weights(self, ctx: Context) -> dict[str, Tensor]:
         """Entries that are not finite are kept, since a mask's infinities average to NaN."""
-        averages, tensors = ctx.state, self._tensors.get(ctx.replica)
-        if tensors is None or tensors.model is not ctx.model:  # Its run has not begun, or is over.
-            tensors = _Tensors(ctx.model)
-        _drop(ctx, tensors.refresh())
+        averages, known = ctx.state, self._members.get(ctx.replica)
+        is_live = (
+            known is not None and known.model is ctx.model
+        )  # If not, its run has yet to begin, or is over.
+        members = self._refreshed(ctx) if is_live else Members(ctx.model)
         return {
             name: averages[name].to(tensor.device).where(tensor.isfinite(), tensor.detach())
-            for name, tensor in tensors.to_average(averages).items()
+            for name, tensor in _to_average(members, averages).items()
             if name in averages and averages[name].shape == tensor.shape
         }
 
-    def _refreshed(self, ctx: Context) -> "_Tensors":
+    def _refreshed(self, ctx: Context) -> Members:
         """It drops the average of a parameter that a hook has replaced."""
-        if ctx.replica not in self._tensors:
-            self._tensors[ctx.replica] = _Tensors(ctx.model)
-        _drop(ctx, self._tensors[ctx.replica].refresh())
-        return self._tensors[ctx.replica]
+        if (members := self._members.get(ctx.replica)) is None:
+            members = self._members[ctx.replica] = Members(ctx.model)
+        before = members.parameters
+        members.refresh()
+        if members.parameters is not before:
+            _drop(
+                ctx,
+                [name for name, p in members.parameters.items() if before.get(name, p) is not p],
+            )
+        return members
 
 
-class _Tensors:
-    """A replica's parameters and buffers by name, which are listed again only after a change."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.parameters: dict[str, Tensor] = {}
-        self.model, self._members = model, Members(model)
-        self._listed: list[Tensor] | None = None
-
-    def refresh(self) -> list[str]:
-        """Return the names that have another parameter now."""
-        self._members.refresh()
-        if self._listed is self._members.parameters:
-            return []
-        before, self._listed = self.parameters, self._members.parameters
-        self.parameters = dict(self.model.named_parameters())
-        paths = {module: path for path, module in self.model.named_modules()}
-        self._buffers = {f"{paths[m]}.{n}".lstrip("."): (m, n) for m, n in self._members.buffers}
-        return [
-            name for name, each in self.parameters.items() if before.get(name, each) is not each
-        ]
-
-    def to_average(self, averaged: dict[str, Tensor]) -> dict[str, Tensor]:
-        found = {
-            name: p for name, p in self.parameters.items() if is_trained(p) or name in averaged
-        }
-        for name, place in self._buffers.items():
-            if (buffer := getattr(*place)) is not None and buffer.is_floating_point():
-                found[name] = buffer
-        return {name: tensor for name, tensor in found.items() if not is_lazy(tensor)}
+def _to_average(members: Members, averaged: dict[str, Tensor]) -> dict[str, Tensor]:
+    found = {name: p for name, p in members.parameters.items() if is_trained(p) or name in averaged}
+    for name, place in members.buffers.items():
+        if (buffer := getattr(*place)) is not None and buffer.is_floating_point():
+            found[name] = buffer
+    return {name: tensor for name, tensor in found.items() if not is_lazy(tensor)}
 
 
 def _start(ctx: Context, name: str, tensor: Tensor) -> None:

@@ -21,8 +21,6 @@ from asynctrain import (
     hook,
     observer,
 )
-from asynctrain.models.copying import copy_model
-from asynctrain.models.mirror import Mirror
 from asynctrain.testing import Gate, failing, tiny_data, tiny_recipe
 
 ONE = torch.ones(1)
@@ -104,14 +102,12 @@ async def test_a_snapshot_does_not_wait_for_the_other_replicas():
             assert (await run.snapshot()).step >= step
 
 
-async def test_memory_is_reused_only_where_nobody_can_see_it():
+async def test_an_output_that_is_a_view_of_a_weight_keeps_its_values():
     class Showing(nn.Linear):
         def forward(self, x):
-            if not self.training and not held:
-                seen.add(self.weight.data_ptr())
             return super().forward(x) if self.training else self.weight.view(1)[: len(x)]
 
-    seen, held, snapshots = set(), [], []
+    held, snapshots = [], []
     recipe = scalar_recipe(model=lambda: Showing(1, 1))
     async with Trainer(recipe) as trainer:
         for step in range(12):
@@ -123,31 +119,8 @@ async def test_memory_is_reused_only_where_nobody_can_see_it():
             elif step >= 9:
                 snapshots.append(((await trainer.snapshot()).model.weight, output.clone()))
             del output
-    assert len(seen) == 2
+
     assert all(kept == copy for kept, copy in held + snapshots)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: setattr(model[2], "p", 0.7),
-        lambda model: model.append(nn.ReLU()),
-        lambda model: model[0].register_forward_hook(lambda *args: None),
-        lambda model: model.double(),
-        lambda model: model[0].requires_grad_(False),
-        lambda model: setattr(model[0], "bias", nn.Parameter(torch.zeros(2))),
-    ],
-)
-def test_a_copy_is_brought_up_to_date_only_if_nothing_but_values_has_changed(change):
-    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout())
-    twin = copy_model(model).model.eval()
-    mirror = Mirror.of(model, twin)
-    model(torch.randn(4, 2))
-    model[0].weight.data += 1
-    assert mirror.refresh(model)
-    assert_same(twin, model)
-    change(model)
-    assert not mirror.refresh(model)
 
 
 @pytest.mark.parametrize("looked", [True, False])

@@ -6,7 +6,6 @@ import reprlib
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from os import PathLike
 from typing import Any, NamedTuple
@@ -17,13 +16,13 @@ from torch import Tensor
 
 from ...batch import leaves_of
 from ...callables import is_async
-from ...errors import Aborted, StateError, blame
+from ...errors import Aborted, StateError, blame, blaming
 from ...events.types import DataReady, PartLoaded
 from ...models.memory import is_dense
 from ...runtime.children.caller import Caller
 from ...runtime.executor import Executor
 from ...runtime.supervisor import Supervisor, is_being_cancelled
-from ...signals import Election, ThreadBell
+from ...signals import Election, ThreadBell, call_soon
 from ..source import Role
 from .options import Options
 from .part import Part
@@ -105,10 +104,8 @@ class LoaderPool:
             shared.add(index, loaded, name=self.name(number))
 
         def load_and_add() -> Awaitable[Any] | None:
-            try:
+            with blaming(self.name(number)):
                 loaded = load(part)
-            except Exception as error:
-                raise blame(error, self.name(number))  # noqa: B904
             if inspect.isawaitable(loaded):  # As from `lambda part: fetch(client, part)`.
                 return loaded
             add(loaded)
@@ -182,7 +179,7 @@ class Preparation:
         self._cancelled: Election[None] = Election()
         self._bell = ThreadBell()
         self._began = time.monotonic()
-        self._soon(self._start)
+        call_soon(self._site.loop, self._start)
 
     def rows(self, pool: LoaderPool) -> Rows | None:
         """Block until a pool's rows are in. None if it has none."""
@@ -206,11 +203,7 @@ class Preparation:
             self.shared.fail(Aborted())
             self._bell.ring()
             # Once, and not by a scope, which would cut a loader's own clean-up short too.
-            self._soon(lambda: [task.cancel() for task in self._tasks])
-
-    def _soon(self, function: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._site.loop.call_soon_threadsafe(function)
+            call_soon(self._site.loop, lambda: [task.cancel() for task in self._tasks])
 
     def _start(self) -> None:
         first = 0

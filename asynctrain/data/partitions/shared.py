@@ -25,7 +25,7 @@ class SharedState:
     Parts are numbered from 0, the validation parts after the training parts. A worker goes by the
     number of the part that won its election, and the winner is None where no part has rows.
 
-    It has many attributes because each stage of the work is a public signal.
+
 
     Args:
         parts: How many training parts there will be.

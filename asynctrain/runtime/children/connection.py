@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ...errors import StateError, as_an_error
-from ...signals import Election
+from ...signals import Election, call_soon
 from ..executor import Executor
 from ..supervisor import is_being_cancelled
 from .packing import pack, unpack
@@ -112,7 +112,7 @@ class Connection:
             if kind == "answer":
                 self._write("error", number, name, error)
             else:
-                self._soon(self._dispatch, "error" if number else "fail", number, name, error)
+                call_soon(self._loop, self._dispatch, "error", number, name, error)
             return
         head = pickle.dumps((kind, number, name))
         with suppress(OSError):  # The receiver finds that the connection has ended.
@@ -128,7 +128,7 @@ class Connection:
                 kind, number, name = pickle.loads(head)
                 self._take(kind, number, name, body)
                 del body  # It may be a whole part of the data.
-        self._soon(self._end_calls)
+        call_soon(self._loop, self._end_calls)
         self._lost()
 
     def _take(self, kind: str, number: int, name: str, body: bytes) -> None:
@@ -139,15 +139,15 @@ class Connection:
             if kind == "ask":
                 self._send("error", number, name, error)
             else:
-                self._soon(self._dispatch, "error" if number else "fail", number, name, error)
+                call_soon(self._loop, self._dispatch, "error", number, name, error)
         else:
-            self._soon(self._dispatch, kind, number, name, value)
+            call_soon(self._loop, self._dispatch, kind, number, name, value)
 
     def _dispatch(self, kind: str, number: int, name: str, value: Any) -> None:
         if kind in ("tell", "cancel"):
             # In a task, as an `ask` is, or it would overtake one whose task has not begun.
             self.spawn(self._hear(kind, number, name, value))
-        elif kind == "fail":
+        elif kind == "error" and not number:  # Nobody waits for the answer to a `tell`.
             self._fail(value)
         elif kind == "ask" and not self._ended:
             task = self._serving[number] = self.spawn(self._answer(number, name, value))
@@ -188,10 +188,6 @@ class Connection:
     def _cancel(self, task: asyncio.Task[None]) -> None:
         if not task.cancelling():  # A second time would cut a stream's clean-up short.
             task.cancel()
-
-    def _soon(self, function: Callable[..., object], *args: object) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(function, *args)
 
     def _refuse(self, kind: str, name: str, cause: Exception) -> TypeError:
         what = "result" if kind == "answer" else "arguments"
