@@ -7,8 +7,7 @@ from .checkpoints.manifest import Checkpoint, list_checkpoints
 from .checkpoints.weights import load_checkpoint
 from .criteria import supervised
 from .data.arrays import Arrays
-from .data.inbox.inbox import Inbox
-from .data.inbox.ledger import Ticket
+from .data.inbox import Inbox, Ticket
 from .data.partitions.partitions import Partitions
 from .data.partitions.shared import SharedState
 from .engine.lifecycle import Result, Timings

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
-from .data.inbox.inbox import Inbox
+from .data.inbox import Inbox
 from .data.kinds import check_batches
 from .data.source import Batches
 from .distributed.rendezvous import Rank, find_rank

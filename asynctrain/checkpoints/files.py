@@ -38,6 +38,7 @@ from .shards import Piece, Share, make_index, read_shards, replace_marks, shard_
 
 T = TypeVar("T")
 
+
 _SUFFIX = ".safetensors"
 _WHOLE = Share()
 

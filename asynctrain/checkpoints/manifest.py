@@ -23,6 +23,7 @@ PARTIAL, ABANDONED = ".asynctrain-partial-", ".asynctrain-abandoned"
 NAME = re.compile(r"(step|best)-(\d{8,})(?:\.(\d+))?")
 FILE_NAME = re.compile(r"[a-z0-9-]{1,64}\.[a-z]{1,16}")
 _MAX_BYTES = 2**20
+_COUNTS = ("version", "step", "epoch", "revision", "changes")
 
 
 class NewerFormat(CheckpointError):
@@ -223,26 +224,20 @@ def parse_manifest(path: Location, text: bytes, is_set_aside: bool) -> Checkpoin
         raise damaged(path, f"{MANIFEST} has been altered")
     return Checkpoint(
         path=path,
-        version=fields["version"],
-        step=fields["step"],
-        epoch=fields["epoch"],
         resumable=STATE in fields["files"],
-        metrics={k: math.nan if v is None else v for k, v in fields["metrics"].items()},
-        files=fields["files"],
-        revision=fields["revision"],
         is_set_aside=is_set_aside,
-        metadata=fields["metadata"],
-        run=fields["run"],
-        changes=fields["changes"],
+        metrics={k: math.nan if v is None else v for k, v in fields["metrics"].items()},
         lineage=dict(fields["lineage"]),
-        by_checkpointer=fields["by_checkpointer"],
+        **{
+            name: fields[name] for name in (*_COUNTS, "files", "metadata", "run", "by_checkpointer")
+        },
     )
 
 
 def _is_well_formed(fields: dict[str, Any]) -> bool:
     metrics, files, lineage = fields.get("metrics"), fields.get("files"), fields.get("lineage")
     return (
-        all(_is_count(fields.get(n)) for n in ("version", "step", "epoch", "revision", "changes"))
+        all(_is_count(fields.get(n)) for n in _COUNTS)
         and isinstance(fields.get("run", 0), str | None)
         and isinstance(fields.get("by_checkpointer"), bool)
         and isinstance(lineage, list)

@@ -31,7 +31,7 @@ from ..runtime.supervisor import Supervisor
 from ..torch_compat import end_loader_workers
 from .arrays import Arrays, from_row, share_of
 from .digests import digest_batch
-from .inbox.inbox import Inbox, InboxSource
+from .inbox import Inbox, InboxSource
 from .loaders import NotedLoader, in_bulk
 from .partitions.partitions import Partitions
 from .partitions.source import PartitionSource

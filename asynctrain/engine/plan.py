@@ -6,7 +6,7 @@ from torch.nn.parameter import is_lazy
 
 from ..data.arrays import Arrays, draw_seed, outline
 from ..data.digests import digest_source
-from ..data.inbox.inbox import Inbox
+from ..data.inbox import Inbox
 from ..data.kinds import make_source
 from ..data.partitions.partitions import Partitions
 from ..data.source import Batches, Source
@@ -15,9 +15,8 @@ from ..distributed.rendezvous import Rank
 from ..errors import check_count
 from ..events.plugin_set import PluginSet
 from ..events.types import Setting
-from ..rollouts.items import Items
 from ..rollouts.players import LocalPlayers, Rollouts
-from ..rollouts.source import RolloutSource
+from ..rollouts.source import Items, RolloutSource
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
 from ..storage import PathName, locate

@@ -6,15 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
-from ..data.inbox.inbox import InboxSource
-from ..data.inbox.ledger import Ledger, Sample
+from ..data.inbox import InboxSource, Ledger, Sample
 from ..data.kinds import AsyncStream, close_async_iterator
 from ..data.source import Source
 from ..errors import blame
 from ..models.copying import Snapshot
-from ..rollouts.items import Items
 from ..rollouts.players import Players
-from ..rollouts.source import RolloutSource
+from ..rollouts.source import Items, RolloutSource
 from ..runtime.children.connection import Connection, ConnectionEnded, Proxy
 from ..runtime.children.packing import pack, unpack
 from ..runtime.executor import Executor, await_on_loop

@@ -1,6 +1,7 @@
 """`Rollouts` as a run reads them: workers play as the schedule allows, and rounds are taken."""
 
 import asyncio
+import random
 from collections import deque
 from collections.abc import Awaitable, Callable
 from copy import copy
@@ -9,6 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
+import torch
+from torch import Tensor
 
 from ..data.progress import DataProgress
 from ..data.source import END, Bookmark, Pass, Position, Reading, Source
@@ -23,11 +26,51 @@ from ..serving.forward import Forward
 from ..serving.policy import LocalVersion
 from ..serving.server import Lane, ModelRequests
 from ..signals import Bell
-from .items import Done, Items, done_at, done_by_all, saved
 from .players import Players
 
 if TYPE_CHECKING:
     from ..engine.session import Session
+
+
+class Items(NamedTuple):
+    """The items go by their numbers, so that they need not leave the process of their `play`."""
+
+    total: int
+    shuffle: bool
+
+    def left(self, start: Bookmark, rank: Rank, seed: int | None) -> deque[int]:
+        """This process's, in order. They are dealt anew once the number of processes changes."""
+        gone = set(start.left_out["rows"].tolist() if start.left_out else ())
+        own = [item for item in range(self.total) if item not in gone][rank.number :: rank.size]
+        if self.shuffle:
+            random.Random(seed).shuffle(own)
+        done = set(done_at(start))
+        return deque(item for item in own if item not in done)
+
+
+class Done(NamedTuple):
+    """The items that had been trained on or dropped at some moment: the first of a growing list."""
+
+    items: list[int]
+    length: int
+
+
+def done_at(place: Bookmark) -> list[int]:
+    state = place.state
+    if isinstance(state, Done):
+        return state.items[: state.length]
+    return state["done"].tolist() if state else []
+
+
+def saved(state: Any, total: int) -> dict[str, Any]:
+    done = done_at(Bookmark(state=state))
+    return {"done": torch.tensor(done, dtype=torch.int64, device="cpu"), "total": total}
+
+
+def done_by_all(places: list[Bookmark]) -> Tensor:
+    earlier = [places[0].left_out["rows"]] if places[0].left_out else []
+    return torch.cat([*earlier, *(place.state["done"] for place in places)])
+
 
 _LONG = 10.0  # Seconds, after which a run says what it is waiting for.
 

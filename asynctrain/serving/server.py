@@ -14,7 +14,6 @@ from ..batch import map_tensors
 from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
 from ..models.copying import CannotCopy, Snapshot, copy_model
-from ..models.scratch import Scratch
 from ..models.showing import showing
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import Executor, run_once
@@ -22,7 +21,7 @@ from ..runtime.requests import Request, Requests
 from ..runtime.supervisor import Supervisor
 from ..training.recipe import Setup, training_function
 from ..training.replica_set import ReplicaSet
-from .forward import Forward, Job, Prediction, predict
+from .forward import Forward, Job, Prediction, Scratch, predict
 from .joining import Joiner
 from .policy import LocalVersion, Version
 from .predictor import Batching

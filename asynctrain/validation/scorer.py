@@ -152,6 +152,11 @@ class _Set(NamedTuple):
     step: int
     most: float
     """How many of its batches are wanted."""
+    subject: Subject
+    weights: dict[str, Any] | None
+    """Rank 0's, if this process has others."""
+    means: Means
+    totals: Totals
 
     def seed(self, setup: Setup, purpose: str) -> int | None:
         labels = filter(None, [self.name, setup.rank.number])
@@ -253,22 +258,20 @@ class Scorer:
         for name in names:
             options = self.sets[name]
             most = options.check if is_a_check else math.inf
-            chosen = _Set(name, self._sources[name], options.score is not None, step, most)
-            if name in self.judges:
-                found = await self._ask_the_judge(subject, chosen)
-            else:
-                found = await self._score_a_set(subject, weights, chosen)
-            if found is None:
+            source, is_custom = self._sources[name], options.score is not None
+            chosen = _Set(name, source, is_custom, step, most, subject, weights, Means(), Totals())
+            score = self._ask_the_judge if name in self.judges else self._score_a_set
+            if (found := await score(chosen)) is None:
                 return None
             scores |= with_prefix(name, found)
         return scores
 
-    async def _ask_the_judge(self, subject: Subject, chosen: _Set) -> dict[str, float] | None:
+    async def _ask_the_judge(self, chosen: _Set) -> dict[str, float] | None:
         """In a job, rank 0 does."""
         scores, name = None, f"validation {chosen.name} {chosen.step}"
         if not self._coordinator.rank:
             forward = Forward(self._setup, self._supervisor, name)
-            snapshot = await self.thread.run(self.snapshot, subject, chosen.step, 0)
+            snapshot = await self.thread.run(self.snapshot, chosen.subject, chosen.step, 0)
             await self.thread.run(forward.enter_eval_mode, snapshot.model, chosen.step)
             version = LocalVersion(Entry(snapshot), Lane(forward, self.thread))
             seed = chosen.seed(self._setup, "validation")
@@ -280,16 +283,13 @@ class Scorer:
         await self._supervisor.changed.until(lambda: self._supervisor.stopping)
         await judge.stop()
 
-    async def _score_a_set(
-        self, subject: Subject, weights: dict[str, Any] | None, chosen: _Set
-    ) -> dict[str, float] | None:
-        coordinator, means, totals = self._coordinator, Means(), Totals()
+    async def _score_a_set(self, chosen: _Set) -> dict[str, float] | None:
+        coordinator, means, totals = self._coordinator, chosen.means, chosen.totals
         if is_whole := bool(coordinator.rank and chosen.is_custom):  # Rank 0 has all the batches.
-            if (shards := shards_of(subject.model)) is not None:
+            if (shards := shards_of(chosen.subject.model)) is not None:
                 await self.thread.run(_send_weights, shards)
         else:
-            score = partial(self._score, subject, weights, chosen, means, totals)
-            is_whole = await self._score_share(score, chosen)
+            is_whole = await self._score_share(chosen)
         shares = await coordinator.all_gather(
             (means.entries, totals.state_dict()) if is_whole else None
         )
@@ -301,19 +301,17 @@ class Scorer:
             raise chosen.source.emptiness()
         scores = Means.of(entries).result() or ({} if chosen.is_custom else {"loss": math.nan})
         if any(states):
-            own = await self.thread.run(self._score_totals, subject, chosen, totals, list(states))
+            own = await self.thread.run(self._score_totals, chosen, list(states))
             for each in await coordinator.all_gather(own):  # One without batches has no pattern.
                 scores |= each
         return scores
 
-    def _score_totals(
-        self, subject: Subject, chosen: _Set, totals: Totals, states: list[Any]
-    ) -> dict[str, float]:
+    def _score_totals(self, chosen: _Set, states: list[Any]) -> dict[str, float]:
         with blaming("a metric of the validation"):
-            patterns = metric_objects(subject.functions[chosen.name], subject.model)
-            return score_together(patterns | totals.metrics, states)
+            patterns = metric_objects(chosen.subject.functions[chosen.name], chosen.subject.model)
+            return score_together(patterns | chosen.totals.metrics, states)
 
-    async def _score_share(self, score: Callable[[Dispatcher], None], chosen: _Set) -> bool:
+    async def _score_share(self, chosen: _Set) -> bool:
         """Return whether it came to the end of this process's share."""
         where = f"replica 0's weights of step {chosen.step}"
         seed = chosen.seed(self._setup, "validation data")
@@ -322,7 +320,7 @@ class Scorer:
         dispatcher = self._dispatcher = Dispatcher(self._supervisor, order, rounds)
         try:
             dispatcher.allow(chosen.most)
-            await self.thread.run(score, dispatcher)
+            await self.thread.run(self._score, chosen, dispatcher)
             return True
         except _Stopped:
             if dispatcher.failure is None:
@@ -333,25 +331,14 @@ class Scorer:
             await dispatcher.close()
         raise dispatcher.failure
 
-    def _score(
-        self,
-        subject: Subject,
-        weights: dict[str, Any] | None,
-        chosen: _Set,
-        means: Means,
-        totals: Totals,
-        dispatcher: Dispatcher,
-    ) -> None:
-        (model, functions, is_copy, shown), supervisor = subject, self._supervisor
+    def _score(self, chosen: _Set, dispatcher: Dispatcher) -> None:
+        (model, functions, is_copy, shown), supervisor = chosen.subject, self._supervisor
         seed, device = chosen.seed(self._setup, "validation"), self.device.where
         random = RandomStream(
             seed, supervisor.name, "validation", supervisor.out_of_patience, device
         )
-        function, shards, is_stopped = (
-            partial(functions[chosen.name], model),
-            shards_of(model),
-            False,
-        )
+        function = partial(functions[chosen.name], model)
+        shards, is_stopped = shards_of(model), False
         with (
             showing(model, shown),
             nullcontext() if is_copy else borrowed(model, training_function(self._setup.recipe)),
@@ -360,29 +347,23 @@ class Scorer:
             closing(self._batches(dispatcher, chosen)) as batches,
             random.routed(),
         ):
-            if weights is not None:
-                model.load_state_dict(weights, strict=False)
+            if chosen.weights is not None:
+                model.load_state_dict(chosen.weights, strict=False)
             model.eval()
             with nullcontext() if shards is None else shards.scoring():
                 try:
                     if chosen.is_custom:
                         with self._coordinator.alone():
-                            means.add(_as_numbers(function(batches)), 1)
+                            chosen.means.add(_as_numbers(function(batches)), 1)
                     else:
-                        self._add_losses(function, batches, means, totals, chosen.step)
+                        self._add_losses(function, batches, chosen)
                 except _Stopped:  # Other processes may still need this one's shards.
                     is_stopped = True
         if is_stopped:
             raise _Stopped
 
-    def _add_losses(
-        self,
-        loss: Callable[[Any], Any],
-        batches: Iterator[Any],
-        means: Means,
-        totals: Totals,
-        step: int,
-    ) -> None:
+    def _add_losses(self, loss: Callable[[Any], Any], batches: Iterator[Any], chosen: _Set) -> None:
+        means, totals, step = chosen.means, chosen.totals, chosen.step
         for batch in batches:
             try:
                 _, scored = unpack(loss(batch), batch, read=False)

@@ -5,13 +5,12 @@ from .averaging.parameters import ParameterAveraging
 from .averaging.sharding import Sharding
 from .checkpointer import Checkpointer
 from .compression import Compression, Quantize, Threshold, TopK
-from .early_stopping import EarlyStopping
 from .keep_state import KeepState
 from .metrics_log import MetricsLog
+from .monitor import EarlyStopping, ReduceOnPlateau
 from .parameter_server.hook import ParameterServerHook
 from .parameter_server.server import ParameterServer
 from .progress import Progress
-from .reduce_on_plateau import ReduceOnPlateau
 from .remote.client import RemoteServer
 from .stop_on_signal import StopOnSignal
 from .tensorboard import TensorBoard

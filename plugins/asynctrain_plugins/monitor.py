@@ -1,12 +1,14 @@
-"""Tracking the best value of one validation metric."""
+"""The plugins that act when a validation metric no longer improves."""
 
 import math
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, SupportsFloat, TypeAlias
 
-from asynctrain import Context, Plugin, RunStarted, hook
+from asynctrain import Context, Plugin, RunStarted, ValidationEnded, hook
+
+from .checks import check_count, check_fraction
 
 Mode: TypeAlias = Literal["min", "max"] | None
 
@@ -145,3 +147,98 @@ class MetricMonitor(Plugin):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["metric"] == self._best_score.metric:
             self._best_score.best, self.waited = state["best"], state["waited"]
+
+
+class EarlyStopping(MetricMonitor):
+    """Stops the run when a validation metric no longer improves.
+
+    A run that has no validation, or whose validation lacks the metric, fails with a ValueError.
+
+    Args:
+        metric: The name of the validation metric to watch.
+        mode: "min" or "max", for whether the metric is better low or high. By default, names such
+            as accuracy and reward are maximised, and names such as loss and rmse are minimised. Any
+            other name is refused.
+        patience: How many validations in a row without a new best stop the run. 0 acts as 1.
+        min_delta: A score is a new best only if it beats the old one by more than this.
+
+    Raises:
+        ValueError: `mode` is invalid, `min_delta` is negative, or `patience` is not an integer of
+            at least 0.
+        TypeError: `metric` is not a string.
+    """
+
+    def __init__(
+        self, metric: str = "loss", *, mode: Mode = None, patience: int = 3, min_delta: float = 0.0
+    ) -> None:
+        super().__init__(metric, mode, min_delta)
+        self.patience = check_count("patience", patience, 3, least=0)
+
+    # This also runs at the start, so that a run that stopped early stays stopped when resumed.
+    @hook(ValidationEnded, RunStarted)
+    async def judge(self, event: ValidationEnded | RunStarted, ctx: Context) -> None:
+        if isinstance(event, ValidationEnded):
+            self.note(event.metrics)
+        if self.waited >= max(self.patience, 1):
+            metric = self._best_score.metric
+            ctx.stop(f"{metric} has not improved on {self.best} in {self.waited} validations")
+
+
+class ReduceOnPlateau(MetricMonitor):
+    """Lowers the learning rate when a validation metric no longer improves.
+
+    It works on top of the recipe's scheduler. A run that has no validation, or whose validation
+    lacks the metric, fails with a ValueError.
+
+    Args:
+        metric: The name of the validation metric to watch.
+        mode: "min" or "max", for whether the metric is better low or high. By default the metric's
+            name decides, as in `EarlyStopping`.
+        factor: What to multiply the learning rate by.
+        patience: How many validations in a row without a new best to tolerate. The next one lowers
+            the rate, as in torch's ReduceLROnPlateau.
+        min_delta: A score is a new best only if it beats the old one by more than this.
+        min_lr: This plugin never lowers the first parameter group's rate below this.
+        optimizer: The name of the one whose rate to lower. By default all are, by the same factor.
+
+    Raises:
+        ValueError: `mode` is invalid, `factor` is not strictly between 0 and 1, `min_delta` is
+            negative, or `patience` is not an integer of at least 0.
+        TypeError: `metric` is not a string, or `min_lr` is not a number.
+    """
+
+    def __init__(
+        self,
+        metric: str = "loss",
+        *,
+        mode: Mode = None,
+        factor: float = 0.1,
+        patience: int = 2,
+        min_delta: float = 0.0,
+        min_lr: float = 0.0,
+        optimizer: str | None = None,
+    ) -> None:
+        super().__init__(metric, mode, min_delta)
+        self.factor = check_fraction("factor", factor, 0.5)
+        self.patience = check_count("patience", patience, 2, least=0)
+        if not isinstance(min_lr, SupportsFloat):  # YAML reads 1e-6 as a string.
+            raise TypeError(f"min_lr must be a number, such as min_lr=1e-6; got {min_lr!r}")
+        self.min_lr = min_lr
+        self.optimizer = optimizer
+
+    @hook(RunStarted)
+    def check_the_options(self, event: RunStarted, ctx: Context) -> None:
+        if self.optimizer is not None and self.optimizer not in ctx.learning_rates:
+            names = [name for name in ctx.learning_rates if name is not None]
+            fix = f"Choose from {names}" if names else "Leave out optimizer="
+            raise ValueError(f"the recipe has no optimizer whose name is {self.optimizer!r}. {fix}")
+
+    @hook(ValidationEnded)
+    async def judge(self, event: ValidationEnded, ctx: Context) -> None:
+        self.note(event.metrics)
+        if self.waited > self.patience:
+            self.waited, lr = 0, ctx.learning_rates.get(self.optimizer, ctx.learning_rate)
+            if (lower := max(lr * self.factor, self.min_lr)) < lr:
+                ctx.set_learning_rate(lower, optimizer=self.optimizer)
+                if not ctx.rank:
+                    ctx.log.info("lowered the learning rate", lr=lower)

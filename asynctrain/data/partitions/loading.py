@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 import numpy as np
@@ -24,10 +24,12 @@ from ...runtime.executor import Executor
 from ...runtime.supervisor import Supervisor, is_being_cancelled
 from ...signals import Election, ThreadBell, call_soon
 from ..source import Role
-from .options import Options
 from .part import Part
 from .rows import Rows
 from .shared import Forms, StateInRun
+
+if TYPE_CHECKING:
+    from .partitions import Partitions
 
 
 class Site(NamedTuple):
@@ -75,7 +77,7 @@ class LoaderPool:
     """The workers of one `Partitions` in one run. Threads and processes start when first used."""
 
     def __init__(
-        self, partitions: Options, role: Role, forms: Forms, site: Site, buffers: Buffers
+        self, partitions: "Partitions", role: Role, forms: Forms, site: Site, buffers: Buffers
     ) -> None:
         self._buffers = buffers
         self.partitions, self.role, self.forms, self.site = partitions, role, forms, site

@@ -11,7 +11,7 @@ from ...signals import Election
 from ..arrays import draw_seed
 from ..source import END, Bookmark, Pass, Position, Reading, Role, Source, dealt_anew
 from .loading import Buffers, LoaderPool, Preparation, Site
-from .options import Options
+from .partitions import Partitions
 from .rows import Rows
 from .shared import Forms
 from .windows import cut_windows, merge_trained
@@ -23,7 +23,7 @@ class PartitionSource(Source):
     has_a_fixed_length = False
     pool: LoaderPool
 
-    def __init__(self, options: Options, role: Role, share: slice) -> None:
+    def __init__(self, options: Partitions, role: Role, share: slice) -> None:
         super().__init__(replace(options, parts=options.parts[share]), role)
         self.read_by = "replica" if options.window is None else "thread"
         self.numbers = range(len(options.parts))[share]

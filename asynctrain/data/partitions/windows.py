@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ...runtime.randomness import derive_seed
 from ..arrays import permutation
-from .options import Options
 from .rows import Rows
+
+if TYPE_CHECKING:
+    from .partitions import Partitions
 
 Trained: TypeAlias = dict[int, Any]
 """By a part's number among all the parts: None for all of it, or its `rows` and a bit for each."""
@@ -62,7 +64,7 @@ def _pack(mask: Tensor) -> Any:
 
 
 def cut_windows(
-    options: Options,
+    options: "Partitions",
     seed: int | None,
     load: Callable[[list[list[int]], int], Iterator[Rows | None]],
     start: dict[str, Any] | None = None,
