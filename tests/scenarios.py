@@ -26,7 +26,14 @@ from asynctrain import (
     hook,
 )
 from asynctrain.testing import tiny_data, tiny_recipe
-from asynctrain_plugins import GradientAveraging, ParameterAveraging, TopK
+from asynctrain_plugins import (
+    GradientAveraging,
+    ParameterAveraging,
+    ParameterServerHook,
+    RemoteServer,
+    TopK,
+    WeightAverage,
+)
 
 STEPS, PREFETCH, SAVE_EVERY, TALLIES = 24, 4, 4, 160
 BATCHES = tiny_data(7)
@@ -37,6 +44,7 @@ SYNCS = {
     "gradients": lambda: [GradientAveraging()],
     "parameters": lambda: [ParameterAveraging(every=3)],
     "server": lambda: [server()],
+    "served": lambda: [server()],  # Its oracle has this one. The run itself is given an address.
     "compressed": lambda: [server(2, TopK(0.3))],
     "stale": lambda: [server(staleness=1)],
     "unbounded": lambda: [server(2, staleness=None)],
@@ -99,6 +107,15 @@ def _rollouts(trip, workers=1, max_staleness=0):
     return Rollouts(play, workers=workers, max_staleness=max_staleness)
 
 
+def _items(trip):
+    async def play(policy, item):
+        await policy.predict(X[:2])
+        trip()
+        return BATCHES[item]
+
+    return Rollouts(play, items=range(7), shuffle=True)
+
+
 SOURCES = {
     "list": lambda trip: BATCHES,
     "arrays": lambda trip: Arrays(X, Y, batch_size=8, shuffle=True),
@@ -106,6 +123,7 @@ SOURCES = {
     "stream": Stream,
     "partitions": _partitions,
     "rollouts": _rollouts,
+    "rollouts of items": _items,
     "stale rollouts": lambda trip: _rollouts(trip, workers=3, max_staleness=2),
     "inbox": lambda trip: Inbox(batch_size=2, max_wait=0.001),
 }
@@ -124,6 +142,7 @@ class Scenario:
     fault: str | None
     call: int
     device: str = "cpu"
+    is_averaged: bool = False
 
     @property
     def repeats(self):
@@ -139,7 +158,7 @@ class Scenario:
             torch.manual_seed(1)
             return MODELS[self.model]().to(self.device)
 
-    def make(self, folder=None, model=None, plugins=()):
+    def make(self, folder=None, model=None, plugins=(), address=None, average=WeightAverage):
         """The orchestrator, and the arguments of its run. Without a `folder`, nothing fails.
 
         Nor is anything validated. With one, steps are slow enough to be interrupted, and a failure
@@ -199,6 +218,8 @@ class Scenario:
         custom = {"update": update, "optimizer": HALVES} if self.is_custom else {}
         if is_live and self.is_custom:
             custom = {"update": lambda update: update.minimize(loss)}
+        syncs = [ParameterServerHook(RemoteServer(address))] if address else SYNCS[self.sync]()
+        averages = [average(0.8)] if self.is_averaged else []
         orchestrator = Orchestrator(
             recipe(loss=loss, model=model or self.first_model(), **custom),
             replicas=self.replicas,
@@ -206,7 +227,7 @@ class Scenario:
             threads=1,
             seed=0,
             isolation=self.isolation if folder else "thread",
-            plugins=[*SYNCS[self.sync](), *([hooks[fault]] if fault in hooks else []), *plugins],
+            plugins=[*syncs, *averages, *([hooks[fault]] if fault in hooks else []), *plugins],
         )
         validation = Validation(
             tallies(1, 2) if is_live else BATCHES[:2], every=3, background=self.background
@@ -247,6 +268,7 @@ def scenarios(draw, isolation, device):
     fault = draw(st.sampled_from([None, None, None, *BLAMED]))
     # An Inbox would blame a sample for a loss that fails once.
     is_live = fault not in ("source", "loss", "function") and draw(st.booleans())
+    is_live &= sync != "served"  # It refuses the edits and restores of such a run.
     sources = list(SOURCES)[2 if fault == "source" else 0 : -1]
     if sync in ("stale", "unbounded"):
         sources = [source for source in sources if "rollouts" not in source]
@@ -260,6 +282,7 @@ def scenarios(draw, isolation, device):
         accumulate=draw(st.integers(1, 2)),
         background=draw(st.booleans()),
         is_custom=fault == "function" or draw(st.booleans()),
+        is_averaged=not is_live and draw(st.booleans()),
         fault=fault,
         call=draw(st.integers(1, 12)),
     )

@@ -28,7 +28,7 @@ from asynctrain import (
     load_checkpoint,
 )
 from asynctrain.testing import Recorder, no_leaks
-from asynctrain_plugins import Checkpointer
+from asynctrain_plugins import Checkpointer, ParameterServer, WeightAverage
 
 
 def weights(model):
@@ -69,7 +69,10 @@ class Session:
             Checkpointer(self.folder / "saved", every=SAVE_EVERY, keep=self.keep),
             *self.plugins,
         ]
-        orchestrator, self.arguments = self.scenario.make(self.folder, self.model, plugins)
+        address = None
+        if self.scenario.sync == "served":
+            address = await self.stack.enter_async_context(ParameterServer().serve())
+        orchestrator, self.arguments = self.scenario.make(self.folder, self.model, plugins, address)
         opened = asyncio.get_running_loop().create_future()
 
         async def own():
@@ -224,7 +227,7 @@ class Session:
     async def check_the_arithmetic(self):
         rates = {event.step: event.lr for event in self.updates.of(PostUpdate, replica=0)}
         assert all(rates.get(event.step, event.lr) == event.lr for event in self.updates.events)
-        states = {0: [weights(self.scenario.first_model())]}
+        states, shown = {0: [weights(self.scenario.first_model())]}, {}
 
         @hook(PreUpdate)
         def set_the_rates(event, ctx):
@@ -233,16 +236,21 @@ class Session:
 
         @hook(StepEnded)
         def look(event, ctx):
-            states[event.step] = [weights(ctx.model)]
+            states[event.step] = [weights(ctx.model) | shown]
 
-        orchestrator, arguments = self.scenario.make(plugins=[set_the_rates, look])
+        class Watched(WeightAverage):
+            @hook(PostUpdate, replica=0)
+            def note(self, event, ctx):
+                shown.update({n: t.cpu().clone() for n, t in self.shown_weights(ctx).items()})
+
+        orchestrator, arguments = self.scenario.make(plugins=[set_the_rates, look], average=Watched)
         undisturbed = await orchestrator.fit(**arguments, max_steps=self.steps)
         oracle = undisturbed.model
         # A source's error may cut the last update short, even if a stop comes before it is raised.
         may_be_short = self.scenario.fault == "source" and (self.folder / "fired").exists()
         if not (self.failed or may_be_short) and self.cancelled < 2:
             assert_same(self.final, oracle)  # 4, and 8: looking has not changed what was trained.
-        if (self.scenario.sync, self.scenario.source) == ("none", "list"):
+        if (self.scenario.sync, self.scenario.source) == ("none", "list") and not shown:
             assert_same(oracle, self.by_hand(rates))  # 3
         is_whole = not self.scenario.is_custom or (not self.failed and self.cancelled < 2)
         states[self.steps] += [weights(oracle), *[self.final] * is_whole]

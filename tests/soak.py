@@ -21,6 +21,7 @@ from typing import NamedTuple
 import stores
 import structlog
 import uvloop
+from agent_campaign import run_agent_campaign
 from campaign import run_campaign, run_on_the_simulated_device
 from children import Children
 from folder_campaign import run_folder_campaign
@@ -106,6 +107,9 @@ def soak(loop, sequences, runs, seed):
         for each in range(seed * few, (seed + 1) * few):
             runner.run(run_hostile_campaign(each))
         print(f"{loop}: {few} sequences with a hostile client passed", flush=True)
+        for each in range(seed * few, (seed + 1) * few):
+            runner.run(run_agent_campaign(each))
+        print(f"{loop}: {few} sequences with an agent passed", flush=True)
         before, after = runner.run(many_runs(runs))
     print(f"{loop}: after {runs // 5} runs {before}, and after {runs} {after}")
     assert (after.threads, after.descriptors) == (before.threads, before.descriptors)

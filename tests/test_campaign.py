@@ -5,6 +5,7 @@ import asyncio
 import pytest
 import soak
 import uvloop
+from agent_campaign import run_agent_campaign
 from campaign import run_campaign
 from children import forked_script
 from folder_campaign import run_folder_campaign
@@ -44,6 +45,11 @@ def test_what_is_saved_stays_saved_when_two_runs_share_a_folder(children, tmp_pa
 async def test_a_hostile_client_does_no_harm_to_an_honest_one(isolation, seed):
     counts = await run_hostile_campaign(seed, isolation)
     assert counts["trained"] == counts["answered"] and counts["refused"] and counts["cancelled"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_each_completion_is_of_one_version_whatever_happens_to_the_run(seed):
+    assert await run_agent_campaign(seed) > 0
 
 
 def test_they_hold_on_the_simulated_device():
