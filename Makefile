@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get -qq
 READY := .venv/.ready
+OUT ?= build/reference
 
-.PHONY: run test test-slow test-gpu test-two-machines lint soak bench chromium redis wrk fashion-mnist
+.PHONY: run test test-slow test-gpu test-two-machines lint reference soak bench chromium redis wrk fashion-mnist
 
 run: $(READY)
 	$(BIN)/python examples/digits.py
@@ -27,6 +28,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+reference: $(READY)
+	$(BIN)/pdoc -d google --no-show-source -o $(OUT) asynctrain asynctrain.testing asynctrain.perf \
+		asynctrain_plugins asynctrain_plugins.stages asynctrain_plugins.llm
 
 soak: $(READY)
 	$(BIN)/python tests/soak.py

@@ -35,19 +35,6 @@ SCRIPTS = [
     ),
     *("saving", "rollouts", "cartpole", "sampling", "grpo"),
 ]
-# For the short table: what it says, and the script and the row that its figure comes from.
-HEADLINES = [
-    ("Very small steps take {} times as long as in a plain loop", "steps", "Against its time"),
-    ("inception_v1 takes {} times as long as in a plain loop", "networks", "Time against"),
-    ("A job that validates and saves takes {} times as long as a tuned loop", "job", "asynctrain"),
-    ("A stream that waits takes {} of the time of reading in turn", "overlap", "A stream"),
-    ("Two replicas train {} times as fast as one", "averaging", "Two threads"),
-    ("Each of 4 sharded processes needs {} of the memory of one", "sharding", "Against that"),
-    ("A predictor gives 256 callers {} times the rate of `predict`", "serving", "Against `pre"),
-    ("The example service answers {} times as fast as LitServe", "service", "Against its rate"),
-    ("PPO whose environments wait takes {} of Stable-Baselines3's time", "cartpole", "Against St"),
-    ("GRPO whose reward waits makes {} times TRL's samples a second", "grpo", "The same with"),
-]
 
 
 def machine():
@@ -88,11 +75,7 @@ def render(rows):
         table += [f"| **{title}** (`{script}.py`) | | | | |\n", rows[script]]
         indents = {"initial_indent": "- ", "subsequent_indent": "  ", "break_on_hyphens": False}
         methods.append(textwrap.fill(f"**{title}.** {method}", 105, **indents) + "\n")
-    short = ["| In short | Measured by |\n|---|---|\n"]
-    for sentence, script, row in HEADLINES:
-        if found := re.search(rf"^\| {re.escape(row)}.*? \| (.*?) \|", rows.get(script, ""), re.M):
-            short.append(f"| {sentence.format(f'**{found[1]}**')} | `{script}.py` |\n")
-    parts = [machine(), short, "## Every row\n", table, "## Methods\n", methods]
+    parts = [machine(), table, "## Methods\n", methods]
     return "\n".join(map("".join, parts))
 
 

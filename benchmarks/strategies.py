@@ -1,6 +1,6 @@
 """Compressed syncs.
 
-Fashion-MNIST, as described under [replicas](replicas.md#which-to-choose), where every strategy is
+Fashion-MNIST, as described under [replicas](replicas.md), where every strategy is
 compared. A round is a seed.
 """
 

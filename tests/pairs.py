@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import math
 import os
 import random
 import re
 import tempfile
+from contextlib import nullcontext
 
 import simulated
 import torch
@@ -35,7 +37,9 @@ from asynctrain_plugins import (
     KeepState,
     ParameterServer,
     ParameterServerHook,
+    RemoteServer,
     Sharding,
+    WeightAverage,
 )
 
 PAGE = ROOT / "docs" / "combinations.md"
@@ -49,22 +53,26 @@ FEATURES = {
     "policy": "`run.policy`",
     "follow": "`follow`",
     "keep": "`KeepState`",
+    "shown": "`WeightAverage`",
     "edit": "`edit`",
     "restore": "`restore`",
     "validation": "Validation",
     "resume": "Resuming",
     "replicas": "Lock-step replicas",
     "stale": "A stale server",
+    "served": "A served server",
     "isolation": "Isolation",
     "job": "A job",
     "sharding": "`Sharding`",
     "device": "An accelerator",
 }
-WORKS, REFUSED, EITHER, NOT_RUN = "yes", "**no**", "one", "?"
+WORKS, REFUSED, EITHER, NOT_RUN = "works", "Refused with", "Instead of", "Never run with"
+COLUMNS = (REFUSED, EITHER, NOT_RUN)
 NOT_TRIED = {
     ("inbox", "rollouts"): EITHER,
     ("inbox", "items"): EITHER,
     ("replicas", "stale"): EITHER,
+    ("stale", "served"): EITHER,
     ("sharding", "device"): NOT_RUN,
 }
 PAIRS = list(itertools.combinations(FEATURES, 2))
@@ -108,14 +116,16 @@ async def judge(policy, batches):
     return {"loss": (await policy.predict(batches[0])).output.sum(1).mean()}
 
 
-async def train(pair, folder, updates, steps):
+async def train(pair, folder, updates, steps, address):
     """One run, whose weights have to show each of its updates and each call."""
     is_a_job = bool({"job", "sharding"} & pair)
     syncs = [Sharding(blocks=nn.Linear)] if "sharding" in pair else []
     syncs += [ParameterServerHook(ParameterServer(staleness=1))] if "stale" in pair else []
+    syncs += [ParameterServerHook(RemoteServer(address))] if address else []
     syncs = syncs or ([GradientAveraging()] if is_a_job or "replicas" in pair else [])
     (generator := random.Random(steps)).random()
     syncs += [KeepState(generator=generator)] if "keep" in pair else []
+    syncs += [WeightAverage()] if "shown" in pair else []
     recipe = Recipe(
         model=make_model,
         optimizer=lambda model: torch.optim.SGD(model.parameters(), 1.0),
@@ -168,7 +178,8 @@ async def train(pair, folder, updates, steps):
         assert generator.random() == first.random()
     assert (before, result.steps) == (steps - STEPS, steps)
     assert weight[1].max() < 0 and (weight[1] == weight[1, 0]).all()
-    assert "stale" in pair or weight[1].sum() == -steps
+    shown = (steps + 1) / 2 if "shown" in pair else steps  # A young average is the plain mean.
+    assert "stale" in pair or math.isclose(weight[1].sum(), -shown, rel_tol=1e-6)
     assert (weight[1] - weight[0]).sum() == 800 * edits * steps // STEPS
     if validation:
         assert result.metrics["loss"] == weight.sum().item() / len(SAMPLES)
@@ -180,7 +191,8 @@ async def attempt(parent, pair, folder):
         install_the_device()
     try:
         for runs in (1, 2) if "resume" in pair else (1,):
-            await train(pair, folder, updates, runs * STEPS)
+            async with ParameterServer().serve() if "served" in pair else nullcontext() as address:
+                await train(pair, folder, updates, runs * STEPS, address)
         parent.send(WORKS)
     except (ValueError, TypeError, StateError) as error:
         if updates.events:
@@ -202,19 +214,27 @@ def try_out(children, pair, folder):
 
 
 def render(cells):
-    numbers = {name: number for number, name in enumerate(FEATURES, 1)}
-    lines = [["", *map(str, numbers.values())], ["---"] * (len(numbers) + 1)]
+    lines = [["Feature", *COLUMNS], ["---"] * (len(COLUMNS) + 1)]
     for name, title in FEATURES.items():
-        row = [cells.get((name, other)) or cells.get((other, name), "") for other in FEATURES]
-        lines.append([f"{numbers[name]}. {title}", *row])
+        row = {
+            FEATURES[other]: cells.get((name, other)) or cells.get((other, name))
+            for other in FEATURES
+        }
+        lists = [", ".join(other for other in row if row[other] == column) for column in COLUMNS]
+        lines.append([title, *lists])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def read():
-    rows = re.findall(r"^\| \d+\. .*?\|(.*)\|$", PAGE.read_text(), re.MULTILINE)
-    table = [[cell.strip() for cell in row.split("|")] for row in rows]
-    names = list(FEATURES)
-    return {pair: table[names.index(pair[0])][names.index(pair[1])] for pair in PAIRS}
+    names = {title: name for name, title in FEATURES.items()}
+    rows = [line.strip("|").split("|") for line in re.findall(r"^\|.*", PAGE.read_text(), re.M)[2:]]
+    cells = {
+        (names[title.strip()], names[other]): column
+        for title, *lists in rows
+        for column, others in zip(COLUMNS, lists, strict=True)
+        for other in filter(None, others.strip().split(", "))
+    }
+    return {pair: cells.get(pair, WORKS) for pair in PAIRS}
 
 
 if __name__ == "__main__":
@@ -226,5 +246,5 @@ if __name__ == "__main__":
         with Children() as made, tempfile.TemporaryDirectory() as scratch:
             print(each, outcome := pairs.try_out(made, each, scratch), flush=True)
         found[each] = outcome.partition(":")[0]
-    before, _, after = re.split(r"(\| +\| 1 \|.*\n(?:\|.*\n)*)", PAGE.read_text())
+    before, _, after = re.split(r"((?:\|.*\n)+)", PAGE.read_text())
     PAGE.write_text(before + render(found) + after)

@@ -1,9 +1,12 @@
 """The manual's programs and the examples run as written."""
 
+import importlib
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
+import surface
 from children import forked_script
 from helpers import ROOT, last_number, python
 
@@ -31,8 +34,25 @@ def test_a_block_runs(name, tmp_path):
 
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not heading or heading in anchors(target), f"{page.name} links to #{heading}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+@pytest.mark.slow
+def test_the_reference_has_every_public_name(tmp_path):
+    made = subprocess.run(["make", "-C", ROOT, "reference", f"OUT={tmp_path}"], capture_output=True)
+    assert made.returncode == 0, made.stderr
+    for module in map(importlib.import_module, surface.MODULES):
+        page = (tmp_path / f"{module.__name__.replace('.', '/')}.html").read_text()
+        assert [name for name in module.__all__ if f'id="{name}"' not in page] == []
+        assert module.__name__ != "asynctrain" or 'id="Run.predict"' in page
 
 
 def test_digits():

@@ -6,15 +6,15 @@ import runpy
 import sys
 
 import pytest
-import reference
+import surface
 from helpers import ROOT
 
 from asynctrain.cli import main
 
 
-def test_the_public_names_and_signatures_are_those_of_the_reference():
-    """Programs depend on them. After an addition, run `python tests/reference.py`."""
-    assert reference.render() == reference.PAGE.read_text()
+def test_the_public_names_and_signatures_are_as_they_were():
+    """Programs depend on them. After an addition, run `python tests/surface.py`."""
+    assert surface.render() == surface.PIN.read_text()
 
 
 def test_private_names_of_torch_are_used_only_in_torch_compat():

@@ -25,11 +25,20 @@ class SharedState:
     Parts are numbered from 0, the validation parts after the training parts. A worker goes by the
     number of the part that won its election, and the winner is None where no part has rows.
 
-
-
     Args:
         parts: How many training parts there will be.
         validation_parts: How many validation parts there will be.
+
+    Attributes:
+        main_worker: Elects the worker that allocates the training dataset.
+        validation_worker: Elects the one that allocates the validation dataset.
+        is_sparse: Elects sparse or dense storage, by the first part to arrive.
+        sizes_known: Opens when all parts are counted.
+        helper_start: Opens when the datasets are allocated.
+        data_prepared: Opens when all rows are in.
+        dataset: The rows, with `len()`, `[indices]` and `batches(batch_size, shuffle=False)`.
+        validation_dataset: The same for validation, or None.
+        group_ids: The id of each group, by its key.
     """
 
     def __init__(self, parts: int = 1, validation_parts: int = 0) -> None:

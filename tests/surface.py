@@ -1,23 +1,15 @@
-"""Writes docs/reference.md from the code. A test compares the two, to pin the public surface."""
+"""Writes surface.txt from the code. A test compares the two, to pin the public surface."""
 
-import dataclasses
 import importlib
 import inspect
 import re
-import textwrap
 from pathlib import Path
 
-PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
+PIN = Path(__file__).with_suffix(".txt")
 MODULES = [
     *("asynctrain", "asynctrain.testing", "asynctrain.perf"),
     *("asynctrain_plugins", "asynctrain_plugins.stages", "asynctrain_plugins.llm"),
 ]
-OPENING = """# Reference
-
-Every public name and method, with its signature. No other module or name is for importing. The
-other pages explain them and their attributes, and `asynctrain COMMAND --help` gives each command's
-flags. `python tests/reference.py` writes this page.
-"""
 MADE_FOR_YOU = {
     "Run",
     "Context",
@@ -61,20 +53,17 @@ def entry(name, value):
     is_error = isinstance(value, type) and issubclass(value, BaseException)
     is_protocol = getattr(value, "_is_protocol", False)
     head = name if is_error or is_protocol or name in MADE_FOR_YOU else call(name, value)
-    about = " ".join(inspect.getdoc(value).partition("\n\n")[0].split())
-    about = "" if dataclasses.is_dataclass(value) and about.startswith(f"{name}(") else about
-    indents = {"initial_indent": "  ", "subsequent_indent": "  ", "break_on_hyphens": False}
-    own = [f"  - `{each}`" for each in members(value)] if isinstance(value, type) else []
-    return "\n".join([f"- **`{head}`**", *textwrap.wrap(about, 105, **indents), *own])
+    own = members(value) if isinstance(value, type) else []
+    return "\n    ".join([head, *own]) + "\n"
 
 
 def render():
-    parts = [OPENING]
-    for module in map(importlib.import_module, MODULES):
-        entries = [entry(name, getattr(module, name)) for name in module.__all__]
-        parts += [f"## {module.__name__}\n", "\n".join(entries) + "\n"]
-    return "\n".join(parts)
+    return "".join(
+        f"{module.__name__}.{entry(name, getattr(module, name))}"
+        for module in map(importlib.import_module, MODULES)
+        for name in module.__all__
+    )
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render())
+    PIN.write_text(render())
