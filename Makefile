@@ -30,7 +30,8 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-cache
 
 reference: $(READY)
-	$(BIN)/pdoc -d google --no-show-source -o $(OUT) asynctrain asynctrain.testing asynctrain.perf \
+	$(BIN)/pdoc -d google -t docs/pdoc --no-show-source -o $(OUT) \
+		asynctrain asynctrain.testing asynctrain.perf \
 		asynctrain_plugins asynctrain_plugins.stages asynctrain_plugins.llm
 
 soak: $(READY)

@@ -70,7 +70,7 @@ class Arena:
         episodes, rewards = zip(*group, strict=True)
         if len(set(rewards)) == 1:  # There is nothing to learn from it.
             return None
-        batch, scores = pack(episodes, rewards), torch.tensor(rewards)
+        batch, scores = pack(episodes, rewards), torch.tensor(rewards).float()
         return batch | {"advantages": ((scores - scores.mean()) / scores.std())[batch["episode"]]}
 
     async def score(self, policy: Policy, things: list[str]) -> dict[str, float]:
