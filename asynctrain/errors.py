@@ -113,12 +113,12 @@ def check_seed(seed: object) -> int:
 
 
 def check_rate(lr: object) -> float:
-    return 0.0 if isinstance(lr, Real) and lr == 0 else check_positive("lr", lr)
+    return 0.0 if isinstance(lr, Real) and lr == 0 else check_positive("lr", lr, "of 0 or more")
 
 
-def check_positive(name: str, value: object) -> float:
+def check_positive(name: str, value: object, bound: str = "above 0") -> float:
     """Return `value` as a float, or say what is wrong with it."""
-    advice = f"{name} must be a finite number above 0, such as {name}=1.0; got {value!r}"
+    advice = f"{name} must be a finite number {bound}, such as {name}=1.0; got {value!r}"
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(advice)
     if not 0 < float(value) < math.inf:

@@ -171,8 +171,11 @@ async def train(pair, folder, updates, steps, address):
         if "predictor" in pair:
             assert torch.equal((await predictor(SAMPLES)).output.cpu(), weight.T)
     if "follow" in pair:
+        if "stale" in pair:  # Its last checkpoint comes before its last exchange.
+            await asyncio.to_thread(load_checkpoint, folder, model := make_model())
         async with follow(folder, model=make_model, device=device) as served:
-            assert torch.equal((await served.predict(SAMPLES)).output.cpu(), weight.T)
+            answer = await served.predict(SAMPLES)
+        assert answer.step == steps and torch.equal(answer.output.cpu(), model[0].weight.cpu().T)
     if "keep" in pair:
         (first := random.Random(STEPS)).random()
         assert generator.random() == first.random()

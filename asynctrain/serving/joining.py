@@ -232,8 +232,9 @@ def _check_rows(value: Any, rows: int, name: str) -> None:
     if not is_fine:
         raise ValueError(
             f"{name} is {describe(value)}, which cannot be divided among the {rows} row(s) of the "
-            "input. Have the model leave that field out, as use_cache=False does for a cache, or "
-            "use call, or give a predictor split=, a function (output, inputs) -> list of outputs"
+            "input. Give a single sample a first dimension of 1. Otherwise have the model leave "
+            "that field out, as use_cache=False does for a cache, or use call, or give a "
+            "predictor split=, a function (output, inputs) -> list of outputs"
         )
 
 

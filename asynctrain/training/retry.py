@@ -114,7 +114,10 @@ class SampleRetry:
         """Call once the update is over, hooks and all."""
         trained, failed = [n for samples in self._batches for n, _ in samples], self._failed
         if report.skipped and not self._replica.has_stepped:
-            why = f"update {report.step} was skipped, by a hook or for not being finite"
+            why = (
+                f"update {report.step} was skipped: by a hook, for not being finite, or for having "
+                "a weight of 0, as when all of its labels are ignored"
+            )
             trained, failed = [], failed + [(number, StateError(why)) for number in trained]
         errors = [error for _, error in self._failed if isinstance(error, Exception)]
         before, self._series = self._series, 0 if trained else self._series + len(errors)
