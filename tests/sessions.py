@@ -371,7 +371,9 @@ class LiveSession(Session):
             elif isinstance(path, BaseException):
                 assert not is_calm or (restores and "restore has undone" in str(path))
             elif self.scenario.is_exact:
-                assert number in learned(load(path))[1]
+                # A second save of the same step and revision replaces the first.
+                alike = sorted(path.parent.glob(f"{path.stem}*"))
+                assert number in learned(load(next(each for each in alike if each >= path)))[1]
         assert not any(number > TALLIES for number in trained)
         if not (is_calm and self.scenario.is_exact):
             return

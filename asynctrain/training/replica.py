@@ -392,10 +392,15 @@ class Replica:
         self.reports.settle()
         self.bus.emit(event, None)
         self.bus.hooks.dispatch(event, self.scope, [each for each in hooks if each[0].sync])
-        show(self.model, self.shown())
-        self._showers, self._with_modes = [], []
+        self.take_the_shown()
         self.bus.hooks.dispatch(event, self.scope, [each for each in hooks if not each[0].sync])
         self.team.events_passed[self.index] += bool(hooks)
+
+    def take_the_shown(self) -> None:
+        """For good, so that nobody who looks at the model after the run has to write to it."""
+        if self.supervisor.failure is None and self._is_whole():
+            show(self.model, self.shown())
+            self._showers, self._with_modes = [], []
 
     def emit(self, event: object, observed: bool = True) -> None:
         observed &= type(event) in self.bus.delivery.observed or not isinstance(event, FREQUENT)
@@ -420,9 +425,12 @@ class Replica:
     def where(self) -> str:
         return f"(replica {self.number}, step {self.updating})"
 
+    def _is_whole(self) -> bool:
+        return not (self._is_partly_applied and (self.is_committed or self.is_custom))
+
     def check_whole(self) -> None:
         """Refuse to show the model if an update has been broken off in the middle."""
-        if self._is_partly_applied and (self.is_committed or self.is_custom):
+        if not self._is_whole():
             raise StateError(
                 f"update {self.updating} was broken off half-way, so the model has the weights of "
                 "no step. Go on from a checkpoint, or from a copy that was made earlier"

@@ -88,6 +88,8 @@ class ReplicaSet:
         for name, rate in rates.items():
             rate.start([replica.bare_optimizers[name] for replica in self.all], team.in_lockstep)
         await self.thread.run(self._note_as_built)
+        # A run that is torn down does not come to `end`.
+        self._supervisor.defer(partial(self.thread.submit, first.take_the_shown))
 
     @property
     def step(self) -> int:

@@ -27,12 +27,13 @@ from asynctrain import (
     Rollouts,
     Trainer,
     TrainerEnded,
+    TrainerStarted,
     Validation,
     ValidationEnded,
     hook,
     load_checkpoint,
 )
-from asynctrain.testing import tiny_data, tiny_recipe
+from asynctrain.testing import Gate, tiny_data, tiny_recipe
 from asynctrain_plugins import Checkpointer, GradientAveraging, ParameterAveraging, WeightAverage
 
 DATA, HELD_OUT = tiny_data(6), tiny_data(1, seed=1)
@@ -139,6 +140,19 @@ async def test_plays_get_the_weights_that_train(way):
     assert_same(
         (await orchestrator(way).fit(Rollouts(play), max_steps=3)).model, by_hand(way, 3)[0]
     )
+
+
+@either_way
+async def test_a_run_that_is_torn_down_leaves_them_in_the_module(way):
+    """Otherwise a later snapshot would write them into it for a moment."""
+    gate, models = Gate(PreUpdate, step=4, blocking=False), []
+    keep = hook(TrainerStarted)(lambda event, ctx: models.append(ctx.model))
+    task = asyncio.create_task(orchestrator(way, gate, keep).fit(DATA))
+    with gate:
+        await gate.reached()
+        while task.cancel():
+            await asyncio.sleep(0)
+    assert_same(models[0], by_hand(way, 3)[0])
 
 
 @either_way
