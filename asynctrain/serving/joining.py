@@ -129,21 +129,26 @@ class Joiner:
         call: Caller,
         trust: _Trust,
     ) -> bool:
-        """Whether two callers get the same answers alone. One of them had others on both sides."""
+        """Whether two callers get the same answers alone, and the first also after the other.
+
+        The latter had callers on both sides, but huge values of its own could hide what they added.
+        """
         first, version = answers[0], (answers[0].step, answers[0].revision)
         is_unlike = any(differ(first.output, each.output) for each in (answers[-1], answers[1]))
         checks = trust.of_unlike if is_unlike else trust.of_alike
         if trust.was_right and not checks.is_due(version):
             return True
         places = [place for place, form in enumerate(forms) if form.rows]
-        if len(places) > 2:
-            places = [p for p in places if is_finite(answers[p].output)] or places
+        finite = [place for place in places if _has_finite_values(answers[place].output)]
         trust.was_right = False
-        for place in {places[len(places) // 2], places[0]} if places else ():
-            (alone,) = self._answer([inputs[place]], [forms[place]], call)
-            if (alone.step, alone.revision) != version:  # As after an edit in an isolated run.
+        if len(finite) < 2:  # Nothing can be learned from this pass.
+            return len(places) < 2
+        one, other = finite[0], finite[len(finite) // 2]
+        for trial in ([one], [other], [other, one]):
+            again = self._answer([inputs[p] for p in trial], [forms[p] for p in trial], call)[-1]
+            if (again.step, again.revision) != version:  # As after an edit in an isolated run.
                 return False
-            gap = gap_between(alone.output, answers[place].output)
+            gap = gap_between(again.output, answers[trial[-1]].output)
             if gap > tolerance(torch.float32) and gap > call(models_tolerance).output:
                 self._note_a_fault(trust)
                 return False
@@ -253,8 +258,10 @@ def _split_rows(value: Any, rows: list[int]) -> list[Any]:
     ]
 
 
-def is_finite(output: Any) -> bool:
-    return all(each.isfinite().all() for each in tensors_in(output) if each.is_floating_point())
+def _has_finite_values(output: Any) -> bool:
+    """Some infinities are usual, as in masked logits."""
+    floats = [each for each in tensors_in(output) if each.is_floating_point()]
+    return not floats or any(each.to_dense().isfinite().any() for each in floats)
 
 
 def differ(one: Any, other: Any) -> bool:

@@ -1,6 +1,7 @@
 """Calls that share a forward pass."""
 
 import asyncio
+import math
 import random
 from typing import NamedTuple
 
@@ -76,8 +77,28 @@ async def test_waiting_calls_share_a_pass_of_at_most_max_batch_rows():
     async with serving(lambda w, x: shapes.append(tuple(x.shape)) or x) as run:
         inputs = [torch.zeros(shape) for shape in [(2, 1), (1, 5), (2, 1), (1, 1), (9, 1), (1, 5)]]
         await asyncio.gather(*map(run.predictor(max_batch=4), inputs))
-    checked = [(4, 1), (2, 1), (2, 1), (2, 5), (1, 5), (1, 5)]  # Two callers are tried alone.
+    # Two callers are tried alone, and then in the other order.
+    checked = [(4, 1), (2, 1), (2, 1), (4, 1), (2, 5), (1, 5), (1, 5), (2, 5)]
     assert shapes == [*checked, (1, 1), (9, 1)]
+
+
+@pytest.mark.parametrize(
+    "first", [[1, 1e12], [1, math.nan, 1], [math.nan, math.nan], [math.nan, 1, 1]], ids=str
+)
+async def test_extreme_values_do_not_hide_that_a_model_mixes_rows(first):
+    async with serving(lambda w, x: x.cumsum(0)) as run:
+        predictor = run.predictor()
+        for numbers in (first, [1, 2], [1, 1]):
+            answers = await asyncio.gather(*(predictor(ONE * each) for each in numbers))
+            got = torch.cat([each.output for each in answers])
+            torch.testing.assert_close(got, torch.tensor(numbers).float(), equal_nan=True)
+
+
+async def test_outputs_with_masked_entries_still_share_passes():
+    sizes, row = [], torch.tensor([[1, -math.inf]])
+    async with serving(lambda w, x: sizes.append(len(x)) or x) as run:
+        await asyncio.gather(*map(run.predictor(), [row] * 8))
+    assert sizes == [8, 1, 1, 2]
 
 
 async def test_a_call_waits_for_others_until_the_batch_is_full():
@@ -92,7 +113,7 @@ async def test_a_call_waits_for_others_until_the_batch_is_full():
         await turns()
         cancelled.cancel()
         await turns()
-    assert sizes == [2, 1, 1, 1]
+    assert sizes == [2, 1, 1, 2, 1]
 
 
 class Output(NamedTuple):
@@ -118,7 +139,7 @@ async def test_any_nest_is_joined_and_split():
         )
     assert [each.output.scores.tolist() for each in answers] == [[3], [6, 6], [30]]
     assert [each.output.names for each in answers] == [["1"], ["2", "2"], ["1"]]
-    assert passes == [3, 1, 2, 1]
+    assert passes == [3, 1, 2, 3, 1]
 
 
 async def test_inputs_without_rows_are_served_alone():
@@ -155,7 +176,7 @@ async def test_collate_and_split_join_inputs_of_other_lengths(orchestrate):
         predictor = run.predictor(collate=collate, split=split, max_batch=2)
         answers = await asyncio.gather(predictor(torch.ones(2)), predictor(torch.ones(3)))
         assert [each.output.tolist() for each in answers] == [[-1] * 2, [-1] * 3]
-        assert sizes == [2, 1, 1]
+        assert sizes == [2, 1, 1, 2]
         with pytest.raises(ValueError, match="one output for each of the 1 input"):
             await run.predictor(split=lambda output: [])(ONE)
 
