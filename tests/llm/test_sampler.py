@@ -96,6 +96,18 @@ async def test_on_policy_the_loss_gets_the_log_probs_that_were_sampled(kind, iso
     assert results[0] == pytest.approx(results[-1], abs=1e-4) and len(set(results[0])) == 3
 
 
+async def test_default_seeds_do_not_depend_on_the_order_of_other_requests():
+    async def play(policy, prompts):
+        ask = partial(Sampler(TOKENIZER).generate, policy, max_tokens=6)
+        results.append([(await ask(prompt))[0].tokens for prompt in prompts])
+
+    results = []
+    for prompts in ("aab", "baa"):
+        await Orchestrator(recipe_of(MODELS["Llama"]), seed=0).fit(Rollouts(play, items=[prompts]))
+    (first, second, other), again = results
+    assert again == [other, first, second] and first != second
+
+
 def completion(prompt, tokens):
     rest = {"text": "", "finish_reason": "stop", "step": 0, "id": "", "temperature": 0.5}
     return Completion(prompt=prompt, tokens=tokens, log_probs=[-t for t in tokens], **rest)

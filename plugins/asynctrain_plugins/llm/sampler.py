@@ -7,6 +7,8 @@ import math
 import operator
 import random
 import secrets
+import zlib
+from collections import Counter
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -22,13 +24,16 @@ from .sequences import Completion, Growing, Settings, Token
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
-_seeds: WeakKeyDictionary[Policy, random.Random] = WeakKeyDictionary()
+_asked: WeakKeyDictionary[Policy, Counter[int]] = WeakKeyDictionary()
 
 
-def next_seed(policy: Policy) -> int:
-    if policy not in _seeds:
-        _seeds[policy] = random.Random(policy.seed)
-    return _seeds[policy].getrandbits(62)
+def next_seed(policy: Policy, *request: object) -> int:
+    """Each kind of request has a count of its own, since concurrent turns arrive in any order."""
+    if policy.seed is None:
+        return secrets.randbits(62)
+    counts, key = _asked.setdefault(policy, Counter()), zlib.crc32(ascii(request).encode())
+    counts[key] += 1
+    return random.Random(f"{policy.seed} {key} {counts[key]}").getrandbits(62)
 
 
 class PromptTooLong(ValueError):
@@ -96,7 +101,7 @@ class Sampler:
             temperature: What the logits are divided by. With 0, the likeliest token is taken.
             top_p: Only the likeliest tokens are drawn from, whose chances add up to this.
             stop: Texts that end a completion.
-            seed: By default it comes from `policy.seed`, and from how many were asked for before.
+            seed: By default it comes from `policy.seed`, the request, and how often that was made.
 
         Raises:
             ValueError: If an option is out of range, or the prompt is empty or too long.
@@ -136,7 +141,8 @@ class Sampler:
             raise ValueError(f"n={n} is more than max_batch and max_queue together allow")
         if self._admitted + n > self._capacity:
             raise Overloaded(f"{self._admitted} completions are under way. Try again later")
-        seed = next_seed(policy) if seed is None else seed
+        if seed is None:
+            seed = next_seed(policy, prompt, n, max_tokens, temperature, top_p, stops)
         numbers = list(itertools.islice(self._numbers, n))
         self._admitted += n
         try:

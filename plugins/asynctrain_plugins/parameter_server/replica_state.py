@@ -170,7 +170,9 @@ class ReplicaState:
             anchor.copy_(rounded)
         for name, value in reply.values.items():
             if keep_progress and name in model.parameters and name in self._sent:
-                model.parameters[name].add_((value - self._sent[name]).to(model.device))
+                # In this order, a parameter that has not moved gets the very bits of the server's.
+                own = model.parameters[name]
+                own.copy_((own.cpu() - self._sent[name]).add_(value))
             else:
                 model.load(name, value)
             self._sent[name] = value
