@@ -10,7 +10,7 @@ from .data.arrays import Arrays
 from .data.inbox import Inbox, Ticket
 from .data.partitions.partitions import Partitions
 from .data.partitions.shared import SharedState
-from .engine.lifecycle import Result, Timings
+from .engine.lifecycle import Result
 from .errors import CheckpointError, NonFiniteError, Overloaded, StateError, StoreError, WorkerError
 from .events.context import Context
 from .events.plugin import Plugin, ShardPlan, hook, observer
@@ -46,6 +46,7 @@ from .optim import DeltaGroup, DeltaOptimizer, Stage
 from .orchestrator import Orchestrator
 from .rollouts.players import Rollouts
 from .run import Run
+from .runtime.clock import Timings
 from .runtime.logs import get_logger
 from .scores import accuracy
 from .serving.forward import Prediction

@@ -184,7 +184,7 @@ class Supervised:
         if mask is None:
             return output, labels, _units(labels)
         if output.ndim == labels.ndim + 1 and mask.ndim > 1:
-            output = output.movedim(self._layouts.class_dim(index, output, labels, usual), -1)
+            output = output.movedim(self._layouts(index, output, labels, usual), -1)
             mask = _widened(mask, labels).expand(labels.shape)
         _check_covers(mask, output, "labels", against="an output")
         where = tuple(i.to(labels.device, non_blocking=True) for i in mask.nonzero(as_tuple=True))

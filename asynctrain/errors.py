@@ -112,26 +112,13 @@ def check_seed(seed: object) -> int:
     return checked
 
 
-def check_rate(lr: object) -> float:
-    return 0.0 if isinstance(lr, Real) and lr == 0 else check_positive("lr", lr, "of 0 or more")
-
-
-def check_positive(name: str, value: object, bound: str = "above 0") -> float:
+def check_positive(name: str, value: object, or_zero: bool = False) -> float:
     """Return `value` as a float, or say what is wrong with it."""
-    advice = f"{name} must be a finite number {bound}, such as {name}=1.0; got {value!r}"
+    bound = "of 0 or more" if or_zero else "above 0"
+    advice = f"{name} must be a finite number {bound}, such as {name}=0.1; got {value!r}"
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(advice)
-    if not 0 < float(value) < math.inf:
-        raise ValueError(advice)
-    return float(value)
-
-
-def check_seconds(name: str, value: object) -> float:
-    """Return `value` as a float, or say what is wrong with it."""
-    advice = f"{name} must be a number of seconds of at least 0, such as {name}=0.01; got {value!r}"
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(advice)
-    if not 0 <= float(value) < math.inf:
+    if not (0 < float(value) < math.inf or (or_zero and value == 0)):
         raise ValueError(advice)
     return float(value)
 

@@ -11,11 +11,10 @@ from torch import nn
 from .checkpoints.files import newest_name
 from .checkpoints.manifest import Checkpoint, is_checkpoint, order_of, read_manifest
 from .checkpoints.weights import load_checkpoint
-from .distributed.rendezvous import Rank
 from .errors import CheckpointError, StateError, StoreError, check_count, check_positive
 from .models.copying import independent_copy
 from .opening import Handle, Opening
-from .runtime.devices import DeviceName, open_device
+from .runtime.devices import DeviceName, check_devices, open_device
 from .runtime.executor import run_once
 from .runtime.randomness import RandomStream
 from .runtime.supervisor import GRACE, Supervisor
@@ -51,7 +50,7 @@ def follow(
     """
     build = partial(independent_copy, model) if isinstance(model, nn.Module) else model
     recipe = Recipe(model=build, optimizer=_never_called, loss=_never_called)
-    setup = Setup.checked(recipe, 1, device, None, (), None, GRACE, Rank())
+    setup = Setup(recipe, check_devices(device, 1))
     options = (locate(folder), "best" if best else "step", check_positive("every", every))
 
     async def start() -> Follower:

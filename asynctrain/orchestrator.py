@@ -1,6 +1,6 @@
 """The way in to whole runs."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, Literal, cast
 from weakref import WeakValueDictionary
@@ -11,15 +11,16 @@ from .data.inbox import Inbox
 from .data.kinds import check_batches
 from .data.source import Batches
 from .distributed.rendezvous import Rank, find_rank
-from .engine.lifecycle import Lifecycle, Phase, Result
+from .engine.lifecycle import Phase, Result
 from .engine.plan import Plan
 from .engine.session import Session
+from .errors import check_count
 from .events.plugin_set import PluginEntry
 from .opening import Opening
 from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.children.process import check_for_children
-from .runtime.devices import DeviceName
+from .runtime.devices import DeviceName, check_devices
 from .runtime.supervisor import GRACE
 from .storage import PathName
 from .training.recipe import Recipe, Setup
@@ -69,14 +70,15 @@ class Orchestrator:
             raise ValueError(
                 "distributed=True trains in the processes of torchrun; leave out isolation="
             )
-        self._kind: type[Lifecycle] = Session
+        self._kind: Callable[..., Any] = Session
         if isolation == "process":
             from .isolation.host import IsolatedRun  # Here, since few runs need it.
 
             check_for_children('isolation="process"', "leave it out, to train on a thread")
             self._kind = IsolatedRun
         rank = find_rank() if distributed else Rank()
-        self._setup = Setup.checked(recipe, replicas, device, threads, plugins, seed, grace, rank)
+        devices = check_devices(device, check_count("replicas", replicas), spread=rank.size > 1)
+        self._setup = Setup(recipe, devices, threads, plugins, seed, grace, rank)
 
     async def fit(
         self,

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from .callables import is_plain
-from .engine.lifecycle import Lifecycle, Phase, Result
-from .errors import Over, StateError, check_count, check_rate
+from .engine.lifecycle import Phase, Result
+from .engine.session import Session
+from .errors import Over, StateError, check_count, check_positive
 from .events.context import Context
 from .events.delivery import EventStream
 from .events.plugin import check_kinds
@@ -15,6 +16,9 @@ from .models.base import Weights, check_weights
 from .opening import Handle
 from .serving.server import Serving
 from .storage import Location, PathName, locate
+
+if TYPE_CHECKING:
+    from .isolation.host import IsolatedRun
 
 T = TypeVar("T")
 
@@ -29,7 +33,7 @@ class Run(Handle):
     that is waiting for the hook.
     """
 
-    def __init__(self, session: Lifecycle) -> None:
+    def __init__(self, session: "Session | IsolatedRun") -> None:
         self._session, self._supervisor, self._bus = session, session.supervisor, session.bus
 
     def __repr__(self) -> str:
@@ -119,7 +123,7 @@ class Run(Handle):
             StateError: If training is over, or the scheduled rate is 0 at this step.
             ValueError: If the recipe has no optimizer of that name.
         """
-        rate = check_rate(lr)
+        rate = check_positive("lr", lr, or_zero=True)
         await self._control(
             "set_learning_rate", lambda: self._session.set_learning_rate(rate, optimizer)
         )

@@ -19,10 +19,8 @@ class Layouts:
         self.given, self._fix = given, fix
         self._seen: dict[int, int] = {}
 
-    def class_dim(
-        self, index: int, output: Tensor, labels: Tensor, usual: int | None = None
-    ) -> int:
-        """For class indices. `usual` holds where nothing else tells."""
+    def __call__(self, index: int, output: Tensor, labels: Tensor, usual: int | None) -> int:
+        """The dimension of the classes, for class indices. `usual` holds if nothing else tells."""
         shapes = {1: output.shape[:1] + output.shape[2:], -1: output.shape[:-1]}
         fitting = [d for d, shape in shapes.items() if shape == labels.shape and self.given != -d]
         if len(fitting) == 1 and output.ndim > 2:
@@ -40,10 +38,11 @@ class Layouts:
         return known
 
     def state_dict(self) -> dict[str, Any]:
-        places = {"classes_second": 1, "classes_last": -1}
-        return {
-            k: sorted(i for i, d in self._seen.items() if d == dim) for k, dim in places.items()
-        }
+        """It is part of the loss's state, and is empty until a batch has shown a layout."""
+        state: dict[str, list[int]] = {}
+        for index, dim in sorted(self._seen.items()):
+            state.setdefault("classes_second" if dim == 1 else "classes_last", []).append(index)
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seen = {i: 1 if k == "classes_second" else -1 for k in state for i in state[k]}
@@ -87,7 +86,7 @@ class Accuracy:
         elif output.numel() == labels.numel():
             hits = (output.reshape(labels.shape) > self._cut(index, output)) == (labels > 0.5)
         else:
-            dim = self._layouts.class_dim(index, output, labels, self._usual_dim)
+            dim = self._layouts(index, output, labels, self._usual_dim)
             return output.argmax(dim) == labels, (labels >= 0).sum().clamp(min=1)
         return hits, hits.numel()
 

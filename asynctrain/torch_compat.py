@@ -1,4 +1,4 @@
-"""Private names of torch, each behind a function that still works when the name is gone."""
+"""Private names of torch, each behind a function, so that a new version changes only this file."""
 
 import copy
 import re
@@ -23,36 +23,26 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
     """A copy that shares memory with `tensor` until either is written to, if there can be one."""
     try:
         return torch._lazy_clone(tensor)
-    except (AttributeError, RuntimeError):
+    except RuntimeError:
         return None
-
-
-def can_copy_on_write() -> bool:
-    return hasattr(torch, "_lazy_clone")
 
 
 def is_unwritten_copy(tensor: Tensor) -> bool:
     """Whether it has been on either side of a `copy_on_write`, and not been written to since."""
     try:
         return bool(vars(torch._C)["_is_cow_tensor"](tensor))
-    except (KeyError, RuntimeError):  # It takes no subclass.
+    except RuntimeError:  # It takes no subclass.
         return False
 
 
-def address_of(tensor: Tensor) -> int | None:
+def address_of(tensor: Tensor) -> int:
     """Where its storage lies. `data_ptr` would end the sharing of a copy on write."""
-    try:
-        return int(vars(torch._C)["_data_address"](tensor))
-    except KeyError:
-        return None
+    return int(vars(torch._C)["_data_address"](tensor))
 
 
-def count_tensors_on(storage: torch.UntypedStorage) -> int | None:
-    """How many tensors in the process use `storage`, or None if torch will not say."""
-    try:
-        return torch._C._storage_Use_Count(storage._cdata) - 1  # The argument is the other user.
-    except AttributeError:
-        return None
+def count_tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors in the process use `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # The argument is the other user.
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -64,7 +54,7 @@ def count_writes(tensor: Tensor) -> int:
     """Rises with each change in place, except for those that are made through `.data`."""
     try:
         return tensor._version
-    except (AttributeError, RuntimeError):  # A tensor from inference mode has no count.
+    except RuntimeError:  # A tensor from inference mode has no count.
         return 0
 
 
@@ -109,25 +99,15 @@ def add_gradient_hooks(tensor: Tensor, hooks: list[tuple[str, Callable[..., Any]
         tensor.requires_grad_(requires_grad)
 
 
-def live_members(module: nn.Module) -> list[Collection[object]] | None:
+def live_members(module: nn.Module) -> list[Collection[object]]:
     """Views that change when the module gains or loses a submodule, a parameter or a buffer."""
-    try:
-        return [module._modules.values(), module._parameters.values(), module._buffers.keys()]
-    except AttributeError:
-        return None
+    return [module._modules.values(), module._parameters.values(), module._buffers.keys()]
 
 
 def persistent_buffers(module: nn.Module) -> list[str]:
     """The names of the module's own buffers that belong in its state dict, even if None."""
-    try:
-        return [
-            name
-            for name, _ in module._buffers.items()
-            if name not in module._non_persistent_buffers_set
-        ]
-    except AttributeError:
-        saved = module.state_dict()
-        return [name for name, _ in module.named_buffers(recurse=False) if name in saved]
+    names, unsaved = module._buffers.keys(), module._non_persistent_buffers_set
+    return [name for name in names if name not in unsaved]
 
 
 def module_versions(state_dict: Any) -> Any:

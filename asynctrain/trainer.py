@@ -19,11 +19,11 @@ from .events.context import Context
 from .events.plugin_set import PluginEntry
 from .events.types import PostUpdate
 from .models.base import Weights, check_weights
-from .models.copying import CannotCopy, copy_model
+from .models.copying import copy_model, needing_a_copy
 from .models.members import check_fits
 from .models.showing import showing
 from .runtime.claims import refuse_if_claimed
-from .runtime.devices import DeviceName
+from .runtime.devices import DeviceName, check_devices
 from .runtime.executor import run_once
 from .runtime.supervisor import GRACE
 from .serving.served import Served
@@ -69,7 +69,7 @@ class Trainer(Served):
         resume_from: PathName | None = None,
     ) -> None:
         self._plan = Plan(Rank(), Source(None, "training"), None, None, None, 1, 0, resume_from)
-        self._setup = Setup.checked(recipe, 1, device, threads, plugins, seed, grace, Rank())
+        self._setup = Setup(recipe, check_devices(device, 1), threads, plugins, seed, grace)
         if any(steps_by_epoch(recipe, name) for name in optimizer_names(recipe)):
             raise ValueError(
                 'a Trainer has no epochs, so scheduler_interval="epoch" would never step. Leave it '
@@ -223,14 +223,10 @@ class Trainer(Served):
 
     def _copy(self, model: nn.Module) -> nn.Module:
         self._session.replicas.first.check_whole()
-        try:
-            with showing(model, self._session.replicas.first.shown()):
-                return copy_model(model).model
-        except CannotCopy as error:
-            raise CannotCopy(
-                f"get_model makes a copy of the model, and {error}. Keep that out of the model, or "
-                "read ctx.model in a hook"
-            ) from error
+        fix = "Keep that out of the model, or read ctx.model in a hook"
+        shown = self._session.replicas.first.shown()
+        with needing_a_copy("get_model makes a copy of the model", fix), showing(model, shown):
+            return copy_model(model).model
 
     async def _serve(self) -> None:
         session = self._session

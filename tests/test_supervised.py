@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from helpers import scalar_recipe
 from torch import nn
 
-from asynctrain import Batch, Trainer, accuracy, supervised
+from asynctrain import Batch, Orchestrator, Trainer, accuracy, supervised
+from asynctrain.testing import tiny_recipe
+from asynctrain_plugins import Checkpointer
 
 
 class TwoHeads(nn.Module):
@@ -127,3 +129,21 @@ async def test_any_nest_keeps_its_types_and_its_arrays_become_tensors():
     assert type(got) is UserDict and got["n"] == 7 and got["record"].text is batch["record"].text
     assert torch.equal(got["record"].pair.backwards, torch.tensor([2.0, 1.0, 0.0]).double())
     assert batch["record"].pair.frozen is frozen
+
+
+async def test_a_resumed_run_remembers_where_an_earlier_batch_had_its_classes(tmp_path):
+    def masked(length):
+        mask = torch.ones(4, length)
+        return Batch(torch.randn(4, length, 5), torch.randint(3, (4, length)), labels_mask=mask)
+
+    def fit(**options):
+        loss = supervised(lambda *given: F.cross_entropy(*given), metrics={"accuracy": accuracy})
+        recipe = tiny_recipe(model=lambda: nn.Linear(5, 3), loss=loss)
+        plugins = [Checkpointer(tmp_path)] if options else []
+        return Orchestrator(recipe, seed=0, plugins=plugins).fit(data, **options)
+
+    data = [masked(6), masked(3)]  # With three classes, the second fits either way.
+    unbroken = await fit()
+    await fit(max_steps=1)
+    resumed = await fit(resume_from=tmp_path)
+    assert resumed.steps == 2 and torch.equal(resumed.model.weight, unbroken.model.weight)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..batch import map_tensors
 from ..errors import CheckpointError
-from ..models.memory import is_wrapper
+from ..models.memory import is_strided
 from ..models.sharded import is_sharded, is_split_by_rows, local, whole
 from ..runtime.devices import can_pin, finish_work_on
 from ..storage import Url, locate
@@ -95,7 +95,7 @@ class StateCopier:
         return IN_THE_SHARDS + where
 
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
-        if _is_odd(tensor):
+        if not is_strided(tensor):
             return self._copy_odd_tensor(tensor, where)
         copy = self._spare.pop(where, None)
         form, is_pinned = (tensor.shape, tensor.dtype), can_pin(tensor.device)
@@ -125,16 +125,10 @@ class StateCopier:
 
 class _Rehearsal(StateCopier):
     def _copy_tensor(self, tensor: Tensor, where: str) -> Tensor:
-        return self._copy_odd_tensor(tensor, where) if _is_odd(tensor) else tensor
+        return tensor if is_strided(tensor) else self._copy_odd_tensor(tensor, where)
 
     def _copy_sharded(self, tensor: Tensor, where: str) -> Tensor:
         return tensor
-
-
-def _is_odd(tensor: Tensor) -> bool:
-    """Whether a plain tensor of its shape and dtype could not hold it."""
-    is_strided = tensor.layout is torch.strided and not tensor.is_nested
-    return not is_strided or tensor.is_quantized or is_wrapper(tensor)
 
 
 def check_savable(value: Any, name: str) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..distributed.channel import Channel
 from ..distributed.differences import SAME
 from ..errors import CheckpointError, StoreError
-from ..models.memory import is_wrapper
+from ..models.memory import is_strided
 from ..storage import Location, entries
 from .drafts import Draft, Receipt
 from .encoding import thaw
@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 
 _SUFFIX = ".safetensors"
-_WHOLE = Share()
+_WHOLE, _ALONE = Share(), Channel()
 
 
 class Contents(NamedTuple):
@@ -166,13 +166,13 @@ def read_newest(
     path: Location,
     warn: Callable[[str], object],
     read_one: Callable[[Checkpoint], Contents] = read,
-    readers: Channel | None = None,
+    channel: Channel = _ALONE,
 ) -> tuple[Checkpoint, Contents] | None:
     """The checkpoint `path`, or the newest whole one in it. None means: start afresh.
 
-    Several `readers` all come to the same checkpoint, or the same refusal.
+    All the processes of `channel` come to the same checkpoint, or the same refusal.
     """
-    channel, faults = readers or Channel(), list[str]()
+    faults: list[str] = []
     if _ask_the_first(channel, partial(is_checkpoint, path)):
         return _read_together(channel, partial(_read_resumable, path, read_one))
     found = newest_in(path, read_one, faults, channel)
@@ -191,13 +191,13 @@ def newest_in(
     folder: Location,
     read_one: Callable[[Checkpoint], T],
     faults: list[str],
-    readers: Channel | None = None,
+    channel: Channel = _ALONE,
 ) -> tuple[Checkpoint, T] | None:
     """The newest resumable one that `read_one` accepts. The damage met is added to `faults`.
 
     One that is pruned while it is being read is no fault: there is a newer one by then.
     """
-    channel, passed_over = readers or Channel(), set[str]()
+    passed_over: set[str] = set()
     while name := _ask_the_first(channel, partial(newest_name, folder, passed_over)):
         path = folder / name
         try:
@@ -215,13 +215,12 @@ def read_any(
     path: Location,
     warn: Callable[[str], object],
     read_one: Callable[[Checkpoint], Contents] = read,
-    readers: Channel | None = None,
+    channel: Channel = _ALONE,
 ) -> tuple[Checkpoint, Contents]:
     """The checkpoint `path`, even one of weights alone, or the newest resumable one in it."""
-    channel = readers or Channel()
     if _ask_the_first(channel, lambda: is_checkpoint(path) or not _exists(path)):
         return _read_together(channel, lambda: (found := read_manifest(path), read_one(found)))
-    if (newest := read_newest(path, warn, read_one, readers)) is None:
+    if (newest := read_newest(path, warn, read_one, channel)) is None:
         raise CheckpointError(f"{path} holds no step-... checkpoint; give the path of one")
     return newest
 
@@ -286,12 +285,7 @@ def _load(file: Path, lazily: bool) -> Any:
 
 def _is_plain(value: object) -> bool:
     """What safetensors holds. The rest of a state dict goes with the state."""
-    return (
-        isinstance(value, Tensor)
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested or is_wrapper(value))
-        and _is_in_safetensors(value.dtype)
-    )
+    return isinstance(value, Tensor) and is_strided(value) and _is_in_safetensors(value.dtype)
 
 
 @cache

@@ -12,8 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeVar, cast
 from ..batch import copy_batch
 from ..callables import is_plain
 from ..collating import ALONE, collate_samples
-from ..errors import Failure, Overloaded, StateError, check_count, check_seconds
+from ..errors import Failure, Overloaded, StateError, check_count, check_positive
 from ..runtime.supervisor import Supervisor
+from ..signals import call_soon
 from ..storage import Location
 from .source import END, Pass, Reading, Source
 
@@ -311,7 +312,7 @@ class Inbox:
         self._collate = collate_samples if collate is None else collate
         self._ledger = Ledger(
             check_count("batch_size", batch_size),
-            check_seconds("max_wait", max_wait),
+            check_positive("max_wait", max_wait, or_zero=True),
             check_count("capacity", capacity),
         )
 
@@ -396,7 +397,7 @@ class InboxSource(Source):
         return _Rounds(self, reading.round_size)
 
     def tell(self, news: str, *args: Any) -> None:
-        self._loop.call_soon_threadsafe(getattr(self.ledger, f"on_{news}"), *args)
+        call_soon(self._loop, getattr(self.ledger, f"on_{news}"), *args)
 
     async def until_a_save_is_wanted(self, if_idle: float, if_busy: float) -> None:
         await self.ask("until_a_save_is_wanted", if_idle, if_busy)
@@ -413,6 +414,3 @@ class _Rounds(Pass):
                 return END
             self._batches += map(SampleBatch, batches + [[]] * (self._size - len(batches)))
         return self._batches.popleft()
-
-    async def close(self) -> None:
-        pass

@@ -48,14 +48,11 @@ class IteratorPass(Pass):
     """The source `draws` random numbers "never", only "to open" it, or also "to read" it."""
 
     def __init__(
-        self,
-        source: Source,
-        reading: Reading,
-        draws: Literal["never", "to open", "to read"],
-        copies: bool = False,
+        self, source: Source, reading: Reading, draws: Literal["never", "to open", "to read"]
     ) -> None:
         self.opening = reading.start.random
-        self._source, self._reading, self._draws, self.must_copy = source, reading, draws, copies
+        self._source, self._reading, self._draws = source, reading, draws
+        self.must_copy = source.read_by != "replica" and not _stacks(source.batches)
         # Getting back to a place in the others would throw batches away.
         self.replays = not (source.has_state or source.is_one_shot)
         self.has_positions = source.has_state
@@ -160,7 +157,7 @@ class AsyncPass(Pass):
     def position(self) -> Position | None:
         return Position(self._source.saved_state()) if self._source.has_state else None
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await close_async_iterator(self._iterator, self._source)
 
 
@@ -251,7 +248,7 @@ class IndexedLoader(Source):
         return self._noted and self._noted.merge([*before, *(each.trained for each in places)])
 
     def open(self, reading: Reading) -> Pass:
-        return IteratorPass(self, reading, draws="to read", copies=not _stacks(self.batches))
+        return IteratorPass(self, reading, draws="to read")
 
     def length(self) -> int | None:
         try:
@@ -286,7 +283,7 @@ class Stream(Source):
         self.has_state = all(hasattr(batches, name) for name in ("state_dict", "load_state_dict"))
 
     def open(self, reading: Reading) -> Pass:
-        return IteratorPass(self, reading, draws="to read", copies=not _stacks(self.batches))
+        return IteratorPass(self, reading, draws="to read")
 
     def why_inexact(self) -> str | None:
         if self.has_state or self.is_one_shot:

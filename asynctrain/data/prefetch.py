@@ -134,7 +134,8 @@ class _ReadingAhead(Prefetch):
             )
 
     async def _end(self, grace: float) -> bool:
-        raise NotImplementedError
+        """End whatever reads besides the thread, and return whether it has ended."""
+        return True
 
 
 class _OnAThread(_ReadingAhead):
@@ -144,9 +145,6 @@ class _OnAThread(_ReadingAhead):
         super().__init__(*args)
         self._bell = ThreadBell()
         self._thread.submit(self._serve)
-
-    async def _end(self, grace: float) -> bool:
-        return True
 
     def _serve(self) -> None:
         try:
@@ -202,7 +200,7 @@ class _InATask(_ReadingAhead):
                     self.count += 1
                 self.exhausted = batch is END
                 self._wake()
-            await self._from_the_source(cast(Awaitable[None], self.reader.close()))
+            await self._from_the_source(self.reader.aclose())
         except asyncio.CancelledError:
             if not closed.is_open:
                 raise

@@ -1,6 +1,5 @@
 """How far a run has come in its training source, and getting back there on a resume."""
 
-from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
@@ -81,19 +80,18 @@ class DataProgress:
         """This process's state, from those of a job that had another number of processes."""
         source, places = self.source, [_place_in(state) for state in states]
         place = Bookmark(samplers=places[rank].samplers if rank < len(places) else {})
-        warn = self._supervisor.log().warning if not rank else lambda message: None
         if states[0]["in_epoch"] and any(each.batches for each in places):
-            found = self._place_after_a_resize(places, states[0]["cut"], rank, size, warn)
+            found = self._place_after_a_resize(places, states[0]["cut"], rank, size)
             if isinstance(found, Bookmark):
                 place = found
             else:
-                warn(
+                self._supervisor.warn_for_the_job(
                     f"{source.name} begins epoch {states[0]['epoch']} again, and so repeats rows, "
                     f"since {found}. Arrays, Partitions and a DataLoader with a "
                     "DistributedSampler go on where they were"
                 )
         elif source.is_stream and any(each.state is not None for each in places):
-            warn(
+            self._supervisor.warn_for_the_job(
                 f"{source.name} is not given its saved state, since each process had one of its "
                 "own. If it goes on from one epoch to the next, it begins again"
             )
@@ -143,12 +141,7 @@ class DataProgress:
         }
 
     def _place_after_a_resize(
-        self,
-        places: list[Bookmark],
-        saved: dict[str, Any],
-        rank: int,
-        size: int,
-        warn: Callable[[str], object],
+        self, places: list[Bookmark], saved: dict[str, Any], rank: int, size: int
     ) -> Bookmark | str:
         source, cut, rest = self.source, self._cut, 0
         rows = source.rows_done(places)
@@ -164,7 +157,9 @@ class DataProgress:
         if places[0].left_out or (saved["sampler"] != cut["sampler"] and not source.is_stream):
             return "its checkpoint was not made with the same kind of sampler and dataset"
         if rest and not isinstance(places[0].state, dict):
-            warn(f"{source.name} repeats {rest} rows, since its batch size has changed")
+            self._supervisor.warn_for_the_job(
+                f"{source.name} repeats {rest} rows, since its batch size has changed"
+            )
         return source.after_a_resize(places, rank, size)
 
     def _mark(self) -> Bookmark:

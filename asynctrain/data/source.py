@@ -1,7 +1,7 @@
 """The one protocol by which a run reads batches, whatever kind of thing the user has given."""
 
 import copy
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -102,9 +102,11 @@ class Pass:
     def cancel(self) -> None:
         """Have a `read` that is under way return soon, if that can be done."""
 
-    def close(self) -> Awaitable[None] | None:
-        """Let go of whatever was opened for this pass."""
-        return None
+    def close(self) -> None:
+        """Let go of whatever was opened for this pass, on the thread that has read it."""
+
+    async def aclose(self) -> None:
+        """The same for one that is read in a task."""
 
     async def finish(self) -> list[Any]:
         """On the loop, however the pass has ended. Returns the batches that were made, not read."""

@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ..errors import StateError, unchanged
+from ..models.base import Base
 from ..models.members import check_fits
 from ..models.memory import LARGE, is_dense
 from ..runtime.devices import open_device
@@ -24,6 +25,7 @@ from .differences import digests, leave_out_the_same
 from .rendezvous import JoinOrder, Rank, rendezvous
 
 T = TypeVar("T")
+Weights: TypeAlias = dict[str, Any]
 
 
 class Coordinator:
@@ -64,11 +66,7 @@ class Coordinator:
         """Have every process write checkpoints, and return the job's DeviceMesh, if it has one."""
         return None
 
-    def weights_of_rank_0(
-        self,
-        own: Callable[[], dict[str, Any]],
-        in_the_base: Callable[[dict[str, Any]], Iterable[str]],
-    ) -> dict[str, Any] | None:
+    def weights_of_rank_0(self, own: Callable[[], Weights], base: Base | None) -> Weights | None:
         """Rank 0's weights, if this process has others, as it does between two averages."""
         return None
 
@@ -153,13 +151,10 @@ class JobCoordinator(Coordinator):
         self._mesh = DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
         return self._mesh
 
-    def weights_of_rank_0(
-        self,
-        own: Callable[[], dict[str, Any]],
-        in_the_base: Callable[[dict[str, Any]], Iterable[str]],
-    ) -> dict[str, Any] | None:
+    def weights_of_rank_0(self, own: Callable[[], Weights], base: Base | None) -> Weights | None:
         weights = own()
-        alike = set.intersection(*map(set, self.control.all_gather(list(in_the_base(weights)))))
+        frozen = list(base.unchanged(weights)) if base else []
+        alike = set.intersection(*map(set, self.control.all_gather(frozen)))
         weights = {name: value for name, value in weights.items() if name not in alike}
         own_digests = digests(weights)
         is_other = self.control.broadcast(own_digests) != own_digests

@@ -32,11 +32,9 @@ class Rank(NamedTuple):
         """Which batches or parts are this process's. If they are not divided, rank 0 has all."""
         if self.size == 1:
             return slice(None)
-        return (
-            slice(self.number, None, self.size)
-            if is_divided
-            else slice(0, 0 if self.number else None)
-        )
+        if is_divided:
+            return slice(self.number, None, self.size)
+        return slice(0, 0 if self.number else None)
 
 
 def find_rank() -> Rank:

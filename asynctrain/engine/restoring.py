@@ -109,11 +109,10 @@ def _resize(session: "Session", saved: Saved) -> dict[str, Any]:
     state["replicas"] = replicas.resized([each["replicas"] for each in states], rank, size)
     if "data" in state and not session.is_fed:
         data = state["data"] = progress.resized([each["data"] for each in states], rank, size)
-        if not rank:
-            change = progress.describe_the_change(data, len(states), size, len(replicas.all))
-            session.supervisor.log().warning(
-                f"the checkpoint is of {len(states)} process(es), and this run has {size}. {change}"
-            )
+        change = progress.describe_the_change(data, len(states), size, len(replicas.all))
+        session.supervisor.warn_for_the_job(
+            f"the checkpoint is of {len(states)} process(es), and this run has {size}. {change}"
+        )
     return state
 
 

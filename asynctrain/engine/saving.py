@@ -1,14 +1,11 @@
 """Taking a run's checkpoints at a moment when all of its state agrees."""
 
-from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..checkpoints.encoding import check_savable
 from ..checkpoints.files import Contents
 from ..checkpoints.weights import without_the_base
-from ..checkpoints.writer import Writer
-from ..data.progress import DataProgress
 from ..errors import CheckpointError
 from ..events.context import SaveOptions
 from ..models.base import Weights, is_left_out
@@ -16,43 +13,29 @@ from ..runtime.clock import SAVING
 from ..signals import Election
 from ..storage import Location, PathName, locate, with_its_password
 from ..torch_compat import module_versions
-from ..training.replica_set import ReplicaSet
-from ..validation.validator import Validator
+
+if TYPE_CHECKING:
+    from .session import Session
 
 Outcome: TypeAlias = Election[tuple[Location, Election[Exception | None]]]
 """Where a checkpoint will be, and the signal of its write's end."""
-PluginStates: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> None: ...
 
 
 class Saver:
     """For use while every replica is parked. It looks into no part's state.
 
-    The `parts` are restored in their order, by their keys in the checkpoint. `plugins_elsewhere`
-    fetches the states of the plugins that are in another process. In a job, every process takes
-    part in a save that any has asked for, so all saves are `put_off` until `catch_up`.
+    In a job, every process takes part in a save that any has asked for, so all saves are `put_off`
+    until `catch_up`. It does not keep its session, which could then not be freed at once.
     """
 
-    def __init__(
-        self,
-        parts: dict[str, Stateful],
-        replicas: ReplicaSet,
-        progress: DataProgress,
-        validator: Validator,
-        writer: Writer,
-        plugins_elsewhere: PluginStates | None,
-    ) -> None:
+    def __init__(self, session: "Session") -> None:
         self.last_saved: tuple[int, ...] | None = None
         self.put_off: list[tuple[Location, SaveOptions]] = []
         self._callers: list[tuple[Location, Outcome]] = []
-        self._parts, self._replicas, self._progress = parts, replicas, progress
-        self._validator, self._writer, self._elsewhere = validator, writer, plugins_elsewhere
-        self._bus, self._coordinator = replicas.first.bus, replicas.team.coordinator
+        self._replicas, self._progress = session.replicas, session.progress
+        self._validator, self._writer = session.validator, session.writer
+        self._bus, self._coordinator = session.bus, session.coordinator
+        self._elsewhere, self._parts = session.plugins_elsewhere, session.stateful_parts()
 
     async def from_a_hook(
         self, folder: PathName, options: SaveOptions, after_hooks: bool

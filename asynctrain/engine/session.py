@@ -36,7 +36,7 @@ from ..events.types import (
     StepEnded,
 )
 from ..models.base import Weights
-from ..runtime.clock import DATA, SAVING, SYNC
+from ..runtime.clock import DATA, SAVING, SYNC, read_timings
 from ..runtime.randomness import derive_seed
 from ..runtime.requests import Requests
 from ..serving.server import ModelRequests, Server
@@ -50,9 +50,9 @@ from ..training.schedule import Rates
 from ..validation.scorer import Scorer
 from ..validation.validator import Validator
 from . import editing, restoring
-from .lifecycle import Lifecycle, Phase, Result, read_timings
+from .lifecycle import Lifecycle, Phase, Result
 from .plan import DataSeed, Plan
-from .saving import PluginStates, Saver, Stateful
+from .saving import Saver
 
 T = TypeVar("T")
 
@@ -60,17 +60,16 @@ T = TypeVar("T")
 class Session(Lifecycle):
     """None of its parts refers back to it once it has ended, so it is freed without a collection.
 
-    One that `is_fed` is a `Trainer`'s. `plugins_elsewhere` is for one in a child process.
+    One that `is_fed` is a `Trainer`'s. In a child process, `plugins_elsewhere` fetches the
+    states of the plugins that are in the host.
     """
-
-    serving: Server
 
     def __init__(
         self,
         setup: Setup,
         plan: Plan,
         paused: bool = False,
-        plugins_elsewhere: PluginStates | None = None,
+        plugins_elsewhere: Callable[[], Awaitable[dict[str, Any]]] | None = None,
         is_fed: bool = False,
     ) -> None:
         super().__init__(setup, plan, paused)
@@ -88,7 +87,7 @@ class Session(Lifecycle):
         """Brings the replicas to rest, and has the run see to what is asked of it."""
         self.requests = Requests(self.interrupt)
         supervisor.watch(self.interrupt)
-        self.is_fed, self._plugins_elsewhere = is_fed, plugins_elsewhere
+        self.is_fed, self.plugins_elsewhere = is_fed, plugins_elsewhere
         self._is_resting = self._is_savable = False
         self._samples_elsewhere = 0
         self._began, self._starting, self._seconds = time.perf_counter(), 0.0, 0.0
@@ -151,8 +150,8 @@ class Session(Lifecycle):
         if plan.validations:
             sets = (plan.validations, plan.sources[1:], plan.prefetch)
             await (scorer := Scorer(supervisor, coordinator, setup, *sets)).open()
-        self.validator = Validator(scorer, replicas, bus, self.writer, plan.is_steered)
-        self.saver = self._make_the_saver()
+        self.validator = Validator(scorer, replicas, self.writer, plan.is_steered)
+        self.saver = Saver(self)
         place = Place(bus, replicas.thread, replicas.model, self.saver.from_a_hook)
         self.scope = Scope(place, replicas.track)
 
@@ -242,6 +241,14 @@ class Session(Lifecycle):
 
     async def ask_for_a_checkpoint(self, reason: Literal["ticket", "restore", "clock"]) -> None:
         await self.emit(CheckpointDue(step=self.replicas.step, reason=reason))
+
+    def stateful_parts(self) -> dict[str, Any]:
+        """By their keys in a checkpoint, and in the order in which they are restored."""
+        parts: dict[str, Any] = {"plugins": self.plugins}
+        if not self.is_fed:
+            parts |= {"order_seed": self._seed, "data": self.progress}
+        parts |= {"replicas": self.replicas, "loss": self.replicas.loss_state, "rate": self.rates}
+        return parts if self.is_fed else parts | {"validation": self.validator}
 
     # What its handles ask of it.
 
@@ -334,16 +341,6 @@ class Session(Lifecycle):
         )
 
     # The parts of `run`, in their order.
-
-    def _make_the_saver(self) -> Saver:
-        parts: dict[str, Stateful] = {"plugins": self.plugins}
-        if not self.is_fed:
-            parts |= {"order_seed": self._seed, "data": self.progress}
-        parts |= {"replicas": self.replicas, "loss": self.replicas.loss_state, "rate": self.rates}
-        if not self.is_fed:
-            parts |= {"validation": self.validator}
-        others = (self.progress, self.validator, self.writer, self._plugins_elsewhere)
-        return Saver(parts, self.replicas, *others)
 
     async def _start(self, resumed_from: Location | None) -> None:
         plan, replicas, progress = self.plan, self.replicas, self.progress

@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -288,7 +288,7 @@ def stateful(members: list[Registered]) -> Iterator[tuple[str, Plugin]]:
             yield owner.key, plugin
 
 
-def load_state_dicts(members: list[Registered], states: dict[str, Any]) -> None:
+def load_state_dicts(members: list[Registered], states: Mapping[str, Any]) -> None:
     """A plugin that the states do not name starts afresh."""
     for key, plugin in stateful(members):
         with blaming(f"{plugin.name}.load_state_dict"):

@@ -17,7 +17,6 @@ from ..runtime.children.connection import Connection
 from ..runtime.children.packing import pack
 from ..runtime.children.process import die, watch_the_host
 from ..runtime.executor import run_once
-from ..serving.forward import Prediction
 from ..signals import Election
 from ..training.recipe import Name
 from .messages import Outcome, Request, Status, pack_result, refusal, unpack_request
@@ -48,13 +47,11 @@ class Child:
         try:
             outcome = await self._run(await self._request.wait())
         except Exception as error:
-            outcome = Outcome(error, None, {}, 0)
+            outcome = Outcome(error)
         try:
             await self._connection.ask("take_the_outcome", outcome)
         except TypeError as error:
-            await self._connection.ask(
-                "take_the_outcome", Outcome(outcome.error or error, None, {}, 0)
-            )
+            await self._connection.ask("take_the_outcome", Outcome(outcome.error or error))
         self._told = True
         await self._connection.close()
 
@@ -68,13 +65,14 @@ class Child:
         run.bus.delivery.listen(self._tap)
         forwarder = asyncio.create_task(self._forward_events())
         supervisor.start(run.run)
-        if await run.take_over():
+        await supervisor.changed.until(lambda: run.phase >= Phase.READY or supervisor.ended)
+        if run.phase >= Phase.READY:
             self._connection.tell("ready", self._status(), run.plugins.loaded)
         await supervisor.changed.until(lambda: supervisor.ended)
         await forwarder
         received = plan.source.batches.received if isinstance(plan.source.batches, Inlet) else 0
         if run.phase < Phase.READY:
-            return Outcome(supervisor.failure, None, {}, received)
+            return Outcome(supervisor.failure, received=received)
         return Outcome(
             supervisor.failure,
             await run_once(pack_result, run.result(), setup.recipe),
@@ -85,16 +83,11 @@ class Child:
         )
 
     def _status(self) -> Status:
-        supervisor = self._session.supervisor
+        session, supervisor = self._session, self._session.supervisor
         stop = supervisor.stop_message if supervisor.stopping and not supervisor.aborted else None
-        if self._session.phase < Phase.READY:
+        if session.phase < Phase.READY:
             return 0, 0, {}, {}, stop
-        return (
-            *self._session.position(),
-            self._session.rates.current(),
-            self._session.metrics(),
-            stop,
-        )
+        return *session.position(), session.rates.current(), session.metrics(), stop
 
     async def _forward_events(self) -> None:
         tap, bus = self._tap, self._session.bus
@@ -178,14 +171,7 @@ class Child:
         server = self._session.serving
         if self._session.phase is Phase.OVER or self._session.supervisor.aborted:
             raise Over
-        if name == "call_for_a_predictor":
-            function, arguments, lag = args
-            answer: Prediction = await server.batch(
-                lambda call: call(function, *arguments), lag, None
-            )
-        else:
-            answer = await getattr(server, name)(*args)
-        return answer, self._status()
+        return await getattr(server, name)(*args), self._status()
 
 
 def _pack(snapshot: Snapshot) -> bytes | None:

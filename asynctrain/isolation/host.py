@@ -15,7 +15,7 @@ from torch import nn
 
 from ..engine.lifecycle import Lifecycle, Phase, Result
 from ..engine.plan import Plan
-from ..errors import Aborted, Over, StateError, WorkerError, check_rate
+from ..errors import Aborted, Over, StateError, WorkerError, check_positive
 from ..events.bus import Bus
 from ..events.context import Context, Services
 from ..events.plugin_set import PluginSet, Registered, load_state_dicts, stateful
@@ -75,7 +75,7 @@ class ChildView:
 
     def set(self, lr: float, optimizer: Name, replica: int | None = None) -> None:
         check_name(optimizer, self.current())
-        self.tell("rate", check_rate(lr), optimizer)
+        self.tell("rate", check_positive("lr", lr, or_zero=True), optimizer)
 
     def note(self, status: Status) -> None:
         step, revision, self.rates, self.metrics, stop = status
@@ -185,7 +185,6 @@ class RemoteServing:
 class IsolatedRun(Lifecycle):
     """It passes each request on to the `Session` in the child."""
 
-    serving: RemoteServing
     _connection: Connection
     _exit: Election[str]
 

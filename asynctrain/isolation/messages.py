@@ -54,10 +54,10 @@ class Request(NamedTuple):
 
 class Outcome(NamedTuple):
     error: BaseException | None
-    result: dict[str, Any] | None
+    result: dict[str, Any] | None = None
     """What `pack_result` made, or None if the model was never built."""
-    plugins: dict[str, Any]
-    received: int
+    plugins: Mapping[str, Any] = {}
+    received: int = 0
     last_snapshot: bytes | None = None
     """Packed, for the host to serve if the run has failed."""
     partly_applied: str | None = None

@@ -9,7 +9,8 @@ import importlib.util
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -67,6 +68,8 @@ class Memo(dict[int, Any]):
     def __init__(self, graph: Graph, globals: "Globals") -> None:
         self.graph, self.globals = graph, globals
         self._special = {id(node): node for node in graph.of_type(_SPECIAL)}
+        self._needed: set[int] = set()
+        """The ids of what leads to the original, and so has to be copied."""
 
     # Versions of Python ask in one way or the other.
 
@@ -101,7 +104,7 @@ class Memo(dict[int, Any]):
         return _deepcopy(value, self)
 
     def must_copy(self, value: object) -> bool:
-        raise NotImplementedError
+        return id(value) in self._needed
 
     def may_copy(self, value: object) -> bool:
         """Whether a variable of the user's that need not be copied is better copied."""
@@ -220,6 +223,15 @@ class CannotCopy(TypeError):
     """There can be no independent copy of this model. The message says why."""
 
 
+@contextmanager
+def needing_a_copy(reason: str, fix: str = "Keep that out of the model") -> Iterator[None]:
+    """If the block can make no copy, its error also says why one was needed, and what to do."""
+    try:
+        yield
+    except CannotCopy as error:
+        raise CannotCopy(f"{reason}, and {error}. {fix}") from error
+
+
 def independent_copy(model: M) -> M:
     """Copy a model, so that nothing done to either changes the other. Keep this off the loop.
 
@@ -332,7 +344,6 @@ class _Copier(Memo):
         self._shared = graph.held_from_outside() if purpose == "replica" else set()
         super().__init__(graph, Globals(set()))
         self._captured: set[int] = set()
-        self._needed: set[int] = set()
         if graph.of_type(LINKS):
             self._follow_the_links(held_by([loss, function or loss], model))
         blocks = find_blocks(graph.of_type(Tensor))
@@ -356,9 +367,6 @@ class _Copier(Memo):
         self.globals.private = assigned & read if is_replica else assigned
         users = {id(function) for function in functions if self.globals.are_used_by(function)}
         self._needed = graph.leading_to(state | self._captured | users)
-
-    def must_copy(self, value: object) -> bool:
-        return id(value) in self._needed
 
     def may_copy(self, value: object) -> bool:
         is_shared = id(value) in self._shared and not isinstance(value, IMMUTABLE)
@@ -430,9 +438,6 @@ class _Follower(Memo):
         self._needed = graph.leading_to([*copies, *map(id, users)])
         self.update({key: node for key, node in graph.nodes.items() if key not in self._needed})
         self.update(copies)
-
-    def must_copy(self, value: object) -> bool:
-        return id(value) in self._needed
 
 
 def _names_in(model: nn.Module) -> dict[int, str]:

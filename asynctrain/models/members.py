@@ -33,16 +33,15 @@ class Members:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._views: list[Collection[object]] | None = None
-        self._seen: list[object] = []
+        self._views: list[Collection[object]] = []
+        self._seen: list[object] = [model]
         self.refresh()
 
     def refresh(self) -> None:
         """List them again, if any has changed."""
-        if self._views is not None:
-            now = list(chain.from_iterable(self._views))
-            if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
-                return
+        now = list(chain.from_iterable(self._views))
+        if len(now) == len(self._seen) and all(map(is_, now, self._seen)):
+            return
         modules = dict(self.model.named_modules())
         self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         self.buffers = {
@@ -50,13 +49,10 @@ class Members:
             for path, module in modules.items()
             for name in persistent_buffers(module)
         }
-        unsaved = [
-            (m, name) for m in modules.values() for name, _ in m.named_buffers(recurse=False)
-        ]
-        self._every_buffer = list(dict.fromkeys([*self.buffers.values(), *unsaved]))
-        views = list(map(live_members, modules.values()))
-        self._views = None if None in views else [view for own in views for view in own or ()]
-        self._seen = list(chain.from_iterable(self._views or ()))
+        every = [(m, name) for m in modules.values() for name, _ in m.named_buffers(recurse=False)]
+        self._every_buffer = list(dict.fromkeys([*self.buffers.values(), *every]))
+        self._views = [view for module in modules.values() for view in live_members(module)]
+        self._seen = list(chain.from_iterable(self._views))
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -71,12 +67,16 @@ def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
     return {name: by_plain_name.get(plain_name(name), name) for name in saved}
 
 
-def check_has_values(model: nn.Module) -> None:
+def check_is_whole(model: nn.Module) -> None:
     if is_sharded_model(model):
         raise ValueError(
             "this model has been sharded by an earlier run. Give model= a function that makes a "
-            "new one, and go on from a checkpoint with resume_from="
+            "new one, and go on from a checkpoint with resume_from= or Sharding(initialize=)"
         )
+
+
+def check_has_values(model: nn.Module) -> None:
+    check_is_whole(model)
     if name := next((name for name, p in model.named_parameters() if p.is_meta), None):
         raise ValueError(
             f"{name} is on the meta device, and so has no values. To train such a model, use "

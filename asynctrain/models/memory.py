@@ -14,13 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ..batch import tensors_in
 from ..runtime.claims import live_models
-from ..torch_compat import (
-    address_of,
-    base_of,
-    can_copy_on_write,
-    copy_on_write,
-    count_tensors_on,
-)
+from ..torch_compat import address_of, base_of, copy_on_write, count_tensors_on
 
 LARGE = 2**18  # Bytes. Less than this is simply copied.
 _CHUNK = 2**20  # How many elements are hashed at a time.
@@ -31,18 +25,19 @@ _former_memory: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedSto
 _former_memory = weakref.WeakKeyDictionary()
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether a plain tensor of its shape and dtype could hold its values."""
+    is_a_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_odd = is_a_wrapper or tensor.is_quantized or tensor.is_nested
+    return tensor.layout is torch.strided and not is_odd
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether it is a tensor whose values are plainly what its memory holds."""
     if not isinstance(tensor, Tensor) or is_lazy(tensor) or type(tensor.detach()) is not Tensor:
         return False
-    is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta
-    is_odd = is_odd or tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg()
-    return not is_odd and tensor.numel() > 0
-
-
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether its class keeps its values in other tensors, as those for quantized weights do."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_implied = tensor.is_meta or tensor.is_conj() or tensor.is_neg()
+    return is_strided(tensor) and not is_implied and tensor.numel() > 0
 
 
 def hash_tensor(tensor: Tensor) -> str:
@@ -161,7 +156,7 @@ def is_same_memory(one: Tensor, other: Tensor) -> bool:
         (address_of(t), t.storage_offset(), t.shape, t.stride(), t.dtype, t.device)
         for t in (one, other)
     )
-    return first[0] is not None and first == second
+    return first == second
 
 
 def has_the_same_bits(one: Tensor, other: Tensor) -> bool:
@@ -178,7 +173,7 @@ def _adopt(foreign: list[Block]) -> None:
     That costs one copy, where each snapshot would otherwise cost one. The small tensors go along,
     since any one of them would keep the whole file mapped.
     """
-    if can_copy_on_write() and any(block.is_large for block in foreign):
+    if any(block.is_large for block in foreign):
         with _mutex:
             for block in foreign:
                 block.move_to_own_memory()

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..engine.lifecycle import Timings
 from ..errors import WorkerError
 from ..events.context import Context
 from ..events.plugin import Plugin, hook
 from ..events.plugin_set import GROUP, load_plugin
 from ..events.types import PostUpdate, RunStarted
 from ..orchestrator import Orchestrator
+from ..runtime.clock import Timings
 from ..runtime.devices import open_device
 from ..runtime.executor import run_once
 from . import memory

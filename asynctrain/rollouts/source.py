@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 import torch
-from torch import Tensor
 
 from ..data.progress import DataProgress
 from ..data.source import END, Bookmark, Pass, Position, Reading, Source
 from ..distributed.rendezvous import Rank
 from ..errors import CheckpointError
-from ..models.copying import CannotCopy
+from ..models.copying import needing_a_copy
 from ..runtime.clock import PLAYING, WAITING, WORKER
 from ..runtime.executor import run_once
 from ..runtime.randomness import derive_seed
@@ -44,7 +43,7 @@ class Items(NamedTuple):
         own = [item for item in range(self.total) if item not in gone][rank.number :: rank.size]
         if self.shuffle:
             random.Random(seed).shuffle(own)
-        done = set(done_at(start))
+        done = set(done_in(start.state))
         return deque(item for item in own if item not in done)
 
 
@@ -55,21 +54,11 @@ class Done(NamedTuple):
     length: int
 
 
-def done_at(place: Bookmark) -> list[int]:
-    state = place.state
+def done_in(state: Any) -> list[int]:
+    """The items of a position's or a checkpoint's state."""
     if isinstance(state, Done):
         return state.items[: state.length]
     return state["done"].tolist() if state else []
-
-
-def saved(state: Any, total: int) -> dict[str, Any]:
-    done = done_at(Bookmark(state=state))
-    return {"done": torch.tensor(done, dtype=torch.int64, device="cpu"), "total": total}
-
-
-def done_by_all(places: list[Bookmark]) -> Tensor:
-    earlier = [places[0].left_out["rows"]] if places[0].left_out else []
-    return torch.cat([*earlier, *(place.state["done"] for place in places)])
 
 
 _LONG = 10.0  # Seconds, after which a run says what it is waiting for.
@@ -171,13 +160,8 @@ class Versions:
 
     async def take(self, step: int = 0) -> int:
         """Make a new version, of that step or a later one, and return its step."""
-        try:
+        with needing_a_copy("Rollouts are played with copies of the model"):
             return (await self._requests.read_at(step, self._lane.take)).snapshot.step
-        except CannotCopy as error:
-            raise CannotCopy(
-                f"Rollouts are played with copies of the model, and {error}. Keep that out of the "
-                "model"
-            ) from error
 
     def drop(self) -> None:
         self._newest = None
@@ -251,7 +235,8 @@ class RolloutSource(Source):
         return None
 
     def to_save(self, state: Any) -> Any:
-        return self.items and saved(state, self.items.total)
+        done = torch.tensor(done_in(state), dtype=torch.int64, device="cpu")
+        return self.items and {"done": done, "total": self.items.total}
 
     def rewind(self, bookmark: Bookmark, in_epoch: bool) -> None:
         state, now = bookmark.state, self.items and self.items.total
@@ -264,7 +249,10 @@ class RolloutSource(Source):
             )
 
     def rows_done(self, places: list[Bookmark]) -> Any:
-        return done_by_all(places) if self.items and places[0].state else None
+        if not (self.items and places[0].state):
+            return None
+        earlier = [places[0].left_out["rows"]] if places[0].left_out else []
+        return torch.cat([*earlier, *(place.state["done"] for place in places)])
 
 
 class _Playing(Pass):
@@ -308,9 +296,6 @@ class _Playing(Pass):
 
     def position(self) -> Position | None:
         return self._position
-
-    async def close(self) -> None:
-        pass
 
     async def finish(self) -> list[Any]:
         self._is_closed = True
@@ -359,7 +344,7 @@ class _Playing(Pass):
                 self._changed.ring_on_loop()
 
         if source.items is not None:
-            self._done = await run_once(done_at, self._start)
+            self._done = await run_once(done_in, self._start.state)
             self._left = await run_once(source.items.left, self._start, learner.rank, self._seed)
             self._changed.ring_on_loop()
         works: list[Work] = [partial(self._work, worker) for worker in range(source.workers)]

@@ -135,6 +135,11 @@ class Supervisor:
         if self._warned.setdefault(topic or message, token) is token:
             self.log().warning(message)
 
+    def warn_for_the_job(self, message: str) -> None:
+        """Of what holds for all of its processes, which is for rank 0 to do."""
+        if not self.rank:
+            self.log().warning(message)
+
     def tell(self, news: str, **fields: Any) -> None:
         """Log what holds for the whole run, which in a job is for rank 0 to do."""
         if not self.rank and is_configured():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from ..errors import Overloaded, StateError, blame, check_count, check_seconds
+from ..errors import Overloaded, StateError, blame, check_count, check_positive
 from ..models.copying import Snapshot
 from .forward import Job, Prediction
 from .joining import Form, Joiner
@@ -73,7 +73,9 @@ class Predictor:
     ) -> None:
         self._reserve = reserve
         self._max_batch = check_count("max_batch", max_batch)
-        self._max_wait = 0.0 if max_wait is None else check_seconds("max_wait", max_wait)
+        self._max_wait = (
+            0.0 if max_wait is None else check_positive("max_wait", max_wait, or_zero=True)
+        )
         self._pace = _Pace() if max_wait is None else None
         self._max_lag = check_count("max_lag", max_lag, least=0)
         self._max_queue = check_count("max_queue", max_queue)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..batch import map_tensors
 from ..errors import Aborted, Over
 from ..models.borrowing import borrowed
-from ..models.copying import CannotCopy, Snapshot, copy_model
+from ..models.copying import CannotCopy, Snapshot, copy_model, needing_a_copy
 from ..models.showing import showing
 from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import Executor, run_once
@@ -248,16 +248,16 @@ class Server:
         return version
 
     async def _shared_entry(self, lag: int) -> Entry:
-        try:
+        fix = "Keep that out of the model, or use run.predict or run.save, which need no copy"
+        with needing_a_copy("a snapshot is a copy of the model", fix):
             return await self._newest(self.calls, self._weights.oldest(lag))
-        except CannotCopy as error:
-            raise CannotCopy(
-                f"a snapshot is a copy of the model, and {error}. Keep that out of the model, or "
-                "use run.predict or run.save, which need no copy"
-            ) from error
 
     async def call(self, function: Callable[..., Any], args: Any, lag: int) -> Prediction:
         return await self._do(self.calls, lambda call: call(function, *args), lag)
+
+    async def call_for_a_predictor(self, function: Any, args: Any, lag: int) -> Prediction:
+        """One pass of a predictor that is in the host of this process."""
+        return await self._do(self.batches, lambda call: call(function, *args), lag)
 
     def reserve(self, snapshot: Snapshot) -> None:
         if (shared := self.calls.latest) is not None and shared.snapshot is snapshot:

@@ -21,7 +21,8 @@ from ..checkpoints.weights import load_share
 from ..distributed.channel import Channel, JobChannel
 from ..distributed.coordinator import Coordinator
 from ..events.plugin import ShardPlan
-from ..models.sharded import is_sharded_model, rows_of
+from ..models.members import check_is_whole
+from ..models.sharded import rows_of
 from ..runtime.native import Freed
 from ..runtime.randomness import RandomStream
 from ..torch_compat import add_gradient_hooks, gradient_hooks, without_its_group
@@ -51,11 +52,7 @@ def shard(
 
 def _find_blocks(model: nn.Module, plan: ShardPlan) -> dict[str, nn.Module]:
     """Of blocks that lie within each other, the outermost."""
-    if is_sharded_model(model):
-        raise ValueError(
-            "this model has been sharded by an earlier run. Give model= a function that makes a "
-            "new one, and go on from a checkpoint with resume_from= or Sharding(initialize=)"
-        )
+    check_is_whole(model)
     blocks: dict[str, nn.Module] = {}
     within = {model}
     for name, module in model.named_modules():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from operator import is_
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,16 @@ from ..batch import copy_batch
 from ..callables import accepts
 from ..checkpoints.optimizer_state import Groups, load_exactly, override_warning, read_settings
 from ..models.members import Members
-from ..runtime.randomness import Draws, RandomStream
+from ..runtime.randomness import Draws
 from ..torch_compat import Stepper, can_skip_by_itself, stored_values
-from .recipe import Name, Recipe, make_scheduler, setting_for, steps_by_epoch
+from .recipe import Name, make_scheduler, setting_for, steps_by_epoch
 from .schedule import Rate, Schedule
+
+if TYPE_CHECKING:
+    from .replica import Replica
+
+Pace: TypeAlias = Callable[[list[int], list[int]], int]
+"""Where a schedule is, from each replica's count of updates and of steps of its optimizer."""
 
 
 class Gradients:
@@ -138,42 +144,35 @@ class LossScale:
 
 
 class Optimization:
-    """Turns gradients into new weights, for the `replica` with that index in this process.
+    """Turns gradients into new weights, for one optimizer of a `replica`, which it does not keep.
 
     If the replicas are independent, `pace` says where the schedule is.
     """
 
     def __init__(
-        self,
-        recipe: Recipe,
-        name: Name,
-        model: nn.Module,
-        optimizer: Optimizer,
-        gradients: Gradients,
-        random: RandomStream,
-        rate: Rate,
-        replica: int,
-        pace: Callable[[], int] | None,
+        self, replica: "Replica", name: Name, gradients: Gradients, rate: Rate, pace: Pace | None
     ) -> None:
+        recipe, optimizer = replica.recipe, replica.bare_optimizers[name]
         self.name, self.optimizer, self.gradients = name, optimizer, gradients
+        place = pace and partial(_pace_of, pace, replica.team.steps, rate.applies, replica.index)
         self.schedule = Schedule(
-            make_scheduler(recipe, name, optimizer), pace, steps_by_epoch(recipe, name)
+            make_scheduler(recipe, name, optimizer), place, steps_by_epoch(recipe, name)
         )
         self.loss_scale = LossScale() if recipe.autocast is torch.float16 else None
         self.nonfinite_series = 0
         """How many of its steps in a row have not been finite."""
         self.needs_a_closure = not accepts(type(optimizer).step, optimizer)
-        self.rate, self._replica = rate, replica
+        self.rate, self._replica = rate, replica.index
         self.norm: Tensor | None = None
         """That of the gradients that are about to be applied, if they are to be clipped."""
         self.clip_norm: float | None = setting_for(recipe.clip_norm, name)
-        self._groups = Groups(model, optimizer)
+        self._groups = Groups(replica.model, optimizer)
         scheduled = self.schedule.state_dict()["scheduler"]
         self._settings = read_settings(optimizer.param_groups, scheduled)
         self._step_optimizer = Stepper(optimizer)
         # torch's own optimizers draw no random numbers, so they need not wait for the generator.
         is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-        self._random = None if is_torchs else random
+        self._random = None if is_torchs else replica.random
 
     def can_skip_on_the_device(self) -> bool:
         """A scheduler or a loss scale has to know of a skip before the next step."""
@@ -338,3 +337,7 @@ def _has_custom_functions(value: Tensor) -> bool:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return False
+
+
+def _pace_of(pace: Pace, steps: list[int], applies: list[int], updating: int) -> int:
+    return pace([step + (index == updating) for index, step in enumerate(steps)], list(applies))

@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import nn
@@ -17,7 +17,7 @@ from ..errors import check_count, check_positive, check_seed
 from ..events.plugin_set import PluginEntry, check_plugins
 from ..loss import LossFunction
 from ..models.turns import Building
-from ..runtime.devices import DeviceName, check_devices
+from ..runtime.supervisor import GRACE
 
 Name: TypeAlias = str | None
 """An optimizer's name. That of a recipe's one optimizer, given without a name, is None."""
@@ -126,38 +126,23 @@ class Setup:
     recipe: Recipe
     devices: list[str]
     """One for each replica of this process."""
-    threads: int | None
-    plugins: tuple[PluginEntry, ...]
-    seed: int | None
-    grace: float
-    rank: Rank
+    threads: int | None = None
+    plugins: Sequence[PluginEntry] = ()
+    seed: int | None = None
+    grace: float = GRACE
+    rank: Rank = field(default_factory=Rank)
 
-    @classmethod
-    def checked(
-        cls,
-        recipe: Recipe,
-        replicas: int,
-        device: DeviceName | Sequence[DeviceName],
-        threads: int | None,
-        plugins: Sequence[PluginEntry],
-        seed: int | None,
-        grace: float,
-        rank: Rank,
-    ) -> Self:
-        replicas = check_count("replicas", replicas)
-        if not isinstance(recipe, Recipe):
+    def __post_init__(self) -> None:
+        if not isinstance(self.recipe, Recipe):
             raise TypeError(
                 "the first argument must be Recipe(model=..., optimizer=..., loss=...); "
-                f"got {_show(recipe)}"
+                f"got {_show(self.recipe)}"
             )
-        return cls(
-            recipe,
-            check_devices(device, replicas, spread=rank.size > 1),
-            None if threads is None else check_count("threads", threads),
-            check_plugins(plugins, replicas * rank.size),
-            None if seed is None else check_seed(seed),
-            check_positive("grace", grace),
-            rank,
+        vars(self).update(
+            threads=None if self.threads is None else check_count("threads", self.threads),
+            plugins=check_plugins(self.plugins, self.replicas),
+            seed=None if self.seed is None else check_seed(self.seed),
+            grace=check_positive("grace", self.grace),
         )
 
     @property
@@ -253,12 +238,12 @@ def _check_the_names(recipe: Recipe) -> None:
         names and all(isinstance(name, str) and name for name in names)
     ):
         raise ValueError(f"give each optimizer a name, as in {_NAMED}; got the names {names}")
-    for field in ("scheduler", "scheduler_interval", "clip_norm"):
-        given = getattr(recipe, field)
+    for key in ("scheduler", "scheduler_interval", "clip_norm"):
+        given = getattr(recipe, key)
         for name in given if isinstance(given, Mapping) else ():
             if name is None or name not in names:
                 known = f"they are {names}" if None not in names else f"write {_NAMED}"
-                raise ValueError(f"{field} names {name!r}, and no optimizer has that name: {known}")
+                raise ValueError(f"{key} names {name!r}, and no optimizer has that name: {known}")
 
 
 def _check_optimizer(make: Any) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,7 @@ from ..runtime.executor import await_on_loop
 from ..runtime.randomness import Draws, RandomStream
 from ..torch_compat import Backward, BatchNorm
 from .compiling import Compiled
-from .optimizers import Gradients, Optimization, saved_by_name
+from .optimizers import Gradients, Optimization, Pace, saved_by_name
 from .recipe import Name, Recipe, autocast, check_trains_the_model, make_optimizer
 from .reports import Applied, Report, Reports, read_parts
 from .schedule import Rates
@@ -45,9 +45,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_NONFINITE_SERIES = 50
-
-Pace: TypeAlias = Callable[[list[int], list[int]], int]
-"""Where a schedule is, from each replica's count of updates and of steps of its optimizer."""
 
 
 class Pending(NamedTuple):
@@ -92,7 +89,7 @@ class Replica:
     ) -> None:
         self.index, self.number = index, team.coordinator.rank * len(team.steps) + index
         self.bus, self.team, self.supervisor = bus, team, bus.supervisor
-        self._recipe, self._wake, self.is_custom = recipe, wake, recipe.update is not None
+        self.recipe, self._wake, self.is_custom = recipe, wake, recipe.update is not None
         self.thread = bus.supervisor.executor(f"replica-{self.number}")
         self.track = bus.supervisor.clock[f"replica {self.number}"]
         self._second_thread = bus.supervisor.executor(f"replica-{self.number}-offload", last=True)
@@ -137,7 +134,7 @@ class Replica:
         self, rates: Rates, pace: Pace | None, has_an_inbox: bool, showers: list[Registered]
     ) -> None:
         """Call this once it has its `model`, its `function` and its `random` stream."""
-        recipe, model, members = self._recipe, self.model, Members(self.model)
+        recipe, model, members = self.recipe, self.model, Members(self.model)
         bare = self.bare_optimizers = {name: make_optimizer(recipe, name, model) for name in rates}
         check_trains_the_model(bare.values(), model)
         held = {p for each in bare.values() for group in each.param_groups for p in group["params"]}
@@ -155,10 +152,7 @@ class Replica:
         self.optimizers: dict[Name, Optimization] = {}
         for name, rate in rates.items():
             own = self.gradients if name is None else self._gradients_of(None, [bare[name]])
-            own_pace = pace and partial(_pace_of, pace, self.team.steps, rate.applies, self.index)
-            self.optimizers[name] = Optimization(
-                recipe, name, model, bare[name], own, self.random, rate, self.index, own_pace
-            )
+            self.optimizers[name] = Optimization(self, name, own, rate, pace)
         self.first_optimizer = next(iter(self.optimizers.values()))
         self.must_agree = self._must_agree(self.is_custom or has_an_inbox)
         """Whether the replicas have to take the same branches within an update."""
@@ -220,7 +214,7 @@ class Replica:
         report = self._conclude(is_skipped, notes)
         steps[self.index], self.stepped_at = step, monotonic()
         is_read = not self.device.is_async or (
-            self._recipe.skip_nonfinite
+            self.recipe.skip_nonfinite
             and not report.skipped
             and all(each.is_nonfinite is None for each in report.applied)
             and all(type(value) is float for value in (report.notes or {}).values())
@@ -710,7 +704,7 @@ class Replica:
     ) -> tuple[Applied, bool | None]:
         """Send GradientsReady, decide on a skip, and say whether all is finite, if it checks."""
         name, gradients, parts = optimization.name, optimization.gradients, pending.parts
-        was_skipped, checks = self.is_skipped, self._recipe.skip_nonfinite
+        was_skipped, checks = self.is_skipped, self.recipe.skip_nonfinite
         if self._woken and parts:
             self._check_the_woken()
         if self.must_agree:
@@ -883,10 +877,6 @@ def _add(earlier: dict[Tensor, Tensor]) -> None:
             parameter.grad = old
         else:
             parameter.grad = new + old if old.is_sparse else old.add_(new)
-
-
-def _pace_of(pace: Pace, steps: list[int], applies: list[int], updating: int) -> int:
-    return pace([step + (index == updating) for index, step in enumerate(steps)], list(applies))
 
 
 def _code_of(function: Any) -> object:

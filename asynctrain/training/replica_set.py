@@ -16,7 +16,7 @@ from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..events.types import TrainerStarted
 from ..models.base import Base, keep_out_of_the_base
-from ..models.copying import CannotCopy, copy_model, move_criteria, with_criteria_on
+from ..models.copying import copy_model, move_criteria, needing_a_copy, with_criteria_on
 from ..models.drawn import DrawnTensors
 from ..models.forms import Forms, take_the_forms
 from ..models.losses import metric_objects, stateful_parts
@@ -30,8 +30,9 @@ from ..sharding.building import shard
 from ..sharding.shards import shards_of
 from ..torch_compat import prepare_for_tracing
 from . import optimizers
+from .optimizers import Pace
 from .recipe import Setup, make_model, training_function
-from .replica import Pace, Replica
+from .replica import Replica
 from .reports import NO_SCORES, inherit, with_prefix
 from .retry import Intake, SampleRetry
 from .schedule import Rates
@@ -82,9 +83,15 @@ class ReplicaSet:
             source = first_on.get(replica.device.where, first)
             await replica.thread.run(self._copy_the_model, source, replica, stream)
             first_on.setdefault(replica.device.where, replica)
-        own_pace = None if team.in_lockstep else pace
+        showers = [owner for owner in plugins.members if owner.shows_weights]
+
+        def finish(replica: Replica, stream: RandomStream) -> None:
+            with _users_code(replica, stream):
+                replica.build(rates, None if team.in_lockstep else pace, bool(intake), showers)
+                replica.retry = SampleRetry(intake, replica) if intake else None
+
         for replica, stream in zip(self.all, streams, strict=True):
-            await replica.thread.run(self._finish, replica, stream, rates, own_pace, intake)
+            await replica.thread.run(finish, replica, stream)
         for name, rate in rates.items():
             rate.start([replica.bare_optimizers[name] for replica in self.all], team.in_lockstep)
         await self.thread.run(self._note_as_built)
@@ -247,14 +254,10 @@ class ReplicaSet:
         first.function = self._loss
 
     def _copy_the_model(self, source: Replica, replica: Replica, stream: RandomStream) -> None:
+        fix = "Change that, or use one replica in each process, with distributed=True"
         with _users_code(replica, stream):
-            try:
+            with needing_a_copy("each replica needs a copy of the model", fix):
                 model, replica.function = copy_model(source.model, "replica", source.function)
-            except CannotCopy as error:
-                raise CannotCopy(
-                    f"each replica needs a copy of the model, and {error}. Change that, or "
-                    "use one replica in each process, with distributed=True"
-                ) from error
             self._adopt(replica, model)
             if source.device.where != (device := replica.device.where):
                 replica.function = with_criteria_on(device, replica.function, model)
@@ -263,19 +266,6 @@ class ReplicaSet:
         check_has_values(model)
         claim_model(self._supervisor.claims, model)
         replica.model = model.to(replica.device.where)
-
-    def _finish(
-        self,
-        replica: Replica,
-        stream: RandomStream,
-        rates: Rates,
-        pace: Pace | None,
-        intake: Intake | None,
-    ) -> None:
-        with _users_code(replica, stream):
-            showers = [owner for owner in self._plugins.members if owner.shows_weights]
-            replica.build(rates, pace, intake is not None, showers)
-            replica.retry = SampleRetry(intake, replica) if intake else None
 
     def _note_as_built(self) -> None:
         model = self.first.model
@@ -346,7 +336,7 @@ class LossState:
         for name, state in states.items():
             self._unless_unchanged.pop(name, None)
             if name not in self._parts:
-                if state and name != "Layouts":
+                if state:
                     self._warn(f"the saved state of {name} is not used: the loss has no such part")
                 continue
             try:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..distributed.channel import Channel
-from ..errors import CheckpointError, StateError, check_rate
+from ..errors import CheckpointError, StateError, check_positive
 from ..torch_compat import mark_as_stepped
 from .recipe import Name, check_name
 
@@ -251,7 +251,10 @@ class Rates(dict[Name, Rate]):
         """Without a name, the first optimizer gets `lr`, and the others keep their ratio to it."""
         chosen, *others = [self[name] for name in check_name(optimizer, self)]
         where = replica or 0
-        change, before = chosen.change_to(check_rate(lr), where), chosen.current(where)
+        change, before = (
+            chosen.change_to(check_positive("lr", lr, or_zero=True), where),
+            chosen.current(where),
+        )
         chosen.make(change, replica)
         for other in others:
             own, now = other.latest(where) or Change(1.0, 1.0), other.current(where)

@@ -39,11 +39,8 @@ class _Evaluation:
     ) -> None:
         self.supervisor = Supervisor(setup.grace)
         self.coordinator: Coordinator = make_coordinator(rank, self.supervisor)
-        self._sources = sources
-        self.scorer = Scorer(
-            self.supervisor, self.coordinator, setup, sets, self._sources, _PREFETCH
-        )
-        self._setup = setup
+        self.scorer = Scorer(self.supervisor, self.coordinator, setup, sets, sources, _PREFETCH)
+        self._setup, self._sources = setup, sources
 
     async def open(self, given: nn.Module | None) -> Subject:
         await self.coordinator.join("evaluate", self._setup.devices)

@@ -252,9 +252,8 @@ class Scorer:
         """Those sets' losses and metrics, or None if the run was stopped meanwhile."""
         weights, scores = None, dict[str, float]()
         if shards_of(subject.model) is None:
-            in_the_base = base.unchanged if base else lambda weights: ()
             find = self._coordinator.weights_of_rank_0
-            weights = await self.thread.run(find, subject.weights, in_the_base)
+            weights = await self.thread.run(find, subject.weights, base)
         for name in names:
             options = self.sets[name]
             most = options.check if is_a_check else math.inf

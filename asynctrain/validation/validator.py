@@ -13,7 +13,6 @@ from ..checkpoints.files import Contents
 from ..checkpoints.weights import load_weights, weights_of, without_the_base
 from ..checkpoints.writer import Writer
 from ..errors import StateError, check_every
-from ..events.bus import Bus
 from ..events.context import Place, SaveOptions, Scope
 from ..events.types import ValidationEnded
 from ..models.copying import CannotCopy, copy_model
@@ -54,12 +53,7 @@ class Validator:
     """
 
     def __init__(
-        self,
-        scorer: Scorer | None,
-        replicas: ReplicaSet,
-        bus: Bus,
-        writer: Writer,
-        is_steered: bool,
+        self, scorer: Scorer | None, replicas: ReplicaSet, writer: Writer, is_steered: bool
     ) -> None:
         self._sets = {} if scorer is None else scorer.sets
         schedules = {name: check_every(each.every) for name, each in self._sets.items()}
@@ -71,8 +65,8 @@ class Validator:
         self.history: deque[ValidationEnded] = deque(maxlen=_HISTORY)
         self.reporting = anyio.Lock(fast_acquire=True)
         """Held from when a score is announced until its weights have left the backlog."""
-        self._scorer, self._replicas, self._bus, self._writer = scorer, replicas, bus, writer
-        self._coordinator = replicas.team.coordinator
+        self._scorer, self._replicas, self._writer = scorer, replicas, writer
+        self._bus, self._coordinator = replicas.first.bus, replicas.team.coordinator
         self._is_inline = self._coordinator.needs_consensus
         """A job scores in the run's own task, so that all processes act on a score together."""
         self._needs_a_stand_in = is_steered and not self._is_inline
@@ -200,10 +194,9 @@ class Validator:
             self._owed, self._unscored = self._sets.keys() & state["owed"], state["unscored"]
         if self._unscored and self._is_inline:  # They are from a run in one process.
             steps, self._unscored = [each[0] for each in self._unscored], []
-            if not self._coordinator.rank:
-                self._bus.supervisor.log().warning(
-                    f"the steps {steps} were waiting for their scores, and a job does not get them"
-                )
+            self._bus.supervisor.warn_for_the_job(
+                f"the steps {steps} were waiting for their scores, and a job does not get them"
+            )
 
     def weights(self) -> dict[str, dict[str, Any]]:
         return {f"unscored-{pending.step}": pending.weights() for pending in self._earlier()}
@@ -266,12 +259,8 @@ class Validator:
     async def _score_the_next(self) -> None:
         assert self._scorer is not None
         subject, step, epoch, revision, names, _ = pending = self._backlog[0]
-        bus, thread, track = (
-            self._bus,
-            self._scorer.thread,
-            self._bus.supervisor.clock["validation"],
-        )
-        before = None
+        bus, thread, before = self._bus, self._scorer.thread, None
+        track = bus.supervisor.clock["validation"]
         if not subject.is_copy and len(names) < len(self._sets):
             before = (step, await thread.run(self._replicas.fingerprint, subject.shown))
         with track.doing(VALIDATION):

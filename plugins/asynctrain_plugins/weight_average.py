@@ -72,9 +72,8 @@ class WeightAverage(Plugin):
     def shown_weights(self, ctx: Context) -> dict[str, Tensor]:
         """Entries that are not finite are kept, since a mask's infinities average to NaN."""
         averages, known = ctx.state, self._members.get(ctx.replica)
-        is_live = (
-            known is not None and known.model is ctx.model
-        )  # If not, its run has yet to begin, or is over.
+        # It is not live before its run has begun, or after that is over.
+        is_live = known is not None and known.model is ctx.model
         members = self._refreshed(ctx) if is_live else Members(ctx.model)
         return {
             name: averages[name].to(tensor.device).where(tensor.isfinite(), tensor.detach())
@@ -89,10 +88,7 @@ class WeightAverage(Plugin):
         before = members.parameters
         members.refresh()
         if members.parameters is not before:
-            _drop(
-                ctx,
-                [name for name, p in members.parameters.items() if before.get(name, p) is not p],
-            )
+            _drop(ctx, [n for n, p in members.parameters.items() if before.get(n, p) is not p])
         return members
 
 

@@ -88,24 +88,9 @@ def test_a_borrowed_model_that_is_only_read_is_not_copied():
     assert [address(parameter) for parameter in model.parameters()] == before
 
 
-@pytest.mark.parametrize(
-    "name", ["_lazy_clone", "_is_cow_tensor", "_data_address", "_storage_Use_Count"]
-)
-@pytest.mark.parametrize("specimen", ["large merging LoRA", "base from NumPy"])
-def test_copies_are_still_right_without_torchs_private_names(name, specimen, monkeypatch):
-    monkeypatch.delattr(torch if name == "_lazy_clone" else torch._C, name)
-    model = ZOO[specimen].model()
-    before = weights(model)
-    copy_model(model).model.eval()
-    with borrowed(model):
-        model.eval()
-    assert_same(model, before)
-
-
 def test_the_private_names_are_there():
     tensor = torch.ones(3)
     assert torch_compat.copy_on_write(tensor) is not None
-    assert torch_compat.live_members(nn.Linear(1, 1)) is not None
     other = tensor.detach()
     assert torch_compat.count_tensors_on(other.untyped_storage()) == 2
     assert torch_compat.is_unwritten_copy(tensor) and not torch_compat.is_unwritten_copy(

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import numpy as np
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
     from .partitions import Partitions
 
 
-class Site(NamedTuple):
-    """What a run lends to its data-prep workers."""
+class Site:
+    """What a run lends to its data-prep workers. Make it on the loop."""
 
-    supervisor: Supervisor
-    loop: asyncio.AbstractEventLoop
-    announce: Callable[[object], None] = lambda event: None
+    def __init__(self, supervisor: Supervisor, announce: Callable[[object], object] = id) -> None:
+        self.supervisor, self.announce = supervisor, announce
+        self.loop, self.buffers = asyncio.get_running_loop(), Buffers()
 
 
 class Buffers:
@@ -76,10 +76,7 @@ def _forget(entries: dict[int, Any], address: int, owner: object) -> None:
 class LoaderPool:
     """The workers of one `Partitions` in one run. Threads and processes start when first used."""
 
-    def __init__(
-        self, partitions: "Partitions", role: Role, forms: Forms, site: Site, buffers: Buffers
-    ) -> None:
-        self._buffers = buffers
+    def __init__(self, partitions: "Partitions", role: Role, forms: Forms, site: Site) -> None:
         self.partitions, self.role, self.forms, self.site = partitions, role, forms, site
         self.tasks: dict[asyncio.Task[None], tuple[Preparation, int]] = {}
         name, size = f"asynctrain-{site.supervisor.name}-load", range(partitions.workers)
@@ -102,7 +99,7 @@ class LoaderPool:
         load, part = self.partitions.load, self.partitions.parts[number]
 
         def add(loaded: Any) -> None:
-            self._buffers.check(loaded, id(thread), part)
+            self.site.buffers.check(loaded, id(thread), part)
             shared.add(index, loaded, name=self.name(number))
 
         def load_and_add() -> Awaitable[Any] | None:

@@ -13,7 +13,7 @@ from ...runtime.children.process import check_for_children
 from ...runtime.supervisor import GRACE, Supervisor
 from ...signals import Election
 from ..arrays import draw_seed
-from .loading import Buffers, LoaderPool, Preparation, Site
+from .loading import LoaderPool, Preparation, Site
 from .rows import Rows
 from .shared import Forms
 from .windows import cut_windows
@@ -86,8 +86,7 @@ def _load_in_turn(
 
     async def load(numbers: list[int], index: int) -> Rows | None:
         supervisor = Supervisor(GRACE)
-        site = Site(supervisor, asyncio.get_running_loop())
-        pool = LoaderPool(options, "training", forms, site, Buffers())
+        pool = LoaderPool(options, "training", forms, Site(supervisor))
         supervisor.defer(pool.close)
         preparation = Preparation({pool: numbers}, options.window and index)
         work = partial(supervisor.changed.until, lambda: preparation.is_ready or preparation.error)

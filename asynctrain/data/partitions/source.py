@@ -10,7 +10,7 @@ from ...runtime.supervisor import Supervisor
 from ...signals import Election
 from ..arrays import draw_seed
 from ..source import END, Bookmark, Pass, Position, Reading, Role, Source, dealt_anew
-from .loading import Buffers, LoaderPool, Preparation, Site
+from .loading import LoaderPool, Preparation, Site
 from .partitions import Partitions
 from .rows import Rows
 from .shared import Forms
@@ -72,14 +72,13 @@ async def load_partitions(
     Those that have no window are loaded whole: the training and first validation sources in one
     SharedState, so that they number their groups together.
     """
-    site = Site(supervisor, asyncio.get_running_loop(), announce)
+    site = Site(supervisor, announce)
     own, training = [each for each in sources if isinstance(each, PartitionSource)], Election[Any]()
     held_out = [source for source in own if source.role == "validation"]
     forms: Forms = (training, Election())
-    buffers = Buffers()
     for source in own:  # Each further validation set may have a form of its own.
         its_forms = (training, Election[Any]()) if source in held_out[1:] else forms
-        source.pool = LoaderPool(source.batches, source.role, its_forms, site, buffers)
+        source.pool = LoaderPool(source.batches, source.role, its_forms, site)
         supervisor.defer(source.release)  # A Run may be kept long after it has ended.
     # Together, so that loaders that are stuck in both sources use up one grace period, not two.
     supervisor.defer(lambda: asyncio.gather(*(source.pool.close() for source in own)))
@@ -173,7 +172,5 @@ class _WindowPass(Pass):
 
     def _compare(self, then: str, now: str) -> None:
         if then != now:
-            warning = (
-                f"{self._source.name} may not resume exactly: it had {then}, and has {now} now"
-            )
-            self._reading.warn(warning)
+            name = self._source.name
+            self._reading.warn(f"{name} may not resume exactly: it had {then}, and has {now} now")

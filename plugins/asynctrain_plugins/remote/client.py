@@ -13,7 +13,7 @@ from asynctrain import StateError
 from ..checks import check_seconds
 from ..compression import BUNDLED, Compression
 from ..parameter_server.messages import JoinReply, JoinRequest, Payload, Push
-from .connection import Connection, get_field, read_shapes
+from .connection import Connection, get_field, is_a_name, read_as
 from .handshake import call, check_context, dial, find_token, greet
 
 T = TypeVar("T")
@@ -53,9 +53,7 @@ class RemoteServer:
         ssl: tls.SSLContext | None = None,
         timeout: float = 30.0,
     ) -> None:
-        if name is not None and not (
-            isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()
-        ):
+        if name is not None and not (name and is_a_name(name)):
             raise ValueError(f"name must be a printable text of up to 200 characters; got {name!r}")
         self.name, self._context = name, check_context(ssl)
         host, _, port = str(address).rpartition(":")
@@ -196,12 +194,7 @@ class RemoteSession:
         request["compression"] = _describe(self._compression)
         is_first = call(connection, request)[0].get("needs_weights")
         fields, _ = call(connection, {}, self._initial() if is_first else None)
-        self._join_reply = JoinReply(
-            shapes=read_shapes(fields),
-            schedule_step=get_field(fields, "schedule_step", int),
-            applied=get_field(fields, "applied", int),
-            lineage=get_field(fields, "lineage", str),
-        )
+        self._join_reply = read_as(JoinReply, fields)
         agreed = (greeting.get("staleness") == 0, self._join_reply.shapes)
         if self._agreed not in (None, agreed):
             raise ValueError(
@@ -218,10 +211,10 @@ class RemoteSession:
             self.seen = self.seen | {"lineage": self._join_reply.lineage}
         if self._join_reply.applied < latest.number:
             self._unsent = latest
+        elif latest.is_last:
+            self._unsent = Push(is_last=True, is_finished=latest.is_finished)
         else:
-            self._unsent = (
-                Push(is_last=True, is_finished=latest.is_finished) if latest.is_last else None
-            )
+            self._unsent = None
         return connection
 
     def _send_heartbeats(self) -> None:

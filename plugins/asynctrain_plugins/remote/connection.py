@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from websockets.frames import Frame, Opcode
 from websockets.protocol import Protocol
 
 from ..parameter_server.messages import Payload
+
+T = TypeVar("T")
 
 FRAME = 2**18
 _GREETING_BYTES, _MAX_JSON, _MAX_ERROR_LENGTH = 4096, 2**24, 900
@@ -195,10 +197,29 @@ def read_message(text: bytes, small: Tensor, dense: Tensor) -> tuple[dict[str, A
 
 def get_field(fields: dict[str, Any], name: str, kind: Any) -> Any:
     """Return a peer's field, or raise ValueError if it is not of the type `kind`."""
-    value: Any = fields.get(name)
-    if not isinstance(value, kind) or (type(value) in (int, float) and not 0 <= value < 2**62):
+    if not _is_a(value := fields.get(name), kind):
         raise ValueError(f"a message has no valid {name!r}")
     return value
+
+
+def read_as(kind: type[T], fields: dict[str, Any], **known: Any) -> T:
+    """A message's dataclass, from what is `known` and a peer's fields of the declared types."""
+    wanted = get_type_hints(kind).items()
+    return kind(**known, **{n: get_field(fields, n, its) for n, its in wanted if n not in known})
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    if (container := get_origin(kind)) in (list, dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return type(value) is container and all(_is_a(part, get_args(kind)[-1]) for part in parts)
+    if isinstance(value, int | float) and kind is not bool:
+        is_right = kind is float or isinstance(value, kind)
+        return is_right and type(value) is not bool and 0 <= value < 2**62
+    return isinstance(value, kind)
+
+
+def is_a_name(text: object) -> bool:
+    return isinstance(text, str) and len(text) <= 200 and text.isprintable()
 
 
 def sanitize(error: object) -> str:
@@ -215,16 +236,6 @@ def check_size(what: str, size: int, max_bytes: int) -> None:
         )
 
 
-def read_shapes(fields: dict[str, Any]) -> dict[str, list[int]]:
-    return {name: _read_shape(s) for name, s in get_field(fields, "shapes", dict).items()}
-
-
-def _read_shape(shape: object) -> list[int]:
-    if not (isinstance(shape, list) and all(type(n) is int and 0 <= n < 2**40 for n in shape)):
-        raise ValueError("a message has a shape that is not a list of sizes")
-    return shape
-
-
 def _tensor_spec(tensor: Tensor) -> dict[str, Any]:
     return {"dtype": str(tensor.dtype), "shape": list(tensor.shape)}
 
@@ -233,7 +244,7 @@ def _read_spec(spec: object, available: int) -> tuple[torch.dtype, list[int], in
     """Validate a peer's description of a tensor, and return its dtype, shape and byte count."""
     if not isinstance(spec, dict) or (dtype := _DTYPES.get(get_field(spec, "dtype", str))) is None:
         raise ValueError("a message has a tensor of an unknown dtype")
-    shape = _read_shape(spec.get("shape"))
+    shape = get_field(spec, "shape", list[int])
     if (size := math.prod(shape) * dtype.itemsize) > available:
         raise ValueError("a message declares more tensors than it holds")
     return dtype, shape, size

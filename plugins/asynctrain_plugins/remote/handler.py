@@ -11,9 +11,8 @@ from ..compression import BUNDLED, Compression
 from ..parameter_server.messages import JoinRequest, Payload, Push, form_of
 from ..parameter_server.server_state import ServerSession, ServerState
 from ..tensors import Layout, as_real, can_average
-from .connection import Connection, check_size, get_field, read_shapes
+from .connection import Connection, check_size, get_field, is_a_name, read_as
 
-_MAX_NAME = 200
 _HEADROOM = 1e6  # So that no sum of pushes overflows.
 
 
@@ -33,19 +32,9 @@ class WorkerHandler:
     def accept(self) -> ServerSession:
         """Check the worker's model, take its weights if the server needs them, and register it."""
         fields, _ = self._connection.receive()
-        request = JoinRequest(
-            run=_get_name(fields, "run"),
-            replica=get_field(fields, "replica", int),
-            size=get_field(fields, "size", int),
-            forms=_get_strings(fields, "forms"),
-            frozen=_get_strings(fields, "frozen"),
-            shapes=read_shapes(fields),
-            unfilled=list(map(str, get_field(fields, "unfilled", list))),
-            is_returning=get_field(fields, "is_returning", bool),
-            name=_get_name(fields, "name"),
-            lineage=None if fields.get("lineage") is None else _get_name(fields, "lineage"),
-            version=get_field(fields, "version", int),
-        )
+        request = read_as(JoinRequest, fields)
+        if not all(map(is_a_name, (request.run, request.name, request.lineage or ""))):
+            raise ValueError("a message has no valid 'name', 'run' or 'lineage'")
         check_size("a model", request.size, self._connection.max_bytes)
         compression = self._find_compression(get_field(fields, "compression", dict | None))
         self.session = ServerSession(self._server, compression)
@@ -81,7 +70,7 @@ class WorkerHandler:
                 case "push":
                     if self._is_bundled and any(each.ndim > 1 for each in payload.encoded or ()):
                         raise ValueError("a compressed push does not fit its compression")
-                    session.push(_read_push(fields, payload), self._check)
+                    session.push(read_as(Push, fields, **vars(payload)), self._check)
                 case "pull":
                     flags = (get_field(fields, name, bool) for name in ("urgent", "is_leaving"))
                     reply = session.pull(*flags)
@@ -124,30 +113,8 @@ class WorkerHandler:
         )
 
 
-def _read_push(fields: dict[str, Any], payload: Payload) -> Push:
-    return Push(
-        **vars(payload),
-        weight=get_field(fields, "weight", int | float),
-        schedule_step=get_field(fields, "schedule_step", int),
-        is_last=get_field(fields, "is_last", bool),
-        is_finished=get_field(fields, "is_finished", bool),
-        number=get_field(fields, "number", int),
-    )
-
-
 def _check_numbers(dense: Tensor, weight: float) -> None:
     most = torch.finfo(dense.dtype).max / _HEADROOM if dense.is_floating_point() else -math.inf
     for end in as_real(dense).aminmax() if dense.numel() else ():
         if not abs(end.item()) * max(weight, 1) < most:
             raise ValueError("a worker has sent weights that are not finite, or would overflow")
-
-
-def _get_name(fields: dict[str, Any], name: str) -> str:
-    if len(text := get_field(fields, name, str)) > _MAX_NAME or not text.isprintable():
-        raise ValueError(f"a message has no valid {name!r}")
-    return str(text)
-
-
-def _get_strings(fields: dict[str, Any], name: str) -> dict[str, str]:
-    texts = get_field(fields, name, dict)
-    return {key: get_field(texts, key, str) for key in texts}

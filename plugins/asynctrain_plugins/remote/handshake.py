@@ -136,9 +136,9 @@ class Gatekeeper:
             is_tls = connection.sock.recv(1, socket.MSG_PEEK) == _TLS_RECORD
             if is_tls and self._context is None:
                 connection.sock.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
-        if is_tls and self._context is None:
-            raise PermissionError("a worker has a token, and this server has none")
-        if is_tls and self._context is not None:
+        if is_tls:
+            if self._context is None:
+                raise PermissionError("a worker has a token, and this server has none")
             _start_tls(connection, self._context, None)
         protocol = cast(ServerProtocol, connection.protocol)
         protocol.send_response(protocol.accept(connection.next_event()))
