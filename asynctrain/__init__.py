@@ -5,7 +5,7 @@ from .checkpoints.drafts import FolderLock
 from .checkpoints.folders import CheckpointFolder
 from .checkpoints.manifest import Checkpoint, list_checkpoints
 from .checkpoints.weights import load_checkpoint
-from .criteria import supervised
+from .criteria import accuracy, supervised
 from .data.arrays import Arrays
 from .data.inbox import Inbox, Ticket
 from .data.partitions.partitions import Partitions
@@ -48,10 +48,9 @@ from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.clock import Timings
 from .runtime.logs import get_logger
-from .scores import accuracy
 from .serving.forward import Prediction
-from .serving.policy import Policy
 from .serving.predictor import Predictor
+from .serving.server import Policy
 from .signals import Election, Latch
 from .storage import locate
 from .trainer import Trainer

@@ -13,11 +13,11 @@ from .checkpoints.manifest import Checkpoint, is_checkpoint, order_of, read_mani
 from .checkpoints.weights import load_checkpoint
 from .errors import CheckpointError, StateError, StoreError, check_count, check_positive
 from .models.copying import independent_copy
-from .opening import Handle, Opening
 from .runtime.devices import DeviceName, check_devices, open_device
 from .runtime.executor import run_once
 from .runtime.randomness import RandomStream
 from .runtime.supervisor import GRACE, Supervisor
+from .serving.served import Handle, Opening
 from .serving.server import Live, Reader, Server, Serving
 from .storage import Location, PathName, entries, give_up_when, locate
 from .training.recipe import Recipe, Setup, make_model

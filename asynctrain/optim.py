@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .callables import is_plain
+from .errors import is_plain
 
 StageFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 

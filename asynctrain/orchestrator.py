@@ -16,12 +16,12 @@ from .engine.plan import Plan
 from .engine.session import Session
 from .errors import check_count
 from .events.plugin_set import PluginEntry
-from .opening import Opening
 from .rollouts.players import Rollouts
 from .run import Run
 from .runtime.children.process import check_for_children
 from .runtime.devices import DeviceName, check_devices
 from .runtime.supervisor import GRACE
+from .serving.served import Opening
 from .storage import PathName
 from .training.recipe import Recipe, Setup
 from .validation.evaluation import evaluate, predict

@@ -4,16 +4,15 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from .callables import is_plain
 from .engine.lifecycle import Phase, Result
 from .engine.session import Session
-from .errors import Over, StateError, check_count, check_positive
+from .errors import Over, StateError, check_count, check_positive, is_plain
 from .events.context import Context
 from .events.delivery import EventStream
 from .events.plugin import check_kinds
 from .events.types import PostUpdate
 from .models.base import Weights, check_weights
-from .opening import Handle
+from .serving.served import Handle
 from .serving.server import Serving
 from .storage import Location, PathName, locate
 

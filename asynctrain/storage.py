@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from .callables import signature
-from .errors import StoreError
+from .errors import StoreError, signature
 from .runtime.logs import get_logger
 
 T = TypeVar("T")

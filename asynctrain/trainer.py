@@ -8,20 +8,19 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from .callables import accepts, is_async
 from .data.source import Source
 from .distributed.rendezvous import Rank
-from .engine.editing import edit
 from .engine.plan import Plan
+from .engine.restoring import edit
 from .engine.session import Session
-from .errors import Over, StateError, blame
+from .errors import Over, StateError, accepts, blame, is_async
 from .events.context import Context
 from .events.plugin_set import PluginEntry
 from .events.types import PostUpdate
 from .models.base import Weights, check_weights
+from .models.borrowing import showing
 from .models.copying import copy_model, needing_a_copy
 from .models.members import check_fits
-from .models.showing import showing
 from .runtime.claims import refuse_if_claimed
 from .runtime.devices import DeviceName, check_devices
 from .runtime.executor import run_once

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..callables import signature
-from ..errors import CheckpointError
+from ..errors import CheckpointError, signature
 from ..models.base import LEFT_OUT, can_be_left_out, is_left_out
 from ..models.members import match_names
 from ..models.memory import hash_tensor

@@ -15,9 +15,8 @@ from ..signals import Election
 from ..storage import Location, locate, patiently, with_its_password
 from . import files
 from .encoding import StateCopier
-from .files import Contents
+from .files import Contents, add_other_ranks
 from .folders import Folders
-from .ranks import add_other_ranks
 from .shards import Piece
 
 

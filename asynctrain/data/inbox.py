@@ -10,9 +10,8 @@ from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from ..batch import copy_batch
-from ..callables import is_plain
 from ..collating import ALONE, collate_samples
-from ..errors import Failure, Overloaded, StateError, check_count, check_positive
+from ..errors import Failure, Overloaded, StateError, check_count, check_positive, is_plain
 from ..runtime.supervisor import Supervisor
 from ..signals import call_soon
 from ..storage import Location

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..callables import accepts
+from ..errors import accepts
 from ..runtime.generators import get_state, is_generator, set_state
 
 _LINKS = (

@@ -49,7 +49,7 @@ from ..training.retry import Intake
 from ..training.schedule import Rates
 from ..validation.scorer import Scorer
 from ..validation.validator import Validator
-from . import editing, restoring
+from . import restoring
 from .lifecycle import Lifecycle, Phase, Result
 from .plan import DataSeed, Plan
 from .saving import Saver
@@ -307,7 +307,7 @@ class Session(Lifecycle):
 
     async def edit(self, function: Callable[[Context], object]) -> None:
         restoring.check_a_revision(self, "edit")
-        edit = partial(editing.edit, self, function, "run.edit")
+        edit = partial(restoring.edit, self, function, "run.edit")
         await self.ask(edit, self.validator.is_done_with_the_model)
 
     async def restore(self, path: Location) -> None:

@@ -11,9 +11,8 @@ from ..runtime.executor import Executor
 from ..runtime.supervisor import Supervisor
 from ..signals import Bell, Latch
 from .context import Context, Place, Scope, Services
-from .delivery import CAPACITY, Delivery
+from .delivery import CAPACITY, Delivery, Observers
 from .hooks import Hooks
-from .observers import Observers
 from .plugin import Plugin
 from .plugin_set import Registered, stateful
 from .types import Event

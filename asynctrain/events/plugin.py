@@ -10,8 +10,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from torch import Tensor, nn
 
-from ..callables import is_async
-from ..errors import check_count, check_positive
+from ..errors import check_count, check_positive, is_async
 from .context import Context
 from .types import ReplicaEvent, Span
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ..callables import accepts, is_async, signature
-from ..errors import blaming, check_every
+from ..errors import accepts, blaming, check_every, is_async, signature
 from ..runtime.claims import Claims
 from ..runtime.clock import SYNC
 from ..runtime.executor import run_once

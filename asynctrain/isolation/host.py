@@ -30,8 +30,7 @@ from ..runtime.claims import refuse_if_claimed
 from ..runtime.executor import await_on_loop, run_once
 from ..runtime.supervisor import Supervisor
 from ..serving.forward import Job, Prediction
-from ..serving.policy import LocalVersion, Version
-from ..serving.server import Entry, Live, Reader, Server
+from ..serving.server import Entry, Live, LocalVersion, Reader, Server, Version
 from ..signals import Election
 from ..storage import Location
 from ..training.recipe import Name, Setup, check_name

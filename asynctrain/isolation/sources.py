@@ -18,8 +18,7 @@ from ..runtime.children.packing import pack, unpack
 from ..runtime.executor import Executor, await_on_loop
 from ..runtime.supervisor import Supervisor
 from ..serving.forward import Job, Prediction
-from ..serving.policy import Version
-from ..serving.server import Lane
+from ..serving.server import Lane, Version
 
 T = TypeVar("T")
 

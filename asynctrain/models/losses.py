@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..batch import leaves_of
 from ..criteria import Supervised
-from ..metrics import is_metric_object
+from ..loss import is_metric_object
 from ..runtime.claims import live_models
 from .graph import IMMUTABLE, MANY, Graph, attributes, is_opaque, is_users, names_in, variables_of
 

@@ -8,11 +8,10 @@ from weakref import WeakSet
 import anyio
 
 from ..batch import copy_batch, describe
-from ..callables import accepts
-from ..errors import blame, check_count, check_positive
+from ..errors import accepts, blame, check_count, check_positive
 from ..runtime.randomness import RandomStream, derive_seed
 from ..runtime.supervisor import Supervisor
-from ..serving.policy import Policy, Version, expire
+from ..serving.server import Policy, Version, expire
 
 Play = Callable[..., Awaitable[Any]]
 

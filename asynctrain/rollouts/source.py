@@ -22,8 +22,7 @@ from ..runtime.executor import run_once
 from ..runtime.randomness import derive_seed
 from ..runtime.supervisor import Supervisor, Work
 from ..serving.forward import Forward
-from ..serving.policy import LocalVersion
-from ..serving.server import Lane, ModelRequests
+from ..serving.server import Lane, LocalVersion, ModelRequests
 from ..signals import Bell
 from .players import Players
 

@@ -22,7 +22,7 @@ from ..batch import (
     tensors_in,
     with_parts,
 )
-from ..callables import accepts, is_plain
+from ..errors import accepts, is_plain
 from ..runtime.logs import get_logger
 from .forward import Caller, Prediction, predict, with_its_own_memory
 

@@ -1,17 +1,17 @@
-"""The ways of using a model while it trains, which a `Run`, a `Trainer` and a follower share."""
+"""What a `Run`, a `Trainer` and a follower share: using the model, and being opened and closed."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from ..errors import check_count
+from ..errors import StateError, check_count
 from ..models.copying import Snapshot
+from ..runtime.supervisor import Supervisor
 from .forward import Prediction, predict
 from .joining import Joiner
-from .policy import Policy, check_call, expire
 from .predictor import Predictor
-from .server import Serving
+from .server import Policy, Serving, check_call, expire
 
 
 class Served:
@@ -124,3 +124,41 @@ class Served:
         server, check = self._server(), partial(self._refuse_in_a_hook, "predictor")
         limits = (max_batch, max_wait, max_lag, max_queue)
         return Predictor(server, check, *limits, Joiner(collate, split), server.reserve)
+
+
+class Handle(Served):
+    """What the owner of a supervisor's work is given."""
+
+    _supervisor: Supervisor
+
+    async def aclose(self) -> None:
+        """Stop it, and wait until it has, as leaving its block does. This may be repeated.
+
+        Raises:
+            Exception: Its failure, unless that has been raised to its owner already.
+        """
+        self._refuse_in_a_hook("aclose")
+        await self._supervisor.leave(None, stop="it was closed")
+
+
+H = TypeVar("H", bound=Handle)
+
+
+class Opening(Generic[H]):
+    def __init__(self, start: Callable[[], Coroutine[Any, Any, H]]) -> None:
+        self._unused = [start]
+
+    def __await__(self) -> Generator[Any, None, H]:
+        handle = yield from self.__aenter__().__await__()
+        handle._supervisor.is_in_a_block = False
+        return handle
+
+    async def __aenter__(self) -> H:
+        if not self._unused:
+            raise StateError("this has been opened already; call open_run or follow again")
+        handle = await self._unused.pop()()
+        self._supervisor = handle._supervisor
+        return handle
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await vars(self).pop("_supervisor").leave(error, stop="the block was left")

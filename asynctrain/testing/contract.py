@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..batch import leaves_of, map_tensors
-from ..callables import accepts
 from ..engine.lifecycle import Result
+from ..errors import accepts
 from ..events.context import Context
 from ..events.plugin import Plugin, hook
 from ..events.types import PostUpdate, RunEnding, StepEnded

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..criteria import supervised
-from ..scores import accuracy
+from ..criteria import accuracy, supervised
 from ..training.recipe import Recipe
 
 

@@ -14,8 +14,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ..batch import copy_batch
-from ..callables import accepts
 from ..checkpoints.optimizer_state import Groups, load_exactly, override_warning, read_settings
+from ..errors import accepts
 from ..models.members import Members
 from ..runtime.randomness import Draws
 from ..torch_compat import Stepper, can_skip_by_itself, stored_values

@@ -11,12 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ..callables import is_async, is_plain, signature
 from ..distributed.rendezvous import Rank
-from ..errors import check_count, check_positive, check_seed
+from ..errors import check_count, check_positive, check_seed, is_async, is_plain, signature
 from ..events.plugin_set import PluginEntry, check_plugins
 from ..loss import LossFunction
-from ..models.turns import Building
+from ..models.building import Building
 from ..runtime.supervisor import GRACE
 
 Name: TypeAlias = str | None

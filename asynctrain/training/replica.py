@@ -20,13 +20,11 @@ from ..events.context import Context, Place, Scope
 from ..events.plugin import Plugin
 from ..events.plugin_set import Registered
 from ..events.types import FREQUENT, GradientsReady, PostUpdate, PreUpdate, TrainerEnded
-from ..loss import LossFunction, Means, Scalars, Scored, unpack
-from ..metrics import Totals
+from ..loss import LossFunction, Means, Scalars, Scored, Totals, unpack
 from ..models.base import WriteWatch
-from ..models.forms import Switches
+from ..models.borrowing import Shown, eval_weights, has_modes, show
+from ..models.forms import Switches, enter_train_mode
 from ..models.members import BufferBackup, Members, check_fits, fingerprint_of, named_tensors
-from ..models.modes import enter_train_mode
-from ..models.showing import Shown, eval_weights, has_modes, show
 from ..runtime.clock import COMPUTING, SYNC
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.executor import await_on_loop

@@ -16,14 +16,13 @@ from ..events.bus import Bus
 from ..events.plugin_set import PluginSet
 from ..events.types import TrainerStarted
 from ..models.base import Base, keep_out_of_the_base
+from ..models.borrowing import Shown, shown_entries
+from ..models.building import Building, DrawnTensors
 from ..models.copying import copy_model, move_criteria, needing_a_copy, with_criteria_on
-from ..models.drawn import DrawnTensors
 from ..models.forms import Forms, take_the_forms
 from ..models.losses import metric_objects, stateful_parts
 from ..models.members import check_has_values, claim_model, fingerprint_of, named_tensors
 from ..models.memory import has_the_same_bits, is_dense, keep
-from ..models.showing import Shown, shown_entries
-from ..models.turns import Building
 from ..runtime.native import release_openmp_threads
 from ..runtime.randomness import RandomStream, derive_seed
 from ..sharding.building import shard

@@ -12,8 +12,7 @@ from torch import Tensor
 from ..batch import tensors_in
 from ..events.bus import Bus
 from ..events.types import PostUpdate
-from ..loss import Means, Scalars, Scored
-from ..metrics import Observation, Totals, score_together
+from ..loss import Means, Observation, Scalars, Scored, Totals, score_together
 from ..runtime.devices import Device
 from .recipe import Name
 

@@ -13,7 +13,6 @@ from numpy import ndarray
 from torch import Tensor, nn
 
 from ..batch import describe
-from ..callables import accepts, is_async
 from ..checkpoints.weights import weights_of
 from ..data.dispatcher import Dispatcher, Rounds
 from ..data.kinds import check_batches, make_source
@@ -23,21 +22,18 @@ from ..data.progress import measure
 from ..data.source import Batches, Source
 from ..distributed.coordinator import Coordinator
 from ..distributed.rendezvous import Rank
-from ..errors import blame, blaming, check_count, check_every
-from ..loss import Means, unpack
-from ..metrics import Totals, score_together
+from ..errors import accepts, blame, blaming, check_count, check_every, is_async
+from ..loss import Means, Totals, score_together, unpack
 from ..models.base import Base
-from ..models.borrowing import borrowed
+from ..models.borrowing import Shown, borrowed, showing, shown_entries
 from ..models.copying import CannotCopy, Snapshot, copy_model, move_criteria
 from ..models.losses import metric_objects
-from ..models.showing import Shown, showing, shown_entries
 from ..rollouts.players import LocalPlayers, Rollouts
 from ..runtime.devices import Device, open_device, set_thread_count
 from ..runtime.randomness import RandomStream, derive_seed, sparing_the_autocast_cache
 from ..runtime.supervisor import Supervisor
 from ..serving.forward import Forward
-from ..serving.policy import LocalVersion, Policy
-from ..serving.server import Entry, Lane, warn_of_no_copy
+from ..serving.server import Entry, Lane, LocalVersion, Policy, warn_of_no_copy
 from ..sharding.shards import Shards, shards_of
 from ..training.recipe import Recipe, Setup, autocast, training_function
 from ..training.reports import with_prefix

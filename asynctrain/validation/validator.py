@@ -15,10 +15,10 @@ from ..checkpoints.writer import Writer
 from ..errors import StateError, check_every
 from ..events.context import Place, SaveOptions, Scope
 from ..events.types import ValidationEnded
+from ..models.borrowing import Shown
 from ..models.copying import CannotCopy, copy_model
 from ..models.forms import take_the_forms
 from ..models.memory import keep
-from ..models.showing import Shown
 from ..runtime.clock import VALIDATION
 from ..storage import Location, PathName
 from ..training.replica_set import ReplicaSet

@@ -207,7 +207,7 @@ async def test_no_model_is_built_while_another_has_changed_the_default_dtype(mon
         torch.set_default_dtype(torch.float32)
         return network()
 
-    monkeypatch.setattr("asynctrain.models.turns._IDLE", 0)
+    monkeypatch.setattr("asynctrain.models.building._IDLE", 0)
     is_built = threading.Event()
     with Gate() as gate:
         first = fit(held)
@@ -230,7 +230,7 @@ async def test_a_function_that_has_lost_its_turn_waits_for_another(monkeypatch):
         torch.set_default_dtype(torch.float32)
         return network()
 
-    monkeypatch.setattr("asynctrain.models.turns._IDLE", 0)
+    monkeypatch.setattr("asynctrain.models.building._IDLE", 0)
     with Gate() as download, Gate() as load:
         first = fit(downloading)
         await download.reached()

@@ -78,7 +78,7 @@ async def blocked_in(place, gate, seed):
 @pytest.mark.parametrize("seeds", [(1, None), (1, 2), (None, 2)])
 @pytest.mark.parametrize("place", ["dataset", "model function", "prediction"])
 async def test_a_run_that_waits_holds_up_no_other(place, seeds, tmp_path, logs, monkeypatch):
-    monkeypatch.setattr("asynctrain.models.turns._IDLE", 0.01)
+    monkeypatch.setattr("asynctrain.models.building._IDLE", 0.01)
     theirs, ours = seeds
     neighbour, before = tiny_recipe(model=recomputing), torch.get_rng_state()
     with Gate() as gate:

@@ -15,8 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from ...batch import leaves_of
-from ...callables import is_async
-from ...errors import Aborted, StateError, blame, blaming
+from ...errors import Aborted, StateError, blame, blaming, is_async
 from ...events.types import DataReady, PartLoaded
 from ...models.memory import is_dense
 from ...runtime.children.caller import Caller

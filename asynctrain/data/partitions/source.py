@@ -11,10 +11,9 @@ from ...signals import Election
 from ..arrays import draw_seed
 from ..source import END, Bookmark, Pass, Position, Reading, Role, Source, dealt_anew
 from .loading import LoaderPool, Preparation, Site
-from .partitions import Partitions
+from .partitions import Partitions, cut_windows, merge_trained
 from .rows import Rows
 from .shared import Forms
-from .windows import cut_windows, merge_trained
 
 
 class PartitionSource(Source):
