@@ -312,11 +312,10 @@ class Layouts:
         return known
 
     def state_dict(self) -> dict[str, Any]:
-        """It is part of the loss's state, and is empty until a batch has shown a layout."""
-        state: dict[str, list[int]] = {}
-        for index, dim in sorted(self._seen.items()):
-            state.setdefault("classes_second" if dim == 1 else "classes_last", []).append(index)
-        return state
+        """A checkpoint finds this among the parts of a loss, since it can be called."""
+        names = {"classes_second": 1, "classes_last": -1}
+        seen = sorted(self._seen.items())
+        return {name: [index for index, own in seen if own == dim] for name, dim in names.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seen = {i: 1 if k == "classes_second" else -1 for k in state for i in state[k]}

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..batch import leaves_of
-from ..criteria import Supervised
+from ..criteria import Layouts, Supervised
 from ..loss import is_metric_object
 from ..runtime.claims import live_models
 from .graph import IMMUTABLE, MANY, Graph, attributes, is_opaque, is_users, names_in, variables_of
@@ -81,6 +81,7 @@ def own_state(loss: Callable[..., Any], model: nn.Module) -> list[Any]:
         part
         for part in parts
         if _has_any_state(part)
+        and not isinstance(part, Layouts)  # What any batch has shown holds for all.
         and not (isinstance(part, nn.Module) and live & set(map(id, part.modules())))
     ]
 

@@ -95,6 +95,17 @@ class Executor:
         result: T = message
         return result
 
+    def wait_for(self, caller: _Caller, errand: _Errand) -> None:
+        """For `await_on_loop`."""
+        with self.around():  # Leaving it lets other threads see what this one has computed.
+            pass
+        caller.send(errand)
+        while not errand.is_done:
+            if caller.is_gone or not self._do_the_next():
+                raise Aborted
+        with self.around():  # Entering it has this thread see what they have done.
+            pass
+
     async def close(self, patience: float = math.inf) -> bool:
         """Wait, whatever cancels the caller, for the thread to end. False if it was abandoned."""
         self.closed = True
@@ -168,14 +179,7 @@ def await_on_loop(work: Callable[[], Awaitable[T]]) -> T:
     this raises Aborted.
     """
     executor, caller = _job.get()
-    with executor.around():  # Leaving it lets other threads see what this one has computed.
-        pass
-    caller.send(errand := _Errand(work))
-    while not errand.is_done:
-        if caller.is_gone or not executor._do_the_next():
-            raise Aborted
-    with executor.around():  # Entering it has this thread see what they have done.
-        pass
+    executor.wait_for(caller, errand := _Errand(work))
     if errand.errors:
         raise errand.errors.pop()
     result: T = errand.result

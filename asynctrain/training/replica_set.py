@@ -335,7 +335,7 @@ class LossState:
         for name, state in states.items():
             self._unless_unchanged.pop(name, None)
             if name not in self._parts:
-                if state:
+                if state and not name.startswith("Layouts"):
                     self._warn(f"the saved state of {name} is not used: the loss has no such part")
                 continue
             try:

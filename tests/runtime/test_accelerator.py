@@ -440,7 +440,7 @@ async def test_a_pinned_batch_is_sent_as_it_is_and_a_checkpoint_waits_once(folde
     device.stage([torch.ones(2), torch.ones(3)])
     assert pinned == [True]
     encoding.can_pin, waits = lambda where: where.type == "sim", torch.sim.current_stream().waited
-    encoding._is_odd = lambda tensor: False  # A real device's tensors are no subclass.
+    encoding.is_strided = lambda tensor: True  # A real device's tensors are no subclass.
     state = {"there": [torch.ones(1).to("sim")] * 3, "here": torch.ones(1)}
     assert encoding.StateCopier().freeze(state)["there"] == [1] * 3
     assert pinned[1:] == [True, True, True, False] and waits["host"] == 1

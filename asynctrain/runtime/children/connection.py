@@ -108,7 +108,11 @@ class Connection:
         try:
             body = pack(value)
         except Exception as cause:
-            self._refuse(kind, number, name, cause, they_wait=kind == "answer")
+            error = self._refuse(kind, name, cause)
+            if kind == "answer":
+                self._write("error", number, name, error)
+            else:
+                call_soon(self._loop, self._dispatch, "error", number, name, error)
             return
         head = pickle.dumps((kind, number, name))
         with suppress(OSError):  # The receiver finds that the connection has ended.
@@ -131,7 +135,11 @@ class Connection:
         try:
             value = unpack(body)
         except Exception as cause:
-            self._refuse(kind, number, name, cause, they_wait=kind == "ask")
+            error = self._refuse(kind, name, cause)
+            if kind == "ask":
+                self._send("error", number, name, error)
+            else:
+                call_soon(self._loop, self._dispatch, "error", number, name, error)
         else:
             call_soon(self._loop, self._dispatch, kind, number, name, value)
 
@@ -181,12 +189,8 @@ class Connection:
         if not task.cancelling():  # A second time would cut a stream's clean-up short.
             task.cancel()
 
-    def _refuse(self, kind: str, number: int, name: str, cause: Exception, they_wait: bool) -> None:
-        """Tell whichever side is waiting that a message could not be copied."""
+    def _refuse(self, kind: str, name: str, cause: Exception) -> TypeError:
         what = "result" if kind == "answer" else "arguments"
         error = self._refusal(f"the {what} of {name.rpartition('/')[2]}", cause)
         error.__cause__ = cause
-        if they_wait:
-            self._send("error", number, name, error)
-        else:
-            call_soon(self._loop, self._dispatch, "error", number, name, error)
+        return error

@@ -208,13 +208,15 @@ def read_as(kind: type[T], fields: dict[str, Any], **known: Any) -> T:
     return kind(**known, **{n: get_field(fields, n, its) for n, its in wanted if n not in known})
 
 
-def _is_a(value: Any, kind: Any) -> bool:
+def _is_a(value: Any, kind: Any, limit: int = 2**62) -> bool:
+    """The only numbers in a container are the sizes of a shape, which have a lower limit."""
     if (container := get_origin(kind)) in (list, dict):
         parts = value.values() if isinstance(value, dict) else value
-        return type(value) is container and all(_is_a(part, get_args(kind)[-1]) for part in parts)
+        inner = get_args(kind)[-1]
+        return type(value) is container and all(_is_a(part, inner, 2**40) for part in parts)
     if isinstance(value, int | float) and kind is not bool:
         is_right = kind is float or isinstance(value, kind)
-        return is_right and type(value) is not bool and 0 <= value < 2**62
+        return is_right and type(value) is not bool and 0 <= value < limit
     return isinstance(value, kind)
 
 
