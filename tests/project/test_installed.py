@@ -88,8 +88,13 @@ def test_a_missing_extra_names_the_command(bare):
     for example, extra in extras.items():
         said = bare.run("python", f"examples/{example}", status=1).stderr
         assert f'pip install ".[{extra}]"' in said and "Traceback" not in said
-    program = BLOCKS["README-0"].replace("Progress()", "Progress('logs')")
-    said = bare.run("python", "-c", program.replace("Progress", "TensorBoard"), status=1).stderr
+    program = (
+        "import asyncio; from asynctrain import Orchestrator, testing; "
+        "from asynctrain_plugins import TensorBoard; "
+        "run = Orchestrator(testing.tiny_recipe(), plugins=[TensorBoard('logs')]); "
+        "asyncio.run(run.fit(testing.tiny_data()))"
+    )
+    said = bare.run("python", "-c", program, status=1).stderr
     assert "pip install tensorboard" in said
 
 
