@@ -32,7 +32,9 @@ function done(summary, latency)
 end
 """
 LITSERVE = f"""
-import sys, litserve, torch
+import sys
+sys.modules["mcp"] = None  # LitServe crashes if this is installed and fastmcp is not.
+import litserve, torch
 sys.path.insert(0, {str(SERVICE)!r})
 from app import RECIPE
 
