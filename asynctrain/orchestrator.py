@@ -1,8 +1,8 @@
 """The way in to whole runs."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
-from typing import Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 from weakref import WeakValueDictionary
 
 from torch import nn
@@ -26,6 +26,9 @@ from .storage import PathName
 from .training.recipe import Recipe, Setup
 from .validation.evaluation import evaluate, predict
 from .validation.scorer import Validation, Validations, as_sets, scoring_function
+
+if TYPE_CHECKING:
+    from .isolation import host as isolated
 
 _trained: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
 
@@ -70,7 +73,7 @@ class Orchestrator:
             raise ValueError(
                 "distributed=True trains in the processes of torchrun; leave out isolation="
             )
-        self._kind: Callable[..., Any] = Session
+        self._kind: type[Session | isolated.IsolatedRun] = Session
         if isolation == "process":
             from .isolation.host import IsolatedRun  # Here, since few runs need it.
 

@@ -4,20 +4,17 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..models.memory import hash_tensor, is_strided
+from ..models.memory import hash_tensor
 
 SAME = "__asynctrain_as_on_rank_0__"
 
 
 def digests(nest: Any) -> Any:
     """The nest, with a digest in place of each tensor."""
-
-    def digest(own: Any, _: None) -> str | None:
-        return hash_tensor(own) if isinstance(own, Tensor) and is_strided(own) else None
-
-    return _pair(nest, None, digest)
+    return _pair(nest, None, lambda own, _: _digest(own) if isinstance(own, Tensor) else None)
 
 
 def leave_out_the_same(nest: Any, own_digests: Any, first_digests: Any) -> Any:
@@ -42,3 +39,8 @@ def _pair(nest: Any, other: Any, combine: Callable[[Any, Any], Any]) -> Any:
         theirs = dict(enumerate(other)) if isinstance(other, list | tuple) else {}
         return type(nest)(_pair(v, theirs.get(i), combine) for i, v in enumerate(nest))
     return combine(nest, other)
+
+
+def _digest(tensor: Tensor) -> str | None:
+    is_plain = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return hash_tensor(tensor) if is_plain else None

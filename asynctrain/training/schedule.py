@@ -251,10 +251,8 @@ class Rates(dict[Name, Rate]):
         """Without a name, the first optimizer gets `lr`, and the others keep their ratio to it."""
         chosen, *others = [self[name] for name in check_name(optimizer, self)]
         where = replica or 0
-        change, before = (
-            chosen.change_to(check_positive("lr", lr, or_zero=True), where),
-            chosen.current(where),
-        )
+        lr = check_positive("lr", lr, or_zero=True)
+        change, before = chosen.change_to(lr, where), chosen.current(where)
         chosen.make(change, replica)
         for other in others:
             own, now = other.latest(where) or Change(1.0, 1.0), other.current(where)

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import torch
@@ -24,6 +25,7 @@ from ..parameter_server.messages import Payload
 
 T = TypeVar("T")
 
+_types_of: Any = cache(get_type_hints)  # Each push needs them.
 FRAME = 2**18
 _GREETING_BYTES, _MAX_JSON, _MAX_ERROR_LENGTH = 4096, 2**24, 900
 _DTYPES = {
@@ -204,7 +206,7 @@ def get_field(fields: dict[str, Any], name: str, kind: Any) -> Any:
 
 def read_as(kind: type[T], fields: dict[str, Any], **known: Any) -> T:
     """A message's dataclass, from what is `known` and a peer's fields of the declared types."""
-    wanted = get_type_hints(kind).items()
+    wanted = _types_of(kind).items()
     return kind(**known, **{n: get_field(fields, n, its) for n, its in wanted if n not in known})
 
 
